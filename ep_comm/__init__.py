@@ -1,0 +1,23 @@
+"""The prepare/finalize layer of expert-parallel MoE inference.
+
+The public API is `__all__` here, in `ep_comm.testing` and in the modules of `ep_comm.integrations`.
+Everything else is private.
+"""
+
+from ep_comm._batch import Batch
+from ep_comm._errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
+from ep_comm._formats import FORMATS
+from ep_comm._quantized import Quantized, quantize
+
+__all__ = [
+    "FORMATS",
+    "ArgumentError",
+    "Batch",
+    "CheckpointError",
+    "Error",
+    "FaultError",
+    "MismatchError",
+    "Quantized",
+    "UnavailableError",
+    "quantize",
+]

@@ -1,0 +1,29 @@
+"""The exceptions of ep_comm."""
+
+
+class Error(Exception):
+    """The base of everything that ep_comm raises."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument, a setting or the order of calls is wrong."""
+
+
+class CheckpointError(Error, ValueError):
+    """A checkpoint can't be read, or doesn't hold what it claims."""
+
+
+class UnavailableError(Error, RuntimeError):
+    """This machine can't provide a transport, a backend or the memory that was asked for."""
+
+
+class FaultError(Error, RuntimeError):
+    """A step failed between ranks, and the communicator is dead. `rank` is the rank at fault, if known."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class MismatchError(FaultError, ArgumentError):
+    """Ranks disagree about a setting or about the arguments of a step."""

@@ -1,0 +1,100 @@
+"""Conversions between fp32 and narrow floats: nearest, ties to even, and saturating below 16 bits.
+
+Kernels must convert through these. Triton's interpreter silently gets bf16 and e4m3 wrong, and GPUs before
+Hopper have no exact e4m3 instruction, so both take the integer versions. 8- and 4-bit floats travel as uint8.
+"""
+
+import triton
+import triton.language as tl
+
+from ep_kernels.target import sm
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """bf16, fp16 or fp32 to fp32."""
+    if sm() == 0 and x.dtype == tl.bfloat16:
+        wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """fp32 to bf16, fp16 or fp32."""
+    if sm() == 0 and DTYPE == tl.bfloat16:
+        bits = x.to(tl.int32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        narrow = tl.where((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FFF, rounded).to(tl.int16).to(DTYPE, bitcast=True)
+    else:
+        narrow = x.to(DTYPE)
+    return narrow
+
+
+@triton.jit
+def _encode_magnitude(
+    x: tl.tensor, LARGEST: tl.constexpr, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr
+) -> tl.tensor:
+    magnitude = tl.minimum(tl.abs(x), LARGEST)
+    binade = tl.maximum(magnitude.to(tl.int32, bitcast=True) & 0x7F800000, (127 + MIN_EXPONENT) << 23)
+    # Adding a number whose last bit is worth one step of this binade makes the adder do the rounding.
+    rounder = binade + ((23 - MANTISSA) << 23)
+    steps = (magnitude + rounder.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - rounder
+    return steps + (binade >> (23 - MANTISSA)) - ((127 + MIN_EXPONENT) << MANTISSA)
+
+
+@triton.jit
+def encode_e4m3(x: tl.tensor) -> tl.tensor:
+    if sm() >= 90:
+        code = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        is_nan = (x.to(tl.int32, bitcast=True) & 0x7FFFFFFF) > 0x7F800000
+        code = tl.where(is_nan, 0x7F, _encode_magnitude(x, 448.0, 3, -6) | sign).to(tl.uint8)
+    return code
+
+
+@triton.jit
+def decode_e4m3(code: tl.tensor) -> tl.tensor:
+    if sm() >= 89:
+        x = code.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:
+        bits = code.to(tl.int32)
+        moved = tl.where((bits & 0x7F) == 0x7F, 0x7FC00000, ((bits & 0x7F) << 20) | ((bits & 0x80) << 24))
+        x = moved.to(tl.float32, bitcast=True) * 2.0**120
+    return x
+
+
+@triton.jit
+def encode_e2m1(x: tl.tensor) -> tl.tensor:
+    """One code in the low bits of each int32. `x` holds no NaN, which e2m1 can't express."""
+    return _encode_magnitude(x, 6.0, 1, 0) | ((x.to(tl.int32, bitcast=True) >> 28) & 8)
+
+
+@triton.jit
+def decode_e2m1(code: tl.tensor) -> tl.tensor:
+    """Reads the low four bits of each element."""
+    bits = code.to(tl.int32)
+    return (((bits & 7) << 22) | ((bits & 8) << 28)).to(tl.float32, bitcast=True) * 2.0**126
+
+
+@triton.jit
+def encode_e8m0_up(x: tl.tensor) -> tl.tensor:
+    """clamp(ceil(log2(x)) + 127, 0, 254) for x >= 0, and 255 for NaN."""
+    bits = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    code = tl.where(bits <= 0x00400000, 0, tl.minimum((bits + 0x7FFFFF) >> 23, 254))
+    return tl.where(bits > 0x7F800000, 255, code).to(tl.uint8)
+
+
+@triton.jit
+def decode_e8m0(code: tl.tensor) -> tl.tensor:
+    bits = code.to(tl.int32) << 23
+    # Both ends set the top mantissa bit: 0 is the subnormal 2^-127, and 255 is NaN.
+    return tl.where((bits == 0) | (bits == 0x7F800000), bits | 0x00400000, bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode_int8(x: tl.tensor) -> tl.tensor:
+    """`x` lies within [-127.5, 127.5]."""
+    return (x + 1.5 * 2.0**23).to(tl.int32, bitcast=True).to(tl.uint8)

@@ -1,0 +1,26 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that download a model or take minutes")
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = {"gpu": not torch.cuda.is_available(), "slow": not config.getoption("--slow")}
+    dropped = {item for item in items if any(drop and item.get_closest_marker(m) for m, drop in unwanted.items())}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test under the interpreter, and again on the GPU where there is one."""
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
