@@ -8,6 +8,7 @@ from ep_comm._batch import Batch
 from ep_comm._errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
 from ep_comm._formats import FORMATS
 from ep_comm._quantized import Quantized, quantize
+from ep_comm.experts import Experts
 
 __all__ = [
     "FORMATS",
@@ -15,6 +16,7 @@ __all__ = [
     "Batch",
     "CheckpointError",
     "Error",
+    "Experts",
     "FaultError",
     "MismatchError",
     "Quantized",

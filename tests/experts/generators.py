@@ -1,0 +1,178 @@
+"""Random weights of every format, hand-built batches, and what experts should make of them."""
+
+import dataclasses
+
+import torch
+from torch.nn import functional
+
+from ep_comm import Batch, quantize
+from ep_comm._formats import encoding_of
+from ep_comm._weights import Activation, ExpertWeights, Projection
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightFormat:
+    element: str
+    block: tuple[int, int] = (1, 0)
+    scale: str | None = None
+    zeros: bool = False
+    multiplier: bool = False
+    act_order: bool = False
+    activations: str = "none"
+
+
+WEIGHT_FORMATS = {
+    "float": WeightFormat("float"),
+    "fp8_tensor": WeightFormat("e4m3", multiplier=True, activations="fp8_tensor"),
+    "fp8_channel": WeightFormat("e4m3", scale="fp32", activations="fp8_token"),
+    "fp8_block": WeightFormat("e4m3", (128, 128), "fp32", activations="fp8_block"),
+    "int4": WeightFormat("int4", (1, 128), "own"),
+    "int4_zeros": WeightFormat("int4", (1, 32), "own", zeros=True),
+    "int4_act_order": WeightFormat("int4", (1, 32), "own", zeros=True, act_order=True),
+    "int8": WeightFormat("int8", scale="own"),
+    "int8_zeros": WeightFormat("int8", (1, 64), "own", zeros=True),
+    "mxfp4": WeightFormat("e2m1", (1, 32), "e8m0"),
+    "nvfp4": WeightFormat("e2m1", (1, 16), "e4m3", multiplier=True),
+}
+GPT_OSS = Activation("silu", limit=7.0, alpha=1.702, up_offset=1.0)
+_SPREAD = {"float": 1.0, "e4m3": 64.0, "int4": 4.6, "int8": 74.0, "e2m1": 2.9}
+
+
+def random_projection(format, shape, dtype, bias, generator):
+    """Outputs have about the spread of the inputs, and every scale, zero and multiplier differs from the next."""
+    experts, outputs, inputs = shape
+    on = {"generator": generator, "device": generator.device}
+    size = inputs**-0.5 / _SPREAD[format.element]
+    fields = {"bias": torch.randn(experts, outputs, **on) / 2 if bias else None}
+    if format.element == "float":
+        return Projection("float", torch.randn(shape, dtype=dtype, **on).mul_(size), **fields)
+    if format.element == "e4m3":
+        values = torch.randn(shape, dtype=torch.bfloat16, **on).mul_(64).clamp_(-448, 448).to(torch.float8_e4m3fn)
+    else:
+        stored = inputs if format.element == "int8" else inputs // 2
+        values = torch.randint(256, (experts, outputs, stored), dtype=torch.uint8, **on)
+    groups = -(-inputs // (format.block[1] or inputs))
+    blocks = (experts, -(-outputs // format.block[0]), groups)
+    if format.multiplier:
+        fields["multiplier"] = (0.5 + torch.rand(experts, **on)) * size / (64 if format.scale else 1)
+        size = 64.0
+    if format.scale:
+        scales = torch.exp2(2 * torch.rand(blocks, **on) - 1) * size
+        if format.scale == "e8m0":
+            fields["scales"] = (scales.log2().round() + 127).to(torch.uint8)
+        else:
+            fields["scales"] = scales.to({"fp32": torch.float32, "e4m3": torch.float8_e4m3fn}.get(format.scale, dtype))
+    if format.zeros:
+        low, high = (5, 11) if format.element == "int4" else (100, 156)
+        fields["zeros"] = torch.randint(low, high, blocks, dtype=torch.uint8, **on)
+    if format.act_order:
+        fields["group_index"] = (torch.rand(experts, inputs, **on).argsort(dim=1) // format.block[1]).int()
+    return Projection(format.element, values, block=format.block, **fields)
+
+
+def random_weights(
+    format="float",
+    experts=4,
+    hidden=128,
+    intermediate=64,
+    *,
+    dtype=torch.bfloat16,
+    device="cpu",
+    activation=Activation(),  # noqa: B008
+    gated=True,
+    bias=False,
+    seed=0,
+):
+    """`format` is a `WeightFormat`, or a key of `WEIGHT_FORMATS`."""
+    format = WEIGHT_FORMATS.get(format, format)
+    generator = torch.Generator(device).manual_seed(seed)
+    first, second = (experts, intermediate, hidden), (experts, hidden, intermediate)
+    gate = random_projection(format, first, dtype, bias, generator) if gated else None
+    up = random_projection(format, first, dtype, bias, generator)
+    down = random_projection(format, second, dtype, bias, generator)
+    if format.act_order and gated:
+        gate = dataclasses.replace(gate, group_index=up.group_index)
+    return ExpertWeights(
+        tuple(range(experts)),
+        gate,
+        up,
+        down,
+        activation,
+        dtype,
+        range(intermediate),
+        format.activations,
+        16.0 if format.activations == "fp8_tensor" else None,
+    )
+
+
+def make_batch(x, local_ids, topk_weights, format="none", global_scale=16.0, output_size=None):
+    """Rows with only -1 ids are dead: their values are 0xFF and their scales zero. The output starts as NaN."""
+    local_ids = torch.as_tensor(local_ids, dtype=torch.int32, device=x.device)
+    topk_weights = torch.as_tensor(topk_weights, dtype=torch.float32, device=x.device) * (local_ids >= 0)
+    dead = (local_ids < 0).all(dim=1)
+    scale = global_scale if encoding_of(format).has_global_scale else None
+    activations = quantize(x.masked_fill(dead[:, None], 0), format, scale)
+    activations.values.view(torch.uint8)[dead] = 0xFF
+    if activations.scales is not None and activations.scales.dtype == torch.float32:
+        activations.scales[dead] = 0
+    tokens = torch.arange(len(x), dtype=torch.int32, device=x.device)
+    source = torch.stack((torch.zeros_like(tokens), tokens), dim=1).masked_fill(dead[:, None], -1)
+    output = x.new_full((len(x), output_size or x.shape[1]), torch.nan)
+    return Batch(activations, local_ids, topk_weights, local_ids, source, output)
+
+
+def random_batch(weights, rows=9, top_k=2, format="none", *, served=0.75, width=None, output_size=None, seed=0):
+    """Each pick is this rank's with probability `served`. Unless that is 1, every fourth row is dead too."""
+    on = {"generator": torch.Generator(weights.device).manual_seed(seed), "device": weights.device}
+    x = torch.randn(rows, width or weights.hidden_size, **on) * (0.5 + torch.rand(rows, 1, **on))
+    ids = torch.randint(max(len(weights.expert_ids), 1), (rows, top_k), **on)
+    ids[torch.rand(rows, top_k, **on) >= served] = -1
+    if served < 1:
+        ids[3::4] = -1
+    shares = 0.1 + torch.rand(rows, top_k, **on)
+    return make_batch(x.to(weights.dtype), ids, shares, format, output_size=output_size or weights.hidden_size)
+
+
+def live_rows(batch):
+    return (batch.local_ids >= 0).any(dim=1)
+
+
+def _linear(x, projection, slot):
+    own = {name: t[slot : slot + 1] for name, t in vars(projection).items() if isinstance(t, torch.Tensor)}
+    y = x @ dataclasses.replace(projection, **own).dequantize()[0].T
+    return y if projection.bias is None else y + projection.bias[slot]
+
+
+def expected_output(weights, batch, intermediate_format="none"):
+    """fp32 [rows, hidden], zero in dead rows, from the same quantized values."""
+    activation = weights._activation
+    function = {
+        "silu": lambda g: g / (1 + torch.exp(-activation.alpha * g)),
+        "gelu": functional.gelu,
+        "gelu_tanh": lambda g: functional.gelu(g, approximate="tanh"),
+        "relu2": lambda g: g.clamp(min=0) ** 2,
+    }[activation.function]
+    limit = activation.limit or torch.inf
+    x = batch.activations.dequantize()[:, : weights.hidden_size]
+    total = torch.zeros_like(x)
+    for slot in range(len(weights.expert_ids)):
+        rows, picks = (batch.local_ids == slot).nonzero(as_tuple=True)
+        if not len(rows):
+            continue
+        up = _linear(x[rows], weights._up, slot)
+        if weights._gate is None:
+            hidden = function(up)
+        else:
+            gate = _linear(x[rows], weights._gate, slot)
+            hidden = function(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + activation.up_offset)
+        if intermediate_format != "none":
+            hidden = quantize(hidden, intermediate_format).dequantize()
+        total.index_add_(0, rows, _linear(hidden, weights._down, slot) * batch.topk_weights[rows, picks, None])
+    return total
+
+
+def worst_row_error(output, expected, batch):
+    """The largest relative L2 error of a live row. NaN if any of them holds one."""
+    live = live_rows(batch)
+    error = (output[live, : expected.shape[1]].float() - expected[live]).norm(dim=1)
+    return (error / expected[live].norm(dim=1).clamp(min=1e-30)).max().item() if len(error) else 0.0
