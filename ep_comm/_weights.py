@@ -1,7 +1,8 @@
 """The canonical weight record: every checkpoint reader produces it, and every backend repacks from it."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
 
@@ -38,6 +39,14 @@ class Projection:
     def shape(self) -> tuple[int, int, int]:
         experts, outputs, stored = self.values.shape
         return experts, outputs, stored * (2 if self.element in ("int4", "e2m1") else 1)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The tensor fields that are present. Each has the experts as its first dimension."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Projection":
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors().items()}
+        return dataclasses.replace(self, **changed)
 
     def _per_weight(self, per_block: torch.Tensor) -> torch.Tensor:
         _, outputs, inputs = self.shape
@@ -94,6 +103,8 @@ class ExpertWeights:
     """That format's global scale, reduced over all the layer's experts."""
     tp_rank: int = 0
     tp_size: int = 1
+    _hidden_global_scale: float | None = None
+    """The checkpoint's global scale for the input of the down projection, for backends that quantize it statically."""
 
     @property
     def device(self) -> torch.device:
@@ -102,6 +113,19 @@ class ExpertWeights:
     @property
     def hidden_size(self) -> int:
         return self._up.shape[2]
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "ExpertWeights":
+        gate = None if self._gate is None else self._gate.map(change)
+        return dataclasses.replace(self, _gate=gate, _up=self._up.map(change), _down=self._down.map(change))
+
+    def _select(self, expert_ids: Sequence[int]) -> "ExpertWeights":
+        """A copy that holds these experts, given by global id, in this order."""
+        slots = torch.tensor([self.expert_ids.index(e) for e in expert_ids], dtype=torch.int64, device=self.device)
+        return dataclasses.replace(self._map(lambda tensor: tensor[slots]), expert_ids=tuple(expert_ids))
+
+    def to(self, device: torch.device | str) -> "ExpertWeights":
+        """The same weights on `device`."""
+        return self._map(lambda tensor: tensor.to(device=device))
 
     def dequantize(self) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor]:
         """This shard's (gate, up, down) in fp32, without padding: [E, I, H], [E, I, H] and [E, H, I]."""

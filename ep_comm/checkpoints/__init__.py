@@ -1,0 +1,1 @@
+"""Reads the experts of a Hugging Face checkpoint into the canonical weight record."""
