@@ -8,6 +8,8 @@ from ep_comm._batch import Batch
 from ep_comm._errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
 from ep_comm._formats import FORMATS
 from ep_comm._quantized import Quantized, quantize
+from ep_comm._weights import ExpertWeights
+from ep_comm.checkpoints import load_experts
 from ep_comm.experts import Experts
 
 __all__ = [
@@ -16,10 +18,12 @@ __all__ = [
     "Batch",
     "CheckpointError",
     "Error",
+    "ExpertWeights",
     "Experts",
     "FaultError",
     "MismatchError",
     "Quantized",
     "UnavailableError",
+    "load_experts",
     "quantize",
 ]

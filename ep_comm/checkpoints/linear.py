@@ -1,0 +1,164 @@
+"""One projection of one expert as a checkpoint stores it. Conventions read through this, whatever the layout."""
+
+import dataclasses
+import math
+from collections.abc import Collection
+
+import torch
+
+from ep_comm.checkpoints.store import Store, StoredTensor
+from ep_kernels.encoding import ceil_div
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+E8M0 = (torch.uint8, torch.float8_e8m0fnu)
+_E8M0_NAN = 255
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    store: Store
+    stem: str
+    """What its tensors' names start with."""
+    expert: int
+    shape: tuple[int, int]
+    """Outputs and inputs."""
+    stacked: int = 0
+    """How many experts each tensor holds along its first dimension, or 0 if it has no such dimension."""
+    half: int | None = None
+    """0 for the gate and 1 for up, where one tensor holds both."""
+    interleaved: bool = False
+    """The halves alternate row by row."""
+    transposed: bool = False
+    window: tuple[range, range] | None = None
+    """The outputs and inputs to read, starting on block boundaries; all of them by default."""
+
+    @property
+    def outputs(self) -> range:
+        return self.window[0] if self.window else range(self.shape[0])
+
+    @property
+    def inputs(self) -> range:
+        return self.window[1] if self.window else range(self.shape[1])
+
+    def with_all_inputs(self) -> "Linear":
+        return dataclasses.replace(self, window=(self.outputs, range(self.shape[1])))
+
+    def group(self, size: int) -> int:
+        """A checkpoint's group size as a `Projection.block`, where 0 means all the inputs."""
+        return size if 0 < size < self.shape[1] else 0
+
+    def _name(self, suffix: str) -> str:
+        dotted = f"{self.stem}.{suffix}"
+        if not self.stacked or self.stem.endswith("_linear"):
+            return dotted
+        # A fused weight is a bare parameter: gate_up_proj, gate_up_proj_scale_inv, gate_up_proj_bias.
+        joined = f"{self.stem}_{suffix}"
+        bare = self.stem + suffix.removeprefix("weight") if suffix.startswith("weight") else joined
+        return next((name for name in (dotted, joined) if name in self.store.names), bare)
+
+    def has(self, suffix: str) -> bool:
+        return self._name(suffix) in self.store.names
+
+    def tensor(self, suffix: str, dtypes: Collection[torch.dtype] | None = None) -> StoredTensor:
+        tensor = self.store.tensor(self._name(suffix))
+        if dtypes is not None and tensor.dtype not in dtypes:
+            raise tensor.error(f"is {tensor.dtype}, but should be {' or '.join(map(str, dtypes))}")
+        return tensor
+
+    def _own(self, tensor: StoredTensor, *shapes: tuple[int, ...]) -> StoredTensor:
+        """This expert's part of `tensor`, which must have one of `shapes`."""
+        lead = (self.stacked,) if self.stacked else ()
+        if all(tensor.shape != lead + shape for shape in shapes):
+            raise tensor.error(f"has shape {list(tensor.shape)}, but config.json calls for {list(lead + shapes[0])}")
+        return tensor.entry(self.expert) if self.stacked else tensor
+
+    def _stored_rows(self, tensor: StoredTensor, per: int) -> tuple[range, int]:
+        """Which rows to read, and how many there are, when each stands for `per` outputs."""
+        rows, count = _covering(self.outputs, per), ceil_div(self.shape[0], per)
+        if self.half is None:
+            return rows, count
+        if per > 1 and (self.interleaved or self.shape[0] % per):
+            raise tensor.error(f"has blocks of {per} rows that mix the gate and up projections, which is not supported")
+        whole = range(self.half, 2 * count, 2) if self.interleaved else range(self.half * count, 2 * count)
+        return whole[rows.start : rows.stop], 2 * count
+
+    def matrix(
+        self,
+        suffix: str,
+        dtypes: Collection[torch.dtype],
+        per: tuple[int, int] = (1, 1),
+        *,
+        transposed: bool = False,
+        cell: int = 1,
+    ) -> torch.Tensor:
+        """The window as [outputs / per[0], inputs / per[1]]. `cell` is the size of a further, last dimension."""
+        tensor = self.tensor(suffix, dtypes)
+        rows, height = self._stored_rows(tensor, per[0])
+        step = per[1] or self.shape[1]
+        columns, width = _covering(self.inputs, step), ceil_div(self.shape[1], step)
+        if cell > 1:
+            return self._own(tensor, (height, width, cell)).read(rows, range(columns.start * cell, columns.stop * cell))
+        if transposed != self.transposed:
+            return self._own(tensor, (width, height)).read(columns, rows).T
+        flat = [(height,)] if width == 1 else []
+        return self._own(tensor, (height, width), *flat).read(rows, columns)
+
+    def scales(
+        self, suffix: str, dtypes: Collection[torch.dtype], block: tuple[int, int], *, transposed: bool = False
+    ) -> torch.Tensor:
+        """Finite scales, with e8m0 as uint8. Single zeros are legal: a block of zero weights has one."""
+        scales = self.matrix(suffix, dtypes, block, transposed=transposed)
+        if scales.dtype in E8M0:
+            scales = scales.view(torch.uint8)
+            invalid = scales == _E8M0_NAN
+        elif scales.dtype == torch.float8_e4m3fn:
+            invalid = scales.view(torch.uint8) & 0x7F == 0x7F
+        else:
+            invalid = ~scales.isfinite()
+        if invalid.any():
+            raise self.tensor(suffix).error(f"holds a scale that is NaN or Inf, for expert {self.expert}")
+        if scales.dtype != torch.uint8 and not _any_nonzero(scales):
+            whole = dataclasses.replace(self, window=None)
+            if not _any_nonzero(whole.matrix(suffix, dtypes, block, transposed=transposed)):
+                raise self.tensor(suffix).error(f"holds only scales of 0, for expert {self.expert}")
+        return scales
+
+    def is_scalar(self, suffix: str) -> bool:
+        return math.prod(self.tensor(suffix).shape) <= max(self.stacked, 1) * (1 if self.half is None else 2)
+
+    def scalar(self, suffix: str) -> float:
+        """A scale of the whole projection. It and its reciprocal are positive and finite in fp32."""
+        tensor = self.tensor(suffix, (*FLOATS, torch.float64))
+        shared = math.prod(tensor.shape) == 1
+        per_expert = self.stacked and tensor.shape[:1] == (self.stacked,) and 0 not in tensor.shape
+        if not shared and not (per_expert and self.is_scalar(suffix)):
+            raise tensor.error(f"has shape {list(tensor.shape)}, but should hold one scale for each expert")
+        values = (tensor if shared else tensor.entry(self.expert)).read_flat()
+        value = values[-1 if self.half else 0].item()
+        if not 2.0**-126 <= value <= 2.0**126:
+            raise tensor.error(f"is {value} for expert {self.expert}, but a scale must be positive and finite")
+        return value
+
+    def bias(self) -> torch.Tensor | None:
+        if not self.has("bias"):
+            return None
+        tensor = self.tensor("bias", FLOATS)
+        rows, height = self._stored_rows(tensor, 1)
+        return self._own(tensor, (height,)).read(rows, range(1))[:, 0].float()
+
+    def group_index(self, suffix: str, group: int) -> torch.Tensor:
+        """The scale column of each input of the window."""
+        tensor = self.tensor(suffix, (torch.int32, torch.int64))
+        index = self._own(tensor, (self.shape[1],)).read_flat()
+        groups = ceil_div(self.shape[1], group)
+        if index.min() < 0 or index.max() >= groups:
+            raise tensor.error(f"names groups {int(index.min())} to {int(index.max())}, but there are {groups}")
+        return index[self.inputs.start : self.inputs.stop].int()
+
+
+def _covering(elements: range, per: int) -> range:
+    return range(elements.start // per, ceil_div(elements.stop, per))
+
+
+def _any_nonzero(scales: torch.Tensor) -> bool:
+    return bool((scales.view(torch.uint8) if scales.dtype.itemsize == 1 else scales).any())
