@@ -84,6 +84,10 @@ class Experts:
         if self.expert_ids:
             self._backend.warm_up(format, top_k, padded_size or self.hidden_size, output_size or self.hidden_size)
 
+    def _expect_layer_of(self, num_experts: int) -> None:
+        """Size tiles for batches whose picks spread over `num_experts`, not just over this rank's experts."""
+        self._backend.live_share = len(self.expert_ids) / num_experts
+
     def _intermediate_format(self, format: str) -> str:
         """The format that the second GEMM's input is rounded to. "none" is `dtype`, or something wider."""
         return self._backend.intermediate_format(format)

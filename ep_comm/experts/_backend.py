@@ -14,6 +14,8 @@ class Backend(abc.ABC):
 
     formats: tuple[str, ...] = FORMATS
     """The activation formats that `run` takes with these weights."""
+    live_share: float = 1.0
+    """The share of a batch's picks that are expected to be this rank's. It may change speed, never correctness."""
 
     @abc.abstractmethod
     def __init__(self, weights: ExpertWeights) -> None: ...

@@ -1,7 +1,5 @@
 """Plain torch in fp32, one expert at a time. It reads the routing on the host, so it can't be captured in a graph."""
 
-import dataclasses
-
 import torch
 from torch.nn import functional
 
@@ -11,9 +9,7 @@ from ep_comm.experts._backend import Backend
 
 
 def _project(x: torch.Tensor, projection: Projection, slot: int) -> torch.Tensor:
-    fields = vars(projection).items()
-    own = {name: value[slot : slot + 1] for name, value in fields if isinstance(value, torch.Tensor)}
-    weight = dataclasses.replace(projection, **own).dequantize()[0]
+    weight = projection.map(lambda tensor: tensor[slot : slot + 1]).dequantize()[0]
     return functional.linear(x, weight, None if projection.bias is None else projection.bias[slot])
 
 

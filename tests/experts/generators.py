@@ -138,8 +138,7 @@ def live_rows(batch):
 
 
 def _linear(x, projection, slot):
-    own = {name: t[slot : slot + 1] for name, t in vars(projection).items() if isinstance(t, torch.Tensor)}
-    y = x @ dataclasses.replace(projection, **own).dequantize()[0].T
+    y = x @ projection.map(lambda tensor: tensor[slot : slot + 1]).dequantize()[0].T
     return y if projection.bias is None else y + projection.bias[slot]
 
 
@@ -166,7 +165,7 @@ def expected_output(weights, batch, intermediate_format="none"):
             gate = _linear(x[rows], weights._gate, slot)
             hidden = function(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + activation.up_offset)
         if intermediate_format != "none":
-            hidden = quantize(hidden, intermediate_format).dequantize()
+            hidden = quantize(hidden.to(weights.dtype), intermediate_format).dequantize()
         total.index_add_(0, rows, _linear(hidden, weights._down, slot) * batch.topk_weights[rows, picks, None])
     return total
 

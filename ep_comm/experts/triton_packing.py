@@ -1,0 +1,159 @@
+"""Repacks canonical projections, once, into what the Triton GEMM reads. Values keep their width."""
+
+import operator
+
+import torch
+from torch.nn import functional
+
+from ep_comm._weights import Projection
+from ep_kernels.dequantize import decode_e8m0_torch
+from ep_kernels.encoding import ceil_div, power_of_two_above, round_up
+from ep_kernels.experts.layout import CHUNK, STRIPE, Layout
+from ep_kernels.experts.pipeline import Packed
+
+_WEIGHTS_AT_ONCE = 2**25
+
+
+def _scale_kind(parts: list[Projection], fragments: bool, group: int, groups: int) -> str:
+    scales = [part.scales for part in parts if part.scales is not None]
+    if not fragments:
+        return "fp32" if scales and groups > 1 else "none"
+    if scales and parts[0].element == "e2m1" and group <= CHUNK // 2:
+        if all(own.dtype == torch.uint8 for own in scales):
+            return "e8m0"
+        if all(own.dtype == torch.float8_e4m3fn and not (own.view(torch.int8) < 0).any() for own in scales):
+            return "e5m3"
+    return "half"
+
+
+def _layout(parts: list[Projection], dtype: torch.dtype) -> Layout:
+    part = parts[0]
+    _, outputs, inputs = part.shape
+    padded_inputs, per_block = round_up(inputs, CHUNK), part.zeros if part.scales is None else part.scales
+    act_order = part.group_index is not None and per_block is not None
+    is_grouped = per_block is not None and per_block.shape[2] > 1
+    group = part.block[1] if is_grouped and not act_order else power_of_two_above(padded_inputs)
+    groups = per_block.shape[2] if per_block is not None and act_order else ceil_div(padded_inputs, group)
+    fragments = part.element in ("int4", "e2m1") and dtype != torch.float32 and group >= 16 and not act_order
+    return Layout(
+        element=part.element,
+        dtype=dtype,
+        outputs=len(parts) * round_up(outputs, CHUNK),
+        inputs=inputs,
+        gated=len(parts) == 2,
+        fragments=fragments,
+        group=group,
+        groups=groups,
+        block_rows=1 if fragments else part.block[0],
+        scale=_scale_kind(parts, fragments, group, groups),
+        has_zeros=part.zeros is not None,
+        has_group_index=act_order,
+        has_multiplier=part.element != "float" or any(p.scales is not None or p.multiplier is not None for p in parts),
+        has_bias=any(p.bias is not None for p in parts),
+    )
+
+
+def _merge(parts: list[torch.Tensor], columns: int, layout: Layout) -> torch.Tensor:
+    """[experts, outputs, n] of each part to [experts, stored rows, columns], padded with zeros."""
+    padded = [functional.pad(p, (0, columns - p.shape[2], 0, layout.channels - p.shape[1])) for p in parts]
+    return torch.stack([part.unflatten(1, (-1, STRIPE // 2)) for part in padded], dim=2).flatten(1, 3)
+
+
+def _per_row(per_block: torch.Tensor, part: Projection) -> torch.Tensor:
+    return per_block.repeat_interleave(part.block[0], dim=1)[:, : part.shape[1]]
+
+
+def _real_scales(part: Projection) -> torch.Tensor:
+    if part.scales is None:
+        return torch.ones((*part.shape[:2], 1), device=part.values.device)
+    return _per_row(decode_e8m0_torch(part.scales) if part.scales.dtype == torch.uint8 else part.scales.float(), part)
+
+
+def _split_scales(parts: list[Projection], layout: Layout) -> tuple[torch.Tensor, torch.Tensor]:
+    """Scales below 2 and each row's multiplier, so that decoded weights fit fp16 whatever the checkpoint's range."""
+    real = [_real_scales(part) for part in parts]
+    if all(part.scales is None for part in parts):
+        real = [ones.expand(-1, -1, layout.groups) for ones in real]
+    scales = _merge(real, layout.groups, layout)
+    if layout.scale == "none":
+        multipliers = scales[:, :, :1]
+    else:
+        exponents = scales.abs().amax(dim=2, keepdim=True).view(torch.int32) & 0x7F800000
+        multipliers = exponents.clamp(min=1 << 23).view(torch.float32)
+        scales = scales / multipliers
+    ones = torch.ones_like(real[0][:, :, :1])
+    factors = [ones if part.multiplier is None else ones * part.multiplier[:, None, None] for part in parts]
+    return scales, multipliers * _merge(factors, 1, layout)
+
+
+def _fragment_words(values: torch.Tensor, layout: Layout) -> torch.Tensor:
+    codes = torch.stack((values & 15, values >> 4), dim=-1)
+    # From [stripe, row half, row, chunk, step, input half, thread, element] to the order of `decode_fragments`.
+    codes = codes.view(-1, 2, 8, layout.padded_inputs // CHUNK, 4, 2, 4, 2).permute(5, 1, 0, 3, 2, 6, 4, 7)
+    words = torch.zeros(codes.shape[2:], dtype=torch.int32, device=values.device)
+    for pair, moves in enumerate(layout.moves):
+        bits = codes[pair // 2, pair % 2].int()
+        if layout.element == "e2m1":
+            bits = (bits & 8) << 12 | (bits & 7) << (6 if layout.dtype == torch.bfloat16 else 9)
+        for shift, mask in moves:
+            words |= (bits & mask) >> shift if shift >= 0 else (bits & mask) << -shift
+    return words.to(torch.int16).reshape(len(values), -1)
+
+
+def _fragment_halves(per_row: torch.Tensor) -> torch.Tensor:
+    """[experts, rows, groups] to [experts, stripe, group, row, row half]."""
+    return per_row.unflatten(1, (-1, 2, 8)).permute(0, 1, 4, 3, 2)
+
+
+def _fragment_scales(scales: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if layout.element == "e2m1":
+        scales = scales / torch.finfo(layout.dtype).smallest_normal
+    halves = _fragment_halves(scales.to(layout.dtype))
+    if layout.scale == "half":
+        return halves
+    codes = (halves.view(torch.int16) >> layout.scale_shift).to(torch.uint8)
+    return codes.unflatten(2, (-1, 2)).permute(0, 1, 2, 4, 5, 3)
+
+
+def _pack_some(parts: list[Projection], layout: Layout) -> list[torch.Tensor | None]:
+    stored = [p.values.to(layout.dtype) if p.element == "float" else p.values.view(torch.uint8) for p in parts]
+    values = _merge(stored, layout.padded_inputs // layout.packing, layout)
+    scales, multipliers = _split_scales(parts, layout)
+    zeros = group_index = biases = None
+    if layout.has_zeros:
+        zeros = _merge([_per_row(p.zeros, p) for p in parts if p.zeros is not None], layout.groups, layout)
+    if layout.has_group_index:
+        group_index = torch.stack([p.group_index.int() for p in parts if p.group_index is not None], dim=1)
+    if layout.has_bias:
+        absent = multipliers.new_zeros(parts[0].shape[:2])
+        biases = _merge([(absent if p.bias is None else p.bias.float())[:, :, None] for p in parts], 1, layout)
+
+    if layout.fragments:
+        if layout.scale_base:  # Such a byte can't express a scale of zero.
+            values = (values.unflatten(2, (layout.groups, -1)) * (scales != 0)[..., None]).flatten(2)
+        values, scales = _fragment_words(values, layout), _fragment_scales(scales, layout)
+        if zeros is not None:
+            zeros = _fragment_halves(-(zeros.to(torch.int16) + layout.integer_base).view(layout.dtype))
+    else:
+        values = values.unflatten(1, (-1, STRIPE)).unflatten(3, (-1, CHUNK // layout.packing)).transpose(2, 3)
+        scales = scales[:, :: layout.scale_rows]
+        zeros = None if zeros is None else zeros[:, :: layout.scale_rows]
+    kept_scales = None if layout.scale == "none" else scales
+    return [values, kept_scales, zeros, group_index, multipliers if layout.has_multiplier else None, biases]
+
+
+def pack(parts: list[Projection], dtype: torch.dtype) -> Packed:
+    """`parts` is [gate, up], or one projection. A few experts at a time, to bound the temporary memory."""
+    layout, experts = _layout(parts, dtype), parts[0].shape[0]
+    count = max(1, _WEIGHTS_AT_ONCE // (layout.outputs * layout.padded_inputs))
+    packed: list[torch.Tensor | None] = []
+    for first in range(0, experts, count):
+        some = slice(first, first + count)
+        pieces = _pack_some([part.map(operator.itemgetter(some)) for part in parts], layout)
+        packed = packed or [None if p is None else p.new_empty((experts, *p.shape[1:])) for p in pieces]
+        for whole, piece in zip(packed, pieces, strict=True):
+            if whole is not None and piece is not None:
+                whole[some] = piece
+    values, *rest = packed
+    assert values is not None
+    return Packed(layout, values, *rest)

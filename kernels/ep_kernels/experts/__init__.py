@@ -1,0 +1,1 @@
+"""The fused experts: group the picks, multiply twice, and sum each row's picks."""

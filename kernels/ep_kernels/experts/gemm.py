@@ -1,0 +1,259 @@
+"""The grouped GEMM that both projections of every weight format share.
+
+Programs are persistent: each reads the experts' pick counts and takes every n-th tile, so the time follows the live
+picks and the host never learns them. Tiles of one expert's weights are neighbours, so they meet in the L2 cache.
+"""
+
+import dataclasses
+
+import triton
+import triton.language as tl
+
+from ep_kernels import narrow
+from ep_kernels.dequantize import decode_scales
+from ep_kernels.encoding import Encoding
+from ep_kernels.experts.decoders import decode_rows, load_values, scale_index
+from ep_kernels.experts.fragments import decode_fragments
+from ep_kernels.scale_layout import scale_offsets
+from ep_kernels.target import follow_previous_kernel, pointer, sm
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """The rows that a GEMM reads: in the weights' dtype, or e4m3 for fp8 tensor cores."""
+
+    encoding: Encoding
+    width: int
+
+    @property
+    def is_fp8(self) -> bool:
+        return not self.encoding.is_plain
+
+    @property
+    def scale_columns(self) -> int:
+        return self.encoding.scale_columns(self.width)
+
+
+@triton.jit
+def _dot(x: tl.tensor, w: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    """total + x @ w.T, or with `SWAP` its transpose, in which few rows waste little and `w` may stay in registers."""
+    if sm() == 0:
+        if x.dtype == tl.uint8:
+            x, w = narrow.decode_e4m3(x), narrow.decode_e4m3(w)
+        else:
+            x, w = narrow.widen(x), narrow.widen(w)
+    PRECISION: tl.constexpr = "tf32x3" if x.dtype == tl.float32 else None
+    if SWAP:
+        total = tl.dot(w, tl.trans(x), total, input_precision=PRECISION)
+    else:
+        total = tl.dot(x, tl.trans(w), total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def _load_inputs(
+    origins: tl.tensor, live: tl.tensor, first: tl.tensor, STEP: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr
+) -> tl.tensor:
+    inputs = first + tl.arange(0, STEP)[None, :]
+    mask = live[:, None]
+    if W.inputs % DEPTH != 0:
+        mask = mask & (inputs < W.inputs)
+    return tl.load(origins[:, None] + inputs, mask, other=0.0)
+
+
+@triton.jit
+def _per_row(values: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(values, 0 if SWAP else 1)
+
+
+@triton.jit
+def _block_factors(
+    row_scales: tl.tensor,
+    scales: tl.tensor,
+    first_output: tl.tensor,
+    outputs: tl.tensor,
+    first_input: tl.tensor,
+    SWAP: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tensor:
+    """What the products of one step on fp8 tensor cores are multiplied by."""
+    factors = _per_row(row_scales, SWAP)
+    if W.scale != "none":
+        table = pointer(scales, tl.float32)
+        # A tile inside one block has one scale, or one each for gate and up, which saves a product per element.
+        if outputs.shape[0] > W.block_rows * (2 if W.gated else 1) or W.scale_rows == 1:
+            factors = factors * _per_row(tl.load(table + scale_index(outputs, first_input, W)), not SWAP)
+        elif W.gated:
+            gate = tl.load(table + scale_index(first_output, first_input, W))
+            up = tl.load(table + scale_index(first_output + 8, first_input, W))
+            is_up = _per_row(tl.arange(0, outputs.shape[0]) & 8, not SWAP) != 0
+            factors = tl.where(is_up, factors * up, factors * gate)
+        else:
+            factors = factors * tl.load(table + scale_index(first_output, first_input, W))
+    return factors
+
+
+@triton.jit
+def _function(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION.function == "silu":
+        y = x / (1 + tl.exp(x * -ACTIVATION.alpha))
+    elif ACTIVATION.function == "gelu_tanh":
+        y = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif ACTIVATION.function == "gelu":
+        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    else:
+        y = tl.where(x < 0, 0.0, x * x)
+    return y
+
+
+@triton.jit
+def _activate(total: tl.tensor, ACTIVATION: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+    if W.gated:
+        ROWS: tl.constexpr = total.shape[0]
+        OUTPUTS: tl.constexpr = total.shape[1]
+        gate, up = tl.split(tl.permute(tl.reshape(total, (ROWS, OUTPUTS // 16, 2, 8)), (0, 1, 3, 2)))
+        if ACTIVATION.limit is not None:
+            gate = tl.minimum(gate, ACTIVATION.limit, tl.PropagateNan.ALL)
+            up = tl.minimum(up, ACTIVATION.limit, tl.PropagateNan.ALL)
+            up = tl.maximum(up, -ACTIVATION.limit, tl.PropagateNan.ALL)
+        if ACTIVATION.up_offset != 0:
+            up += ACTIVATION.up_offset
+        hidden = tl.reshape(_function(gate, ACTIVATION) * up, (ROWS, OUTPUTS // 2))
+    else:
+        hidden = _function(total, ACTIVATION)
+    return hidden
+
+
+@triton.jit
+def _multiply_tile(
+    source: tuple,
+    weights: tuple,
+    finish: tuple,
+    place: tuple,
+    ROWS: tl.constexpr,
+    X: tl.constexpr,
+    W: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    x_values, x_scales, global_scale, order, top_k = source
+    multipliers, biases, result = finish
+    expert, block, first_position, count = place
+    SWAP: tl.constexpr = TILE.swap or ROWS < 64
+    OUTPUTS: tl.constexpr = TILE.outputs
+    DEPTH: tl.constexpr = TILE.depth
+
+    live = tl.arange(0, ROWS) < count
+    positions = first_position + tl.arange(0, ROWS)
+    if ACTIVATION is not None:
+        rows = (tl.load(pointer(order, tl.int32) + positions, live, other=0) // top_k).to(tl.int64)
+    else:
+        rows = positions.to(tl.int64)
+    # A last tile that overhangs reads the last stripe again, and stores nothing from it.
+    outputs, stripes = block * OUTPUTS + tl.arange(0, OUTPUTS), block * (OUTPUTS // 16) + tl.arange(0, OUTPUTS // 16)
+    if W.outputs % OUTPUTS != 0:
+        outputs, stripes = tl.minimum(outputs, W.outputs - 1), tl.minimum(stripes, W.outputs // 16 - 1)
+    expert = expert.to(tl.int64)
+    outputs, stripes = expert * W.outputs + outputs, expert * (W.outputs // 16) + stripes
+
+    total = tl.zeros((OUTPUTS if SWAP else ROWS, ROWS if SWAP else OUTPUTS), tl.float32)
+    if X.is_fp8:
+        FP8: tl.constexpr = tl.uint8 if sm() == 0 else tl.float8e4nv
+        # No step spans two scales. Nor is it longer than 128, since fp8 tensor cores add with few bits.
+        LONGEST: tl.constexpr = W.group if W.group < 128 else 128
+        STEP: tl.constexpr = DEPTH if DEPTH < LONGEST else LONGEST
+        origins = pointer(x_values, FP8) + rows * X.width
+        row_scale_pointers = pointer(x_scales, tl.float32) + scale_offsets(rows, 0, X.scale_columns, X.encoding)
+        for tile in tl.range(0, (W.inputs + DEPTH - 1) // DEPTH, num_stages=TILE.stages):
+            for step in tl.static_range(DEPTH // STEP):
+                first = tile * DEPTH + step * STEP
+                if X.encoding.block > 0:
+                    column = tl.minimum(first, W.inputs - 1) // X.encoding.block
+                    row_scales = decode_scales(tl.load(row_scale_pointers + column, live, other=0.0), X.encoding)
+                else:
+                    row_scales = tl.full((ROWS,), 1.0, tl.float32)
+                first_output = expert * W.outputs + block * OUTPUTS
+                factors = _block_factors(row_scales, weights[1], first_output, outputs, first, SWAP, W)
+                x = _load_inputs(origins, live, first, STEP, DEPTH, W)
+                w = load_values(weights[0], outputs, first, STEP, W.padded_inputs % DEPTH != 0, FP8, W)
+                products = _dot(x, w, tl.zeros(total.shape, tl.float32), SWAP)
+                total = tl.fma(products, tl.broadcast_to(factors, total.shape), total)
+        if X.encoding.block < 0:
+            total *= _per_row(decode_scales(tl.load(row_scale_pointers, live, other=0.0), X.encoding), SWAP)
+        if X.encoding.has_global_scale:
+            total *= 1 / tl.load(global_scale.to(tl.pointer_type(tl.float32)))
+    else:
+        origins = pointer(x_values, W.float_type) + rows * X.width
+        for tile in tl.range(0, (W.inputs + DEPTH - 1) // DEPTH, num_stages=TILE.stages):
+            x = _load_inputs(origins, live, tile * DEPTH, DEPTH, DEPTH, W)
+            if W.fragments:
+                w = decode_fragments(weights, stripes, tile * DEPTH, DEPTH, W)
+            else:
+                w = decode_rows(weights, outputs, tile * DEPTH, DEPTH, W)
+            total = _dot(x, w, total, SWAP)
+
+    if W.has_multiplier:
+        total *= _per_row(tl.load(pointer(multipliers, tl.float32) + outputs), not SWAP)
+    if W.has_bias:
+        total += _per_row(tl.load(pointer(biases, tl.float32) + outputs), not SWAP)
+    if SWAP:
+        total = tl.trans(total)
+    if ACTIVATION is not None:
+        total, targets = _activate(total, ACTIVATION, W), positions
+    else:
+        targets = tl.load(pointer(order, tl.int32) + positions, live, other=0)
+    channels = block * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    pointers = pointer(result, W.float_type) + targets.to(tl.int64)[:, None] * W.channels + channels
+    tl.store(pointers, narrow.round_to(total, W.float_type), live[:, None] & (channels < W.channels))
+
+
+@triton.jit
+def gemm_kernel(
+    x_values: tl.int64,
+    x_scales: tl.int64,
+    global_scale: tl.int64,
+    order: tl.int64,
+    counts: tl.int64,
+    result: tl.int64,
+    values: tl.int64,
+    scales: tl.int64,
+    zeros: tl.int64,
+    group_index: tl.int64,
+    multipliers: tl.int64,
+    biases: tl.int64,
+    experts: tl.int32,
+    top_k: tl.int32,
+    SLOTS: tl.constexpr,
+    X: tl.constexpr,
+    W: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """With `ACTIVATION`, from the batch's rows to one row per position in `order`. Without, from those to each pick."""
+    follow_previous_kernel()
+    BLOCKS: tl.constexpr = (W.outputs + TILE.outputs - 1) // TILE.outputs
+    slots = tl.arange(0, SLOTS)
+    picks = tl.load(counts.to(tl.pointer_type(tl.int32)) + slots, slots < experts, other=0)
+    tiles = (picks + (TILE.rows - 1)) // TILE.rows * BLOCKS
+    ends = tl.cumsum(tiles, 0)
+    tile_count = tl.sum(tiles, 0)
+    source, finish = (x_values, x_scales, global_scale, order, top_k), (multipliers, biases, result)
+    weights = (values, scales, zeros, group_index)
+
+    tile = tl.program_id(0)
+    while tile < tile_count:
+        before = ends <= tile
+        expert = tl.sum(before.to(tl.int32), 0)
+        own_tile = tile - tl.sum(tl.where(before, tiles, 0), 0)
+        own_picks = tl.sum(tl.where(slots == expert, picks, 0), 0)
+        row_tiles = (own_picks + (TILE.rows - 1)) // TILE.rows
+        skipped = own_tile % row_tiles * TILE.rows
+        count = own_picks - skipped
+        place = (expert, own_tile // row_tiles, tl.sum(tl.where(before, picks, 0), 0) + skipped, count)
+        if TILE.few_rows == 0:
+            _multiply_tile(source, weights, finish, place, TILE.rows, X, W, ACTIVATION, TILE)
+        elif count > TILE.few_rows:
+            _multiply_tile(source, weights, finish, place, TILE.rows, X, W, ACTIVATION, TILE)
+        else:
+            _multiply_tile(source, weights, finish, place, TILE.few_rows, X, W, ACTIVATION, TILE)
+        tile += tl.num_programs(0)

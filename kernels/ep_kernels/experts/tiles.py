@@ -1,0 +1,93 @@
+"""Which tile a GEMM runs with. benchmarks/tune_experts.py measures the candidates; nothing is tuned in a step."""
+
+import dataclasses
+
+import torch
+
+from ep_kernels.experts.layout import Layout
+from ep_kernels.launch import INTERPRETER
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    rows: int
+    """Picks of one expert."""
+    outputs: int
+    """Weight rows, counting both gate and up."""
+    depth: int
+    """Inputs per iteration."""
+    warps: int = 4
+    stages: int = 3
+    few_rows: int = 0
+    """A second, smaller height, which the kernel takes when no more picks than this are left."""
+    swap: bool = True
+    """Weights are the tensor cores' first operand. Heights below 64 always swap."""
+
+
+BUCKETS = (6, 20, 96, 320)
+"""A table has a tile for up to this many expected picks per expert, and a last one for more."""
+
+Table = tuple[Tile, Tile, Tile, Tile, Tile]
+
+_HOPPER: dict[str, Table] = {
+    "float": (
+        Tile(16, 64, 128, 4, 4),
+        Tile(32, 128, 128, 4, 3),
+        Tile(128, 128, 64, 4, 3, 64),
+        Tile(128, 256, 64, 8, 4, 32, swap=False),
+        Tile(128, 256, 64, 8, 4, 32, swap=False),
+    ),
+    "fp8": (
+        Tile(16, 64, 256, 4, 4),
+        Tile(32, 128, 128, 4, 4),
+        Tile(64, 128, 128, 4, 4, 16, swap=False),
+        Tile(64, 128, 128, 4, 4, 16, swap=False),
+        Tile(64, 128, 128, 4, 4, 16, swap=False),
+    ),
+    "fragments": (
+        Tile(16, 128, 128, 4, 4),
+        Tile(32, 128, 128, 4, 4, 16),
+        Tile(64, 128, 128, 4, 3, 32),
+        Tile(128, 128, 64, 4, 4, 32),
+        Tile(128, 128, 64, 4, 4, 32),
+    ),
+    "decoded": (
+        Tile(16, 64, 128, 4, 4),
+        Tile(32, 64, 128, 4, 4),
+        Tile(64, 128, 64, 4, 4),
+        Tile(128, 128, 64, 8, 4),
+        Tile(128, 128, 64, 8, 4),
+    ),
+}
+
+# Measured on an H100, by (kind, stored rows, inputs). They replace the tables above.
+_HOPPER_SHAPES: dict[tuple[str, int, int], Table] = {}
+
+
+def _repeat(small: Tile, middle: Tile, large: Tile) -> Table:
+    return small, small, middle, large, large
+
+
+# These fit the 99 KB of shared memory of sm_86.
+_PORTABLE = _repeat(Tile(16, 64, 128), Tile(64, 128, 64), Tile(128, 128, 64, 8))
+_PORTABLE_FP8 = _repeat(Tile(16, 64, 128), Tile(64, 128, 128), Tile(64, 128, 128))
+_NARROW = _repeat(Tile(16, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2))
+# The interpreter's cost is per operation, hardly per element.
+_INTERPRETED = _repeat(Tile(16, 512, 512), Tile(64, 512, 512), Tile(256, 512, 512))
+
+
+def kind_of(layout: Layout, fp8_cores: bool) -> str:
+    if fp8_cores:
+        return "fp8"
+    return "fragments" if layout.fragments else "float" if layout.is_plain else "decoded"
+
+
+def table_for(layout: Layout, fp8_cores: bool, sm: int) -> Table:
+    if sm == INTERPRETER:
+        return _INTERPRETED
+    if not fp8_cores and (layout.dtype == torch.float32 or layout.has_group_index):
+        return _NARROW
+    if sm != 90:
+        return _PORTABLE_FP8 if fp8_cores else _PORTABLE
+    kind = kind_of(layout, fp8_cores)
+    return _HOPPER_SHAPES.get((kind, layout.outputs, layout.inputs), _HOPPER[kind])
