@@ -1,0 +1,295 @@
+"""Time one rank's whole expert computation beside its peers, in CUDA graphs, on outputs that were checked first.
+
+    python -m benchmarks.experts --peers DIR --json experts.json
+
+DIR holds vLLM 0.26 and what it imports, unless that is installed. A peer that is missing or wrong is skipped by name.
+"""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.experts_problem import MODELS, Case, Contender, Model, Step, make_cases, make_weights
+from benchmarks.peers.grouped_mm import GroupedMm, GroupedMmAlone
+from benchmarks.peers.marlin import Marlin
+from benchmarks.peers.vllm_triton import VllmTriton
+from ep_comm._weights import ExpertWeights
+from ep_comm.experts import Experts
+from tests.experts.generators import expected_output, live_rows, worst_row_error
+
+Row = dict[str, Any]
+
+
+class Ours:
+    def __init__(self, backend: str, model: Model, weights: ExpertWeights) -> None:
+        self._experts = Experts(weights, backend)
+
+    def steps(self, case: Case) -> dict[str, Step]:
+        # Its own output, so that it can't pass the check on what another contender wrote.
+        batch = dataclasses.replace(case.batch, expert_output=torch.empty_like(case.batch.expert_output))
+        return {self._experts.backend: Step(lambda: self._experts(batch))}
+
+
+OURS = "ep_comm"
+CONTENDERS: dict[str, Callable[[Model, ExpertWeights], Contender]] = {
+    OURS: functools.partial(Ours, "triton"),
+    "ep_comm_cutlass": functools.partial(Ours, "cutlass"),
+    "vllm_triton": VllmTriton,
+    "grouped_mm": GroupedMm,
+    "grouped_mm_alone": GroupedMmAlone,
+    "marlin": Marlin,
+}
+FORMATS = {
+    "bf16": (OURS, "vllm_triton", "grouped_mm", "grouped_mm_alone", "ep_comm_cutlass"),
+    "fp8_block": (OURS, "vllm_triton"),
+    "int4": (OURS, "marlin"),
+    "mxfp4": (OURS, "marlin"),
+    "nvfp4": (OURS, "marlin"),
+}
+TOKENS = (16, 128, 1024, 8192)
+_COMPILED_BY_TRITON = (OURS, "vllm_triton")
+_ROUNDS = 7
+_BYTES_PER_WORKER = 5 * 2**30
+
+
+def _tolerance(weights: ExpertWeights) -> float:
+    """The worst row's relative error against fp32: that of a few bf16 roundings, or of one to e4m3."""
+    return 1 / 64 if weights.format == "none" else 1 / 16
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:400]
+
+
+def _compile(task: tuple[str, str, str, int]) -> None:
+    """Run one case once, which leaves its kernels in Triton's cache on disk."""
+    name, model, format, tokens = task
+    try:
+        weights = make_weights(MODELS[model], format, torch.device("cuda", torch.cuda.current_device()))
+        case, contender = (
+            make_cases(MODELS[model], weights, (tokens,))[tokens],
+            CONTENDERS[name](MODELS[model], weights),
+        )
+        del weights
+        for step in contender.steps(case).values():
+            step.run()
+    except Exception as error:
+        print(f"not compiled ahead: {name}, {model}, {format}, {tokens}: {_reason(error)[:120]}", file=sys.stderr)
+
+
+def _compile_and_release(task: tuple[str, str, str, int]) -> None:
+    _compile(task)
+    torch.cuda.empty_cache()
+
+
+def _compile_in_parallel(tasks: list[tuple[str, str, str, int]], workers: int | None, timeout_s: float | None) -> None:
+    """Returns once every worker has left the GPU. What isn't done by then compiles when it is first called."""
+    if workers is None:
+        workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // _BYTES_PER_WORKER)
+    if tasks and workers > 1:
+        with multiprocessing.get_context("spawn").Pool(min(workers, len(tasks))) as pool:
+            # A worker that dies loses its task, so the wait is always bounded.
+            pool.map_async(_compile_and_release, tasks, chunksize=1).wait(timeout_s or 600)
+
+
+def _capture(run: Callable[[], torch.Tensor], calls: int) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    """A graph of `calls` calls, and the result of replaying it into a poisoned output."""
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            result = None  # Lets the next call reuse the memory.
+            result = run()
+    result.fill_(torch.nan)
+    graph.replay()
+    return graph, result
+
+
+def _median_us(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
+    """The graphs take turns, so that they meet the same clocks. The first round only warms up."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) * (_ROUNDS + 1) + 1)]
+    marks[0].record()
+    for mark, graph in zip(marks[1:], itertools.cycle(graphs)):
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    times = [1000 * start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+    return [statistics.median(times[len(graphs) + index :: len(graphs)]) for index in range(len(graphs))]
+
+
+@functools.cache
+def hardware_limits(device: torch.device) -> dict[str, float]:
+    """What a large copy (bytes read and written) and a large bf16 matrix product reach on this card."""
+    source, target = torch.zeros(2, 2**28, dtype=torch.bfloat16, device=device)
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
+    graphs = [_capture(run, 2)[0] for run in (lambda: target.copy_(source), lambda: matrix @ matrix.T)]
+    copy_us, product_us = (us / 2 for us in _median_us(graphs))
+    return {"bytes_per_us": 2 * source.nbytes / copy_us, "flops_per_us": 2 * 8192**3 / product_us}
+
+
+def _limit(model: Model, weights: ExpertWeights, case: Case) -> Row:
+    """The longer of moving the rows and the experts in use once, and doing the arithmetic at full rate."""
+    batch, limits = case.batch, hardware_limits(weights.device)
+    picks = batch.local_ids[batch.local_ids >= 0]
+    projections = weights._gate, weights._up, weights._down
+    expert_bytes = sum(tensor[0].nbytes for p in projections for tensor in p.tensors().values())
+    row_bytes = batch.activations.values[0].nbytes + batch.expert_output[0].nbytes
+    moved = len(picks.unique()) * expert_bytes + int(live_rows(batch).sum()) * row_bytes
+    flops = 6 * len(picks) * model.hidden * model.intermediate
+    rate = limits["flops_per_us"] * (1 if weights.format == "none" else 2)
+    bounds = {"bytes": moved / limits["bytes_per_us"], "flops": flops / rate}
+    return {"bytes": moved, "flops": flops, "limit_us": max(bounds.values()), "limit": max(bounds, key=bounds.get)}
+
+
+def _measure(
+    contenders: dict[str, Contender | str], case: Case, expected: torch.Tensor, tolerance: float, limit_us: float
+) -> dict[str, Row]:
+    """Each contender's fastest right step, or else why it was skipped. A string stands for one that wasn't built."""
+    calls = max(1, min(10, round(1000 / limit_us)))
+    results: dict[str, Row] = {}
+    timed = []
+    for name, contender in contenders.items():
+        if isinstance(contender, str):
+            results[name] = {"skipped": contender}
+            continue
+        results[name] = {}
+        try:
+            for variant, step in contender.steps(case).items():
+                graph, result = _capture(step.run, calls)
+                error = worst_row_error(step.finish(result), expected, case.batch)
+                if error < tolerance:
+                    # The step owns memory that its graph uses.
+                    timed.append((name, variant, error, graph, step))
+                else:
+                    results[name] = {"skipped": f"wrong output ({variant}): a row is off by {error:.3g}"}
+        except Exception as error:
+            results[name] = {"skipped": _reason(error)}
+    for (name, variant, error, *_), us in zip(timed, _median_us([entry[3] for entry in timed]), strict=True):
+        if us / calls < results[name].get("us", float("inf")):
+            failure = results[name].pop("skipped", None)
+            results[name] |= {"us": us / calls, "variant": variant, "error": error}
+            if failure:
+                results[name]["failed_variant"] = failure
+    return results
+
+
+def _rows(model_name: str, format: str, tokens: tuple[int, ...], names: Sequence[str]) -> Iterator[list[Row]]:
+    """The rows of one set of weights, a token count at a time."""
+    model, device = MODELS[model_name], torch.device("cuda", torch.cuda.current_device())
+    weights = make_weights(model, format, device)
+    cases = make_cases(model, weights, tokens)
+    expected = expected_output(weights, cases[max(tokens)].batch)
+    contenders: dict[str, Contender | str] = {}
+    for name in names:
+        try:
+            contenders[name] = CONTENDERS[name](model, weights)
+        except Exception as error:
+            contenders[name] = _reason(error)
+    for count, case in cases.items():
+        limit = _limit(model, weights, case)
+        results = _measure(contenders, case, expected[:count], _tolerance(weights), limit["limit_us"])
+        for result in results.values():
+            if "us" in result:
+                result["of_limit"] = limit["limit_us"] / result["us"]
+                if "us" in results.get(OURS, {}):
+                    result["speedup"] = result["us"] / results[OURS]["us"]
+        setting = {"gpu": torch.cuda.get_device_name(device), "model": model_name, "format": format, "tokens": count}
+        yield [setting | {"contender": name} | result | limit for name, result in results.items()]
+
+
+def run(
+    *,
+    models: Sequence[str] = tuple(MODELS),
+    formats: Sequence[str] = tuple(FORMATS),
+    tokens: Sequence[int] = TOKENS,
+    contenders: Sequence[str] = tuple(CONTENDERS),
+    peers: str | Path | None = None,
+    budget_s: float | None = None,
+    json_path: str | Path | None = None,
+    workers: int | None = None,
+) -> list[Row]:
+    """One row for each model, format, token count and contender, on the current GPU.
+
+    A row has `skipped` with the reason, or else `us`, `of_limit` (the hardware's time over the contender's) and
+    `speedup` (the contender's time over ours). No set of weights is begun after `budget_s`, of which compiling ahead
+    may use two thirds. `json_path` is rewritten after every case. The caller's main module must be safe to import.
+    """
+    start = time.monotonic()
+    if peers is not None and str(peers) not in sys.path:
+        sys.path.insert(0, str(peers))
+    names = {format: [name for name in FORMATS[format] if name in contenders] for format in formats}
+    settings = [(model, format) for format in formats if names[format] for model in models]
+    tasks = [
+        (name, model, format, count)
+        for count in tokens
+        for name in _COMPILED_BY_TRITON
+        for model, format in settings
+        if name in names[format]
+    ]
+    _compile_in_parallel(tasks, workers, budget_s and budget_s * 2 / 3)
+    print(f"compiled ahead in {time.monotonic() - start:.0f} s", file=sys.stderr)
+    rows: list[Row] = []
+    for model, format in settings:
+        if budget_s is not None and time.monotonic() - start > budget_s:
+            unmeasured = {"model": model, "format": format, "skipped": "out of time"}
+            groups = [[unmeasured | {"tokens": n, "contender": name} for n in tokens for name in names[format]]]
+        else:
+            groups = _rows(model, format, tuple(tokens), names[format])
+        for group in groups:
+            rows += group
+            if json_path is not None:
+                Path(json_path).write_text(json.dumps(rows, indent=1))
+    return rows
+
+
+def table(rows: Sequence[Row]) -> str:
+    """Microseconds, the share of the hardware's limit and, for a peer, its time over ours. Then what was skipped."""
+    counts = sorted({row["tokens"] for row in rows})
+    lines: dict[str, dict[int, str]] = {}
+    skipped = {}
+    for row in rows:
+        label = f"{row['format']:10}{row['model']:16}{row['contender']:17}"
+        if "skipped" in row:
+            skipped.setdefault(
+                (row["contender"], row["skipped"]), f"skipped: {' '.join(label.split())}: {row['skipped']}"
+            )
+            continue
+        ratio = f"{row['speedup']:.2f}x" if "speedup" in row and row["contender"] != OURS else ""
+        lines.setdefault(label, {})[row["tokens"]] = f"{row['us']:.0f} {row['of_limit']:4.0%} {ratio:>6}"
+    header = f"{'us, of limit, peer / ours; tokens:':43}" + "".join(f"{count:>19}" for count in counts)
+    body = [label + "".join(f"{cells.get(count, '-'):>19}" for count in counts) for label, cells in lines.items()]
+    return "\n".join([header, *body, *skipped.values()])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, choices in (("models", MODELS), ("formats", FORMATS), ("contenders", CONTENDERS)):
+        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=list(choices))
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--peers", type=Path, metavar="DIR", help="a folder of unpacked wheels to import peers from")
+    parser.add_argument("--budget-s", type=float, help="begin no new set of weights after this many seconds")
+    parser.add_argument("--json", type=Path, dest="json_path", help="rewritten after every case")
+    parser.add_argument("--workers", type=int, help="processes that compile ahead (default: as many as fit; 0: none)")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA device")
+    rows = run(**vars(options))
+    print(table(rows))
+    if any(row["contender"] == OURS and row.get("skipped", "out of time") != "out of time" for row in rows):
+        sys.exit("ep_comm's own experts failed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""What every contender of the experts benchmark is given, and what it hands back."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from ep_comm import Batch, quantize
+from ep_comm._weights import Activation, ExpertWeights
+from tests.experts.generators import GPT_OSS, random_weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """Tokens pick among `experts`, and the rank being measured holds the first `local_experts` of them."""
+
+    hidden: int
+    intermediate: int
+    experts: int
+    local_experts: int
+    top_k: int
+    activation: Activation = Activation()
+    bias: bool = False
+
+
+MODELS = {
+    "qwen3-30b-a3b": Model(2048, 768, 128, 128, 8),
+    "gpt-oss-20b": Model(2880, 2880, 32, 32, 4, GPT_OSS, bias=True),
+    "deepseek-v3-ep8": Model(7168, 2048, 256, 32, 8),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Case:
+    batch: Batch
+    global_ids: torch.Tensor
+    """int32 [tokens, top_k]: every pick, this rank's or not."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """`run` is what is timed. `finish` turns its result into [tokens, at least hidden], for the check."""
+
+    run: Callable[[], torch.Tensor]
+    finish: Callable[[torch.Tensor], torch.Tensor] = lambda output: output
+
+
+class Contender(Protocol):
+    """Built from a model and its weights, which it may repack in any way."""
+
+    def steps(self, case: Case) -> dict[str, Step]:
+        """The contender's ways to compute `case`, by name. The fastest one counts."""
+        ...
+
+
+def make_weights(model: Model, format: str, device: torch.device) -> ExpertWeights:
+    weights = random_weights(
+        "float" if format == "bf16" else format,
+        model.local_experts,
+        model.hidden,
+        model.intermediate,
+        device=device,
+        activation=model.activation,
+        bias=model.bias,
+    )
+    # Marlin has one NVFP4 global scale for gate and up together.
+    return dataclasses.replace(weights, _up=dataclasses.replace(weights._up, multiplier=weights._gate.multiplier))
+
+
+def make_cases(model: Model, weights: ExpertWeights, token_counts: tuple[int, ...]) -> dict[int, Case]:
+    """Uniform routing. Each case is the start of the longest, so one reference serves them all."""
+    on = {"generator": torch.Generator(weights.device).manual_seed(0), "device": weights.device}
+    x = torch.randn(max(token_counts), model.hidden, dtype=weights.dtype, **on)
+    scores, ids = torch.rand(len(x), model.experts, **on).topk(model.top_k)
+    ids = ids.int()
+    local_ids = ids.masked_fill(ids >= model.local_experts, -1)
+    shares = scores.softmax(dim=1).masked_fill(local_ids < 0, 0)
+    source = torch.zeros(len(x), 2, dtype=torch.int32, device=x.device)
+    source[:, 1] = torch.arange(len(x))
+
+    def first(n: int) -> Case:
+        activations = quantize(x[:n], weights.format)
+        batch = Batch(activations, local_ids[:n], shares[:n], local_ids[:n], source[:n], torch.empty_like(x[:n]))
+        return Case(batch, ids[:n])
+
+    return {n: first(n) for n in token_counts}
