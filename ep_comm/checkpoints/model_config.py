@@ -20,6 +20,8 @@ _FUNCTIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu2"]] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
 }
+_CLAMPED_BY_DEFAULT = ("deepseek_v4", "glm5_next", "hy_v4")
+_OTHER_SWIGLUS = ("minimax_m3", "openai_privacy_filter", "step3p")
 _EXPERT_COUNTS = ("num_local_experts", "n_routed_experts", "num_experts")
 # Older quantizers keep their settings beside config.json.
 _QUANTIZER_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -68,11 +70,10 @@ class ModelConfig:
         text = self._text
         if self.is_gpt_oss:  # its hidden_act says "silu", and the rest is fixed in the model's code
             return Activation("silu", text.number("swiglu_limit", 7.0), text.number("swiglu_alpha", 1.702), 1.0)
-        for key in ("swiglu_alpha", "swiglu_limits"):
-            if key in text:
-                raise text.error(key, f"is set, and the SwiGLU variant of {self.model_type!r} is not supported")
+        if self.model_type.startswith(_OTHER_SWIGLUS) or "swiglu_alpha" in text or "swiglu_limits" in text:
+            raise text.error("model_type", f"is {self.model_type!r}, whose variant of SwiGLU is not supported")
         name = text.word("mlp_hidden_act", "hidden_activation", "hidden_act", among=_FUNCTIONS, default="silu")
-        limit = text.number("swiglu_limit", 10.0 if self.model_type == "deepseek_v4" else 0.0)
+        limit = text.number("swiglu_limit", 10.0 if self.model_type.startswith(_CLAMPED_BY_DEFAULT) else 0.0)
         return Activation(_FUNCTIONS[name], limit or None)
 
     def quantization(self) -> Settings | None:
