@@ -5,8 +5,12 @@ Everything else is private.
 """
 
 from ep_comm._batch import Batch
+from ep_comm._communicator import Communicator
+from ep_comm._config import TRANSPORTS, Config
+from ep_comm._connect import connect
 from ep_comm._errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
 from ep_comm._formats import FORMATS
+from ep_comm._init import init
 from ep_comm._quantized import Quantized, quantize
 from ep_comm._weights import ExpertWeights
 from ep_comm.checkpoints import load_experts
@@ -14,9 +18,12 @@ from ep_comm.experts import Experts
 
 __all__ = [
     "FORMATS",
+    "TRANSPORTS",
     "ArgumentError",
     "Batch",
     "CheckpointError",
+    "Communicator",
+    "Config",
     "Error",
     "ExpertWeights",
     "Experts",
@@ -24,6 +31,8 @@ __all__ = [
     "MismatchError",
     "Quantized",
     "UnavailableError",
+    "connect",
+    "init",
     "load_experts",
     "quantize",
 ]

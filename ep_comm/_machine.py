@@ -1,0 +1,48 @@
+"""Facts about the machine that a rank runs on."""
+
+import os
+import socket
+from pathlib import Path
+
+import torch
+
+
+def host_identity() -> str:
+    """Equal for processes that can share memory: same boot, host name and network namespace."""
+    parts = [socket.gethostname()]
+    try:
+        parts += [os.readlink("/proc/self/ns/net"), Path("/proc/sys/kernel/random/boot_id").read_text().strip()]
+    except OSError:
+        parts.append("no /proc")
+    return " ".join(parts)
+
+
+def device_identity(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else host_identity()
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(fields["MemAvailable"].split()[0]) * 1024
+
+
+def allow_sharing_a_gpu(rank: int) -> None:
+    """NCCL and symmetric memory refuse two ranks on one GPU, unless each poses as a host of its own.
+
+    NCCL reads these once, so they must be set before its first use in the process.
+    """
+    settings = {
+        "NCCL_HOSTID": f"ep-comm-{socket.gethostname()}-{rank}",
+        "NCCL_P2P_DISABLE": "1",
+        "NCCL_SHM_DISABLE": "1",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_NVLS_ENABLE": "0",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+        "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",
+    }
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)

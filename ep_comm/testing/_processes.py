@@ -1,0 +1,131 @@
+"""Runs a function on several ranks, each in its own process."""
+
+import contextlib
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ep_comm import _machine
+from ep_comm._config import check_ranks
+from ep_comm._connect import resolve_device
+from ep_comm._errors import Error, FaultError
+
+_Result = TypeVar("_Result")
+# After one rank has failed, the others get this long to report their own view.
+_GRACE_S = 5.0
+
+
+class RankError(Error):
+    """A rank started by `run_ranks` raised, died or hung."""
+
+
+def _rank_main(
+    pipe: multiprocessing.connection.Connection,
+    job: bytes,
+    rank: int,
+    size: int,
+    folder: str,
+    on_gpu: bool,
+    environment: dict[str, str],
+) -> None:
+    os.environ.clear()
+    os.environ.update(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)})
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    try:
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // size))
+        if on_gpu:
+            if size > torch.cuda.device_count():
+                _machine.allow_sharing_a_gpu(rank)
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        # A file outlives any one rank, so survivors can still form a new group.
+        store = dist.FileStore(os.path.join(folder, "store"), -1)
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=datetime.timedelta(minutes=10)
+        )
+        function, args = pickle.loads(job)
+        outcome = pickle.dumps((None, function(*args)))
+    except BaseException as error:
+        outcome = pickle.dumps(((isinstance(error, FaultError), traceback.format_exc()), None))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    pipe.send_bytes(outcome)
+    # Leaving early would cut connections that slower ranks still use.
+    with contextlib.suppress(EOFError):
+        pipe.recv_bytes()
+
+
+def run_ranks(
+    function: Callable[..., _Result],
+    ranks: int,
+    *args: Any,
+    device: torch.device | str | None = None,
+    timeout_s: float = 600.0,
+    may_die: Collection[int] = (),
+) -> list[_Result]:
+    """Call `function(*args)` in `ranks` new processes that have a default process group, and return their results.
+
+    The function, its arguments and its result must be picklable. With `device="cpu"` the ranks see no GPU;
+    otherwise they take the GPUs in turn, if there are any. Ranks in `may_die` aren't waited for once the others
+    are done, and give None if they have not answered.
+    """
+    check_ranks(ranks)
+    on_gpu = resolve_device(device).type == "cuda" if device is not None else torch.cuda.is_available()
+    # Forking from a server that has already imported torch makes a rank start in milliseconds.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ep_comm.testing"])
+    job = pickle.dumps((function, args))
+    with tempfile.TemporaryDirectory(prefix="ep-comm-") as folder:
+        pipes, processes = [], []
+        try:
+            for rank in range(ranks):
+                ours, theirs = context.Pipe()
+                arguments = (theirs, job, rank, ranks, folder, on_gpu, dict(os.environ))
+                process = context.Process(target=_rank_main, args=arguments)
+                process.start()
+                theirs.close()
+                pipes.append(ours)
+                processes.append(process)
+            return _collect(pipes, processes, timeout_s, may_die)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _collect(pipes: list[Any], processes: list[Any], timeout_s: float, may_die: Collection[int]) -> list[Any]:
+    results: list[Any] = [None] * len(pipes)
+    failures: list[tuple[bool, str]] = []
+    waiting, deadline = set(range(len(pipes))), time.monotonic() + timeout_s
+    while waiting - set(may_die):
+        ready = multiprocessing.connection.wait([pipes[rank] for rank in waiting], deadline - time.monotonic())
+        if not ready:
+            failures.append((True, f"ranks {sorted(waiting)} were still running, and have been stopped"))
+            break
+        for rank in map(pipes.index, ready):
+            waiting.remove(rank)
+            try:
+                failure, results[rank] = pickle.loads(pipes[rank].recv_bytes())
+            except (EOFError, ConnectionResetError):
+                processes[rank].join(_GRACE_S)
+                failure = None if rank in may_die else (False, f"exit code {processes[rank].exitcode}")
+            if failure:
+                failures.append((failure[0], f"rank {rank} failed: {failure[1]}"))
+                deadline = min(deadline, time.monotonic() + _GRACE_S)
+    if failures:
+        # Causes first, then the faults that they caused on other ranks.
+        raise RankError("\n".join(text for _, text in sorted(failures)))
+    return results

@@ -1,0 +1,149 @@
+"""Several ranks inside one process, each with the product's own communicator."""
+
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+import torch.distributed as dist
+
+from ep_comm._communicator import Communicator
+from ep_comm._config import Config, check_ranks
+from ep_comm._connect import connect_group, resolve_device
+from ep_comm._errors import ArgumentError, FaultError
+from ep_comm._group import Group
+from ep_comm._step import Step
+from ep_comm.testing._partitions import partition
+
+_Result = TypeVar("_Result")
+_HALVES = ("send", "wait", "send_and_wait", "send_back", "wait_back", "send_back_and_wait")
+
+
+class _Lockstep:
+    """Makes the ranks' threads launch each half of a step together.
+
+    Loading a CUDA kernel waits for the kernels that are running. A rank that loaded one while a peer's kernel was
+    waiting for that very rank would stall both until the timeout.
+    """
+
+    def __init__(self, transport: Any, barrier: threading.Barrier) -> None:
+        self._transport, self._barrier = transport, barrier
+
+    def _meet(self) -> None:
+        # A broken barrier means that a rank has left, which the protocol itself reports.
+        with contextlib.suppress(threading.BrokenBarrierError):
+            self._barrier.wait(self._transport.config.timeout_s)
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._transport, name)
+        if name in ("refuse", "abandon"):
+            self._barrier.abort()
+        if name not in _HALVES:
+            return member
+
+        def half(step: Step, *args: Any) -> Any:
+            self._transport.warm_up(step.encoding)
+            self._meet()
+            result = member(step, *args)
+            self._meet()
+            return result
+
+        return half
+
+
+class VirtualRanks(Sequence[Communicator]):
+    """The communicators of all ranks. On a GPU each rank has its own stream, on its own share of the multiprocessors."""
+
+    def __init__(self, config: Config, count: int, transport: str, device: torch.device, first_step: int = 1) -> None:
+        self.device = device
+        self._streams, sm_count = partition(device, count) if device.type == "cuda" else ([], 1)
+        store, neighbours = dist.HashStore(), dict[int, Any]()
+
+        def join(rank: int) -> Communicator:
+            group = Group(rank, count, store, config.timeout_s, neighbours=neighbours)
+            return connect_group(config, group, transport, device, sm_count, first_step)
+
+        self._comms = self._in_threads(join, count, lambda: None)
+
+    @overload
+    def __getitem__(self, rank: int) -> Communicator: ...
+
+    @overload
+    def __getitem__(self, rank: slice) -> Sequence[Communicator]: ...
+
+    def __getitem__(self, rank: int | slice) -> Communicator | Sequence[Communicator]:
+        return self._comms[rank]
+
+    def __len__(self) -> int:
+        return len(self._comms)
+
+    def on_rank(self, rank: int) -> contextlib.AbstractContextManager[Any]:
+        """A context in which work goes to `rank`'s stream."""
+        return torch.cuda.stream(self._streams[rank]) if self._streams else contextlib.nullcontext()
+
+    def run(self, function: Callable[..., _Result], *args: Any) -> list[_Result]:
+        """Call `function(comm, *args)` on all ranks at once, a thread each, and return the results in rank order."""
+        transports, barrier = [comm._transport for comm in self], threading.Barrier(len(self))
+        if self._streams and transports[0].needs_peer_memory:
+            for comm in self:
+                comm._transport = _Lockstep(comm._transport, barrier)  # type: ignore[assignment]
+
+        def run_rank(rank: int) -> _Result:
+            comm = self[rank]
+            try:
+                return function(comm, *args)
+            except BaseException as error:
+                if comm._death is None and not comm._closed:
+                    comm._abort(error, None)
+                raise
+
+        try:
+            return self._in_threads(run_rank, len(self), barrier.abort)
+        finally:
+            for comm, transport in zip(self, transports, strict=True):
+                comm._transport = transport
+
+    def _in_threads(self, function: Callable[[int], _Result], count: int, leave: Callable[[], None]) -> list[_Result]:
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+        def work(rank: int) -> _Result:
+            try:
+                with self.on_rank(rank), torch.inference_mode(inference), torch.set_grad_enabled(grad):
+                    return function(rank)
+            except BaseException as error:
+                error.add_note(f"raised on virtual rank {rank}")
+                leave()
+                raise
+
+        self._synchronize()
+        with concurrent.futures.ThreadPoolExecutor(count) as pool:
+            futures = [pool.submit(work, rank) for rank in range(count)]
+        self._synchronize()
+        if errors := [error for future in futures if (error := future.exception())]:
+            # A FaultError is often just a peer's echo of the real one.
+            raise min(errors, key=lambda error: isinstance(error, FaultError))
+        return [future.result() for future in futures]
+
+    def _synchronize(self) -> None:
+        if self._streams:
+            for stream in (torch.cuda.current_stream(self.device), *self._streams):
+                stream.synchronize()
+
+    def close(self) -> None:
+        for rank, comm in enumerate(self):
+            with self.on_rank(rank):
+                comm.close()
+
+
+@contextlib.contextmanager
+def virtual_ranks(
+    config: Config, ranks: int, transport: str = "one_sided", *, device: torch.device | str | None = None
+) -> Iterator[VirtualRanks]:
+    """Connect `ranks` ranks inside this process, on one device. Use the result's `run` to drive them."""
+    if not isinstance(config, Config):
+        raise ArgumentError(f"config must be an ep_comm.Config, not a {type(config).__name__}")
+    check_ranks(ranks)
+    with contextlib.closing(VirtualRanks(config, ranks, transport, resolve_device(device))) as virtual:
+        yield virtual

@@ -1,0 +1,16 @@
+"""How bytes move between ranks. Private."""
+
+from ep_comm.transports.all_to_all import AllToAll
+from ep_comm.transports.base import Transport
+from ep_comm.transports.naive import Naive
+from ep_comm.transports.one_sided import OneSided
+from ep_comm.transports.two_sided import TwoSided
+
+__all__: list[str] = []
+
+TRANSPORT_CLASSES: dict[str, type[Transport]] = {
+    "naive": Naive,
+    "all_to_all": AllToAll,
+    "one_sided": OneSided,
+    "two_sided": TwoSided,
+}

@@ -1,0 +1,111 @@
+"""The sender stores rows straight into the receiver's memory, and later reads their sums straight out of it."""
+
+import os
+
+import torch
+
+from ep_comm._errors import ArgumentError
+from ep_comm._step import Step
+from ep_comm.transports.base import Arrival, Site
+from ep_comm.transports.peer import PeerTransport, Tiled, typed_view
+from ep_kernels.comm.combine import ready_kernel
+from ep_kernels.comm.dispatch import dispatch_kernel
+from ep_kernels.comm.tiles import row_tile, unpack_tile
+from ep_kernels.encoding import Encoding
+from ep_kernels.launch import INTERPRETER
+
+_MOST_CACHED_SHAPES = 256
+
+
+class OneSided(PeerTransport):
+    uses_rings = False
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._ready, _ = self.bind(ready_kernel, 4, L=self.layout)
+        self._dispatchers: dict[Encoding, Tiled] = {}
+        self._plans: dict[tuple[int, int, int], tuple[Tiled, int, Arrival | None]] = {}
+
+    def dispatch_kernels(self, encoding: Encoding) -> Tiled:
+        if encoding not in self._dispatchers:
+            unpack = unpack_tile(encoding, self.rows.padded, self.sm)
+            self._dispatchers[encoding] = self.tiled(
+                dispatch_kernel,
+                row_tile(encoding, self.rows.padded, self.sm),
+                ENCODING=encoding,
+                UNPACK_ROWS=unpack.rows,
+                SCALE_TILE=unpack.columns,
+                ARRIVE_SCOPE=os.environ.get("EPC_SCOPE", "gpu"),
+            )
+        return self._dispatchers[encoding]
+
+    def _plan(self, step: Step) -> tuple[Tiled, int, Arrival | None]:
+        """The kernel, its waiting programs, and the batch if it is nothing but views of fixed memory."""
+        key = (step.lane, step.format_code, step.max_tokens)
+        if key not in self._plans:
+            if len(self._plans) >= _MOST_CACHED_SHAPES:
+                self._plans.clear()
+            dispatcher, encoding = self.dispatch_kernels(step.encoding), step.encoding
+            # On a GPU, one more program compares the headers while the others unpack.
+            waiters = self.unpack_tiles(step) + (self.sm != INTERPRETER)
+            waiters = max(1, min(waiters, dispatcher.resident // 2))
+            fixed = self.is_wire_form and encoding.value_bytes(self.rows.padded) % 16 == 0
+            self._plans[key] = dispatcher, waiters, self._arrival(step) if fixed else None
+        return self._plans[key]
+
+    @torch.inference_mode(False)
+    def _arrival(self, step: Step) -> Arrival:
+        shared, count = self.lanes[step.lane].shared, self.size * step.max_tokens
+        values = typed_view(shared, self.layout.values, (count, self.rows.value_stride(step.encoding)), torch.uint8)
+        if self.is_wire_form:
+            outbox = typed_view(shared, self.layout.outbox, (count, self.rows.output), self.config.dtype)
+            return self.arrival(step, values, outbox)
+        return self.arrival(step, values, self.new_partial(count))
+
+    def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:
+        dispatcher, waiters, arrival = self._plan(step)
+        senders = dispatcher.programs(step.token_count, self.rows.padded) if send else 0
+        arguments = (*self.dispatch_arguments(step), self._expert_load, int(step.zero_dead_rows), senders)
+        dispatcher.kernel(senders + waiters * wait, *arguments)
+        return arrival
+
+    def send(self, step: Step) -> None:
+        self._dispatch(step, send=True, wait=False)
+
+    def wait(self, step: Step) -> Arrival:
+        return self._dispatch(step, send=False, wait=True) or self._arrival(step)
+
+    def send_and_wait(self, step: Step) -> Arrival:
+        return self._dispatch(step, send=True, wait=True) or self._arrival(step)
+
+    def _fill_outbox(self, step: Step, partial: torch.Tensor) -> None:
+        outbox = self.lanes[step.lane].addresses[0] + self.layout.outbox
+        offset = partial.data_ptr() - outbox
+        if offset == 0 and partial.dtype == self.config.dtype and self.is_wire_form:
+            return
+        overlaps = -partial.nbytes < offset < partial.shape[0] * self.rows.return_stride
+        self.stage(step, partial.clone() if overlaps else partial, outbox)
+
+    def send_back(self, step: Step, partial: torch.Tensor) -> None:
+        self._fill_outbox(step, partial)
+        self._ready(1, *self.lanes[step.lane].addresses[1:])
+
+    def wait_back(self, step: Step, out: torch.Tensor) -> None:
+        self.combine(step, 0, out, signal=False)
+
+    def send_back_and_wait(self, step: Step, partial: torch.Tensor, out: torch.Tensor) -> None:
+        self._fill_outbox(step, partial)
+        self.combine(step, 0, out, signal=True)
+
+    def check_output(self, step: Step, out: torch.Tensor) -> None:
+        address, outbox = out.data_ptr(), self.lanes[step.lane].addresses[0] + self.layout.outbox
+        shared = 0 <= address - self.lanes[0].addresses[0] < len(self.lanes) * self.layout.peer_bytes
+        if shared and out.numel() and not (address == outbox and out.is_contiguous()):
+            raise ArgumentError(
+                "out lies in memory that other ranks use; of a batch's tensors it may only be the first rows of "
+                "expert_output"
+            )
+
+    def close(self, healthy: bool) -> None:
+        self._plans.clear()
+        super().close(healthy)

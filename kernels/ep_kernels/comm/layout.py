@@ -1,0 +1,195 @@
+"""Where everything lives in one lane: the buffers of one batch in flight. All offsets are in bytes."""
+
+import dataclasses
+
+import torch
+import triton.language as tl
+
+from ep_kernels.encoding import PLAIN_ELEMENTS, Encoding, ceil_div, power_of_two_above, round_up
+
+# The int64 words that open a lane's local memory. A launch never reads a step word that it also writes.
+SENDING_STEP = tl.constexpr(0)
+RETURNING_STEP = tl.constexpr(1)
+HALTED = tl.constexpr(2)
+TIMEOUT_NS = tl.constexpr(3)
+FAULT_RECORD = tl.constexpr(4)
+GLOBAL_SCALE = tl.constexpr(6)
+FAULT = tl.constexpr(16)
+ARRIVALS = tl.constexpr(32)
+STATE_WORDS = 48
+
+# A header is these int64 fields. Ranks must agree on all but the last.
+HEADER_FIELDS = ("step", "format", "global_scale", "max_tokens", "tag", "extras", "placement", "tokens")
+HEADER_WORDS = tl.constexpr(len(HEADER_FIELDS))
+MAX_TOKENS_FIELD = tl.constexpr(HEADER_FIELDS.index("max_tokens"))
+PLACEMENT_FIELD = tl.constexpr(HEADER_FIELDS.index("placement"))
+TOKENS_FIELD = tl.constexpr(HEADER_FIELDS.index("tokens"))
+
+# A placement table is an int64 fingerprint, then one int32 *place* per expert: rank, slot and id, or -1.
+TABLE_START = tl.constexpr(16)
+ID_MASK = tl.constexpr(0xFFF)
+SLOT_SHIFT = tl.constexpr(12)
+RANK_SHIFT = tl.constexpr(24)
+
+RING_DEPTH = tl.constexpr(2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """The shapes that a lane carries.
+
+    A token crosses as its values and a *side row*: places, weights, extras and row-major scales. A partial sum
+    returns as its values, then its scales. Every part is padded to 16 bytes.
+    """
+
+    ranks: int
+    experts: int
+    top_k: int
+    hidden: int
+    padded: int
+    output: int
+    plain: Encoding
+    returned: Encoding
+    rank_lanes: int
+    pick_lanes: int
+    rank_words: int
+    fanout: int
+    side_weights: int
+    side_extras: int
+    side_scales: int
+    side_stride: int
+    return_scales: int
+    return_stride: int
+
+    @classmethod
+    def plan(
+        cls,
+        *,
+        ranks: int,
+        experts: int,
+        top_k: int,
+        hidden: int,
+        padded: int,
+        output: int,
+        dtype: torch.dtype,
+        returned: Encoding,
+        extra_bytes: int,
+        scale_bytes: int,
+    ) -> "Rows":
+        pick_lanes = max(4, power_of_two_above(top_k))
+        side_scales = 8 * pick_lanes + round_up(extra_bytes, 16)
+        return_scales = round_up(returned.value_bytes(output), 16)
+        return cls(
+            *(ranks, experts, top_k, hidden, padded, output, Encoding(PLAIN_ELEMENTS[dtype]), returned),
+            rank_lanes=power_of_two_above(ranks),
+            pick_lanes=pick_lanes,
+            rank_words=power_of_two_above(ceil_div(ranks, 32)),
+            fanout=ranks if ranks <= 8 else min(ranks, top_k, 32),
+            side_weights=4 * pick_lanes,
+            side_extras=8 * pick_lanes,
+            side_scales=side_scales,
+            side_stride=round_up(side_scales + scale_bytes, 32),
+            return_scales=return_scales,
+            return_stride=return_scales + round_up(returned.scale_bytes(output), 16),
+        )
+
+    def value_stride(self, encoding: Encoding) -> int:
+        return round_up(encoding.value_bytes(self.padded), 16)
+
+    def side_bytes(self, encoding: Encoding) -> int:
+        """The part of a side row that `encoding` uses."""
+        return self.side_scales + round_up(encoding.scale_bytes(self.padded), 16)
+
+    @property
+    def widest_row(self) -> int:
+        return max(self.value_stride(self.plain) + self.side_stride, self.return_stride)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Passed to kernels as one constexpr. Derived numbers are fields so that they reach Triton's cache key."""
+
+    rows: Rows
+    # Local memory.
+    peers: int
+    counts: int
+    routes: int
+    live: int
+    topk_ids: int
+    topk_weights: int
+    local_ids: int
+    source: int
+    extras: int
+    scales: int
+    local_bytes: int
+    # Peer memory: flags and headers, one per source rank, and then data.
+    arrived: int
+    ready: int
+    farewells: int
+    headers: int
+    posted: int
+    credits: int
+    side: int
+    values: int
+    outbox: int
+    rings: int
+    peer_bytes: int
+    channels: int = 0
+    slot_bytes: int = 0
+
+
+def _pack(start: int, **sizes: int) -> tuple[dict[str, int], int]:
+    offsets = {}
+    for name, size in sizes.items():
+        offsets[name] = start
+        start += round_up(size, 128)
+    return offsets, start
+
+
+def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_bytes: int = 0) -> Layout:
+    count, rings = rows.ranks * capacity, 2 * rows.ranks * channels
+    picks = 4 * count * rows.top_k
+    local, local_bytes = _pack(
+        8 * STATE_WORDS,
+        peers=8 * rows.ranks,
+        counts=4 * rows.ranks,
+        routes=4 * capacity * rows.rank_words,
+        live=count,
+        topk_ids=picks,
+        topk_weights=picks,
+        local_ids=picks,
+        source=8 * count,
+        extras=count * (rows.side_scales - rows.side_extras),
+        scales=round_up(count, 128) * (rows.side_stride - rows.side_scales),
+    )
+    shared = count if whole_batch else 0
+    peer, peer_bytes = _pack(
+        0,
+        arrived=8 * rows.ranks,
+        ready=8 * rows.ranks,
+        farewells=8 * rows.ranks,
+        headers=8 * HEADER_WORDS.value * rows.ranks,
+        posted=8 * rings,
+        credits=8 * rings,
+        side=shared * rows.side_stride,
+        values=shared * rows.value_stride(rows.plain),
+        outbox=shared * rows.return_stride,
+        rings=rings * RING_DEPTH.value * slot_bytes,
+    )
+    sizes = {"local_bytes": local_bytes, "peer_bytes": peer_bytes, "channels": channels, "slot_bytes": slot_bytes}
+    return Layout(rows, **local, **peer, **sizes)
+
+
+def plan_inbox(rows: Rows, capacity: int) -> Layout:
+    """Peer memory that holds a whole batch."""
+    return _plan(rows, capacity, whole_batch=True)
+
+
+def plan_rings(rows: Rows, capacity: int, budget: int, most_channels: int) -> Layout:
+    """Peer memory of at most `budget` bytes, unless even one channel of one-row slots needs more."""
+    smallest_slot = round_up(rows.widest_row, 128)
+    slots_per_channel = 2 * rows.ranks * RING_DEPTH.value
+    spare = budget - _plan(rows, capacity, False, most_channels).peer_bytes
+    channels = max(1, min(most_channels, spare // (slots_per_channel * smallest_slot)))
+    slot_bytes = min(spare // (slots_per_channel * channels) // 128 * 128, ceil_div(capacity, channels) * smallest_slot)
+    return _plan(rows, capacity, False, channels, max(slot_bytes, smallest_slot))

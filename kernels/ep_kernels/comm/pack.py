@@ -1,0 +1,87 @@
+"""The sender's part of a row: quantized values and scales, and the front of the side row."""
+
+import triton
+import triton.language as tl
+
+from ep_kernels.comm.copy import load_rows, store_wide
+from ep_kernels.comm.routing import route_bits, route_pointers
+from ep_kernels.target import pointer
+
+
+@triton.jit
+def load_tile(
+    source: tl.tensor,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    tile: tl.tensor,
+    DTYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """One tile of a contiguous matrix, zero past its width."""
+    columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    return tl.load(pointer(source, DTYPE) + rows[:, None] * WIDTH + columns, mask[:, None] & (columns < WIDTH), other=0)
+
+
+@triton.jit
+def store_quantized(
+    value_rows: tl.tensor,
+    scale_rows: tl.tensor,
+    mask: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    tile: tl.tensor,
+    WIDTH: tl.constexpr,
+    ENCODING: tl.constexpr,
+) -> None:
+    """Store one quantized tile into rows of `WIDTH` elements, with the padding to 16 bytes."""
+    VALUES: tl.constexpr = (ENCODING.value_bytes(WIDTH) + 15) // 16 * 128 // values.dtype.primitive_bitwidth
+    store_wide(value_rows, mask, values, tile * values.shape[1], VALUES)
+    if ENCODING.has_scales:
+        if ENCODING.block < 0:
+            scales = tl.broadcast_to(scales, (scales.shape[0], 4))
+        SCALES: tl.constexpr = (ENCODING.scale_bytes(WIDTH) + 15) // 16 * 128 // scales.dtype.primitive_bitwidth
+        store_wide(scale_rows, mask, scales, tile * scales.shape[1], SCALES)
+
+
+@triton.jit
+def load_weights(weights: tl.tensor, tokens: tl.tensor, mask: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    picks = tl.arange(0, L.rows.pick_lanes)[None, :]
+    pointers = weights.to(tl.pointer_type(tl.float32)) + tokens[:, None] * L.rows.top_k + picks
+    return tl.load(pointers, mask[:, None] & (picks < L.rows.top_k), other=0.0)
+
+
+@triton.jit
+def _repeat_rows(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    if TIMES > 1:
+        repeated = tl.broadcast_to(tile[:, None, :], (tile.shape[0], TIMES, tile.shape[1]))
+        tile = tl.reshape(repeated, (tile.shape[0] * TIMES, tile.shape[1]))
+    return tile
+
+
+@triton.jit
+def store_picks(
+    side_rows: tl.tensor,
+    mask: tl.tensor,
+    places: tl.tensor,
+    weights: tl.tensor,
+    extras: tl.tensor,
+    tokens: tl.tensor,
+    present: tl.tensor,
+    L: tl.constexpr,
+) -> None:
+    """Store each token's places, weights and extras to `side_rows`, which holds an equal run of rows per token."""
+    TIMES: tl.constexpr = side_rows.shape[0] // places.shape[0]
+    store_wide(side_rows, mask, _repeat_rows(places, TIMES), 0, L.rows.pick_lanes)
+    store_wide(side_rows + L.rows.side_weights, mask, _repeat_rows(weights, TIMES), 0, L.rows.pick_lanes)
+    WORDS: tl.constexpr = (L.rows.side_scales - L.rows.side_extras) // 4
+    if WORDS > 0:
+        if extras != 0:
+            words = load_rows(extras + tokens * (4 * WORDS), present, tl.int32, 0, triton.next_power_of_2(WORDS), WORDS)
+            store_wide(side_rows + L.rows.side_extras, mask, _repeat_rows(words, TIMES), 0, WORDS)
+
+
+@triton.jit
+def keep_routes(local: tl.tensor, places: tl.tensor, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr) -> None:
+    for word in tl.static_range(L.rows.rank_words):
+        tl.store(route_pointers(local, tokens, word, L), route_bits(places, word), present)

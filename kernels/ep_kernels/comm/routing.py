@@ -1,0 +1,77 @@
+"""From a token's picks to the ranks that it goes to."""
+
+import triton
+import triton.language as tl
+
+from ep_kernels.comm.faults import BAD_ID, fault_word, report
+from ep_kernels.comm.layout import RANK_SHIFT, TABLE_START
+from ep_kernels.target import or_columns, pointer
+
+
+@triton.jit
+def load_picks(
+    ids: tl.tensor, id_bytes: tl.tensor, table: tl.tensor, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The expert ids (int64) and places of `tokens`. The place is -1 for padding, unserved experts and bad ids."""
+    picks = tl.arange(0, L.rows.pick_lanes)[None, :]
+    mask = present[:, None] & (picks < L.rows.top_k)
+    # 32-bit halves, so that one compiled kernel reads every integer type.
+    words = ids.to(tl.pointer_type(tl.int32)) + (tokens[:, None] * L.rows.top_k + picks) * (id_bytes >> 2)
+    low = tl.load(words, mask, other=-1)
+    high = tl.load(words + 1, mask & (id_bytes == 8), other=-1)
+    experts = tl.where(id_bytes == 8, (high.to(tl.int64) << 32) | low.to(tl.uint32).to(tl.int64), low.to(tl.int64))
+    known = (experts >= 0) & (experts < L.rows.experts)
+    return experts, tl.load(pointer(table + TABLE_START, tl.int32) + low, known, other=-1)
+
+
+@triton.jit
+def check_picks(local: tl.tensor, rank: tl.tensor, step: tl.tensor, experts: tl.tensor, L: tl.constexpr) -> None:
+    bad = tl.where((experts < -1) | (experts >= L.rows.experts), experts, -1)
+    # As unsigned numbers, every bad id is smaller than -1.
+    named = tl.min(bad.to(tl.uint64, bitcast=True)).to(tl.int64, bitcast=True)
+    if named != -1:
+        clipped = tl.minimum(tl.maximum(named, -(2**31)), 2**31 - 1)
+        report(local, rank, fault_word(BAD_ID, rank, rank, 0, clipped), step, named, 0, L)
+
+
+@triton.jit
+def goes_to(places: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    return tl.max(((places >> RANK_SHIFT) == rank).to(tl.int32), axis=1) != 0
+
+
+@triton.jit
+def route_bits(places: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+    """A token's *route* has one bit per destination. This is its word for ranks 32 * WORD onwards."""
+    ranks = places >> RANK_SHIFT
+    return or_columns(tl.where((ranks >> 5) == WORD, 1 << (ranks & 31), 0))
+
+
+@triton.jit
+def route_pointers(local: tl.tensor, tokens: tl.tensor, word: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Where a step's routes are kept for its return."""
+    return pointer(local + L.routes, tl.int32) + tokens * L.rows.rank_words + word
+
+
+@triton.jit
+def next_destination(
+    bits: tl.tensor, WORD: tl.constexpr, INDEX: tl.constexpr, L: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Call this `fanout` times to visit a route word in rank order: (rank, whether it is one, remaining bits)."""
+    if L.rows.fanout == L.rows.ranks:
+        # Every rank gets a turn, so its address can be fetched before the route is known.
+        destination, hit = tl.full((), INDEX, tl.int32), ((bits >> INDEX) & 1) != 0
+    else:
+        lowest = bits & -bits
+        exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF
+        destination, hit, bits = 32 * WORD + tl.maximum(exponent - 127, 0), bits != 0, bits ^ lowest
+    return destination, hit, bits
+
+
+@triton.jit
+def segment(source: tl.tensor, holder: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Which run of `max_tokens` rows holds `source`'s tokens on rank `holder`, as int64.
+
+    A rank's own tokens come first, so an output that starts at the partial sums overwrites only rows that no peer
+    reads.
+    """
+    return tl.where(source >= holder, source - holder, source - holder + L.rows.ranks).to(tl.int64)

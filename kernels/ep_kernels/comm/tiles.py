@@ -1,0 +1,66 @@
+"""Tile sizes for the transport kernels. None depends on a token count, so a new count never compiles."""
+
+import dataclasses
+
+from ep_kernels.comm.layout import Layout
+from ep_kernels.encoding import Encoding, ceil_div, power_of_two_above
+from ep_kernels.launch import INTERPRETER
+
+# The interpreter pays for each operation and hardly for its size, so it gets few, large tiles.
+_INTERPRETER_ELEMENTS = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    warps: int = 4
+
+    def count(self, rows: int, width: int) -> int:
+        return ceil_div(rows, self.rows) * ceil_div(width, self.columns)
+
+
+def row_tile(encoding: Encoding, width: int, sm: int, stores_per_thread: int = 1) -> Tile:
+    """For kernels that move rows in `encoding`. On a GPU, rows are split so that one token fills several programs."""
+    if sm == INTERPRETER:
+        columns = encoding.tile_columns(width, 8192)
+        return Tile(min(64, max(1, _INTERPRETER_ELEMENTS // columns)), columns)
+    warps = 4 if encoding.is_plain else 2
+    elements_per_store = 16 * encoding.packing // encoding.value_dtype.itemsize
+    columns = encoding.tile_columns(width, 32 * warps * elements_per_store * stores_per_thread)
+    return Tile(1, columns, min(16, max(warps, columns // (32 * 32 * stores_per_thread))))
+
+
+def unpack_tile(encoding: Encoding, width: int, sm: int) -> Tile:
+    """Rows of the batch, and scales (words of four, if swizzled) at a time."""
+    units = ceil_div(encoding.scale_columns(width), 4 if encoding.swizzled else 1)
+    return Tile(128 if sm == INTERPRETER else 8, min(power_of_two_above(max(units, 4)), 256))
+
+
+def ring_channels(ranks: int, sm: int) -> int:
+    """The most channels worth having: about one pair per multiprocessor."""
+    return 1 if sm == INTERPRETER else max(1, 128 // ranks)
+
+
+@dataclasses.dataclass(frozen=True)
+class RingJob:
+    """The constants of one ring kernel."""
+
+    layout: Layout
+    encoding: Encoding
+    returning: int
+    row_bytes: int
+    rows: int
+    columns: int
+    copy_bytes: int
+
+
+def ring_job(layout: Layout, encoding: Encoding | None, sm: int) -> tuple[RingJob, int]:
+    """The job and its warps: a dispatch in `encoding`, or the return if that is None."""
+    rows = layout.rows
+    if encoding is None:
+        encoding, returning, row_bytes, width = rows.returned, 1, rows.return_stride, rows.output
+    else:
+        returning, row_bytes, width = 0, rows.value_stride(encoding) + rows.side_stride, rows.padded
+    tile = row_tile(encoding, width, sm, stores_per_thread=8 if encoding.is_plain else 4 // encoding.packing)
+    return RingJob(layout, encoding, returning, row_bytes, tile.rows, tile.columns, 16384), max(4, tile.warps)
