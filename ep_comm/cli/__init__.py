@@ -1,0 +1,16 @@
+"""The `ep-comm` command. Its commands and flags are public; this package's Python names are private."""
+
+import typer
+
+__all__: list[str] = []
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _about() -> None:
+    """Check, time and debug expert-parallel MoE layers."""
+
+
+def main() -> None:
+    app(prog_name="ep-comm")
