@@ -36,6 +36,17 @@ def detect_launcher() -> str | None:
     return "mpirun" if "PMI_SIZE" in os.environ or "PMIX_RANK" in os.environ else None
 
 
+def launched_rank() -> int:
+    """This process's rank as its launcher's variables give it, even before `init`. 0 with no launcher."""
+    names = {
+        "torchrun": ["RANK"],
+        "mpirun": ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"],
+        "slurm": ["SLURM_PROCID"],
+        None: [],
+    }[detect_launcher()]
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 0)
+
+
 def _number(name: str, default: int | None = None) -> int:
     try:
         return default if default is not None and name not in os.environ else int(os.environ[name])
@@ -80,22 +91,28 @@ def _first_slurm_host() -> str:
         ) from error
 
 
-def init() -> None:
+def init(*, device: str | None = None) -> None:
     """Set up the default process group and choose this rank's GPU, under torchrun, mpirun or srun.
 
-    Does nothing if the group exists. With no launcher, the group has this one process.
+    Does nothing if the group exists. With no launcher, the group has this one process. `device` is "cpu" or
+    "cuda"; by default the ranks use GPUs if there are any.
     """
+    if device not in (None, "cpu", "cuda"):
+        raise ArgumentError(f"device must be 'cpu' or 'cuda', not {device!r}")
     if dist.is_initialized():
         return
+    on_gpu = device != "cpu" and torch.cuda.is_available()
+    if device == "cuda" and not on_gpu:
+        raise UnavailableError("cuda was asked for, but this process sees no CUDA device")
     readers = {"torchrun": _from_torchrun, "mpirun": _from_mpirun, "slurm": _from_slurm}
     launcher = detect_launcher()
     launch = readers[launcher]() if launcher else Launch(0, 1, 0, dist.HashStore())
     backend = "gloo"
-    if torch.cuda.is_available():
+    if on_gpu:
         backend, gpus = "cpu:gloo,cuda:nccl", torch.cuda.device_count()
         torch.cuda.set_device(launch.local_rank % gpus)
     dist.init_process_group(backend, store=launch.store, rank=launch.rank, world_size=launch.size)
-    if torch.cuda.is_available():
+    if on_gpu:
         # Ask rather than count: a launcher may show each rank only its own GPU.
         identity = _machine.device_identity(torch.device("cuda", torch.cuda.current_device()))
         devices = Group.of(None, _START_TIMEOUT_S).exchange(identity)
