@@ -32,16 +32,17 @@ def stage_kernel(
 ) -> None:
     """Round or quantize the live rows of `partial` into the outbox."""
     follow_previous_kernel()
+    WIRE: tl.constexpr = L.rows.returned
     TILES: tl.constexpr = (L.rows.output + COLUMNS - 1) // COLUMNS
     item = tl.program_id(0)
     while item // TILES * ROWS < row_count:
         tile, rows = item % TILES, (item // TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64)
         live = tl.load(pointer(local + L.live, tl.int8) + rows, rows < row_count, other=0) != 0
         sums = load_tile(partial, rows, live, tile, SOURCE, L.rows.output, COLUMNS)
-        values, scales = quantize_tile(sums, 1.0, L.rows.returned)
+        values, scales = quantize_tile(sums, 1.0, WIRE)
         targets = outbox + rows * L.rows.return_stride
         scale_rows = targets + L.rows.return_scales
-        store_quantized(targets, scale_rows, live, values, scales, tile, L.rows.output, L.rows.returned)
+        store_quantized(targets, scale_rows, live, values, scales, tile, L.rows.output, WIRE)
         item += tl.num_programs(0)
 
 
@@ -104,10 +105,10 @@ def combine_kernel(
         upcoming = _item_tokens(item, TILES, ROWS)
         route = tl.load(route_pointers(local, upcoming, 0, L), upcoming < token_count, other=0)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for word in tl.static_range(L.rows.rank_words):
+        for word in tl.static_range(tl.constexpr(L.rows.rank_words)):
             if word > 0:
                 bits = tl.load(route_pointers(local, tokens, word, L), tokens < token_count, other=0)
-            for index in tl.static_range(L.rows.fanout):
+            for index in tl.static_range(tl.constexpr(L.rows.fanout)):
                 holder, hit, bits = next_destination(bits, word, index, L)
                 if PULL:
                     base, run = peer_bases(local, holder, L) + L.outbox, segment(rank, holder, L)

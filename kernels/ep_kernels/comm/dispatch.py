@@ -69,9 +69,9 @@ def dispatch_kernel(
             values, scales = quantize_tile(rows, global_scale, ENCODING)
 
             # A token's row is its index within its rank's segment, so no program needs a count from another.
-            for word in tl.static_range(L.rows.rank_words):
+            for word in tl.static_range(tl.constexpr(L.rows.rank_words)):
                 bits = route_bits(places, word)
-                for index in tl.static_range(L.rows.fanout):
+                for index in tl.static_range(tl.constexpr(L.rows.fanout)):
                     destination, hit, bits = next_destination(bits, word, index, L)
                     base = peer_bases(local, destination, L)
                     row = segment(rank, destination, L) * max_tokens + tokens

@@ -38,7 +38,7 @@ def post_header(
     scale_bits = global_scale.to(tl.int32, bitcast=True)
     fields = (step, format_code, scale_bits, max_tokens, tag, extras_code, placement, tokens)
     field = tl.arange(0, HEADER_WORDS)[None, :]
-    header = tl.zeros((L.rows.rank_lanes, HEADER_WORDS), tl.int64)
+    header = tl.zeros((ranks.shape[0], HEADER_WORDS), tl.int64)
     for index in tl.static_range(HEADER_WORDS):
         header = tl.where(field == index, fields[index].to(tl.int64), header)
     store_wide(bases + L.headers + rank * (8 * HEADER_WORDS), (ranks < L.rows.ranks) & healthy, header, 0, HEADER_WORDS)

@@ -83,5 +83,5 @@ def store_picks(
 
 @triton.jit
 def keep_routes(local: tl.tensor, places: tl.tensor, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr) -> None:
-    for word in tl.static_range(L.rows.rank_words):
+    for word in tl.static_range(tl.constexpr(L.rows.rank_words)):
         tl.store(route_pointers(local, tokens, word, L), route_bits(places, word), present)

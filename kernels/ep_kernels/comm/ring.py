@@ -9,6 +9,8 @@ and `arrived` only after its previous return has drained the other. So the first
 credit, and the counts can restart with each step, above the step number.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -25,32 +27,62 @@ from ep_kernels.target import follow_previous_kernel, pointer
 COUNT_BITS = tl.constexpr(20)
 
 
+class Link(NamedTuple):
+    own: tl.tensor
+    local: tl.tensor
+    rank: tl.tensor
+    step: tl.tensor
+    max_tokens: tl.tensor
+    chunk_tokens: tl.tensor
+
+
+class Tokens(NamedTuple):
+    """The cargo of a dispatch: where it comes from, and where it goes."""
+
+    x: tl.tensor
+    ids: tl.tensor
+    id_bytes: tl.tensor
+    weights: tl.tensor
+    extras: tl.tensor
+    table: tl.tensor
+    global_scale: tl.tensor
+    side: tl.tensor
+    value_rows: tl.tensor
+
+
+class Sums(NamedTuple):
+    """The cargo of a return."""
+
+    outbox: tl.tensor
+    returned: tl.tensor
+
+
 @triton.jit
 def _send_tokens(
-    link: tuple, job: tuple, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
+    link: Link, cargo: Tokens, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
 ) -> None:
-    _, local, rank, step = link[:4]
-    x, ids, id_bytes, weights, extras, table, global_scale = job[:7]
+    local, rank = link.local, link.rank
     L: tl.constexpr = J.layout
-    weight_rows = load_weights(weights, tokens, present, L)
-    experts, places = load_picks(ids, id_bytes, table, tokens, present, L)
+    ENCODING: tl.constexpr = J.encoding
+    weight_rows = load_weights(cargo.weights, tokens, present, L)
+    experts, places = load_picks(cargo.ids, cargo.id_bytes, cargo.table, tokens, present, L)
     hit = goes_to(places, peer)
     side_rows = slots + L.rows.value_stride(J.encoding)
     for tile in range((L.rows.padded + J.columns - 1) // J.columns):
-        rows = load_tile(x, tokens, hit, tile, L.rows.plain.value_type, L.rows.hidden, J.columns)
-        values, scales = quantize_tile(rows, global_scale, J.encoding)
-        store_quantized(slots, side_rows + L.rows.side_scales, hit, values, scales, tile, L.rows.padded, J.encoding)
-    store_picks(side_rows, present, places, weight_rows, extras, tokens, present, L)
+        rows = load_tile(cargo.x, tokens, hit, tile, L.rows.plain.value_type, L.rows.hidden, J.columns)
+        values, scales = quantize_tile(rows, cargo.global_scale, ENCODING)
+        store_quantized(slots, side_rows + L.rows.side_scales, hit, values, scales, tile, L.rows.padded, ENCODING)
+    store_picks(side_rows, present, places, weight_rows, cargo.extras, tokens, present, L)
     if peer == rank:
         keep_routes(local, places, tokens, present, L)
-        check_picks(local, rank, step, experts, L)
+        check_picks(local, rank, link.step, experts, L)
 
 
 @triton.jit
 def _receive_tokens(
-    link: tuple, job: tuple, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
+    link: Link, cargo: Tokens, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
 ) -> None:
-    rank, max_tokens, side, values = link[2], link[4], job[7], job[8]
+    rank, max_tokens, side, values = link.rank, link.max_tokens, cargo.side, cargo.value_rows
     L: tl.constexpr = J.layout
     STRIDE: tl.constexpr = L.rows.value_stride(J.encoding)
     rows = segment(peer, rank, L) * max_tokens + tokens
@@ -65,10 +97,10 @@ def _receive_tokens(
 
 @triton.jit
 def _send_sums(
-    link: tuple, job: tuple, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
+    link: Link, cargo: Sums, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
 ) -> None:
     L: tl.constexpr = J.layout
-    local, rank, max_tokens, outbox = link[1], link[2], link[4], job[0]
+    local, rank, max_tokens, outbox = link.local, link.rank, link.max_tokens, cargo.outbox
     rows = segment(peer, rank, L) * max_tokens + tokens
     live = tl.load(pointer(local + L.live, tl.int8) + rows, present, other=0) != 0
     copy_rows(outbox + rows * L.rows.return_stride, slots, live, L.rows.return_stride, J.copy_bytes)
@@ -76,24 +108,24 @@ def _send_sums(
 
 @triton.jit
 def _receive_sums(
-    link: tuple, job: tuple, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
+    link: Link, cargo: Sums, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
 ) -> None:
     L: tl.constexpr = J.layout
-    local, rank, max_tokens, returned = link[1], link[2], link[4], job[1]
+    local, rank, max_tokens, returned = link.local, link.rank, link.max_tokens, cargo.returned
     bits = tl.load(route_pointers(local, tokens, peer >> 5, L), present, other=0)
     targets = returned + (segment(peer, rank, L) * max_tokens + tokens) * L.rows.return_stride
     copy_rows(slots, targets, ((bits >> (peer & 31)) & 1) != 0, L.rows.return_stride, J.copy_bytes)
 
 
 @triton.jit
-def _first_token(link: tuple, pair: tl.tensor, chunk: tl.tensor, J: tl.constexpr) -> tl.tensor:
-    return (chunk * J.layout.channels + pair // J.layout.rows.ranks) * link[5]
+def _first_token(link: Link, pair: tl.tensor, chunk: tl.tensor, J: tl.constexpr) -> tl.tensor:
+    return (chunk * J.layout.channels + pair // J.layout.rows.ranks) * link.chunk_tokens
 
 
 @triton.jit
 def _move_chunk(
-    link: tuple,
-    job: tuple,
+    link: Link,
+    cargo: tl.tuple,
     pair: tl.tensor,
     chunk: tl.tensor,
     peer: tl.tensor,
@@ -104,7 +136,7 @@ def _move_chunk(
     J: tl.constexpr,
 ) -> tl.tensor:
     """Fill one slot of `peer`'s ring, or empty one of our own, and tell `peer`. Returns whether all is still well."""
-    own, local, rank, step, _, chunk_tokens = link
+    own, local, rank, step, chunk_tokens = link.own, link.local, link.rank, link.step, link.chunk_tokens
     L: tl.constexpr = J.layout
     lanes = rank_lanes(L.rows.rank_lanes)
     ring = (J.returning * L.rows.ranks * L.channels + pair).to(tl.int64)
@@ -121,15 +153,15 @@ def _move_chunk(
     moved = size * 0
     while moved < size:
         index = (moved + tl.arange(0, J.rows)).to(tl.int64)
-        move = (link, job, peer, slot + index * J.row_bytes, first + index, index < size)
+        slots, tokens, present = slot + index * J.row_bytes, first + index, index < size
         if J.returning and SENDING:
-            _send_sums(*move, J)
+            _send_sums(link, cargo, peer, slots, tokens, present, J)
         elif J.returning:
-            _receive_sums(*move, J)
+            _receive_sums(link, cargo, peer, slots, tokens, present, J)
         elif SENDING:
-            _send_tokens(*move, J)
+            _send_tokens(link, cargo, peer, slots, tokens, present, J)
         else:
-            _receive_tokens(*move, J)
+            _receive_tokens(link, cargo, peer, slots, tokens, present, J)
         moved += J.rows
 
     # A credit that no chunk will use isn't worth a fence.
@@ -140,35 +172,35 @@ def _move_chunk(
 
 
 @triton.jit
-def _token_count(link: tuple, owner: tl.tensor, ours: tl.tensor, FROM_US: tl.constexpr, J: tl.constexpr) -> tl.tensor:
+def _token_count(link: Link, owner: tl.tensor, ours: tl.tensor, FROM_US: tl.constexpr, J: tl.constexpr) -> tl.tensor:
     """How many tokens a ring carries: ours, or those of their `owner`."""
     if FROM_US:
         count = ours
     elif J.returning:
-        count = tl.load(pointer(link[1] + J.layout.counts, tl.int32) + owner)
+        count = tl.load(pointer(link.local + J.layout.counts, tl.int32) + owner)
     else:
-        count = tl.load(pointer(link[0] + J.layout.headers, tl.int64) + owner * HEADER_WORDS + TOKENS_FIELD)
+        count = tl.load(pointer(link.own + J.layout.headers, tl.int64) + owner * HEADER_WORDS + TOKENS_FIELD)
     return count.to(tl.int32)
 
 
 @triton.jit
 def _post_what_fits(
-    link: tuple, job: tuple, token_count: tl.tensor, pairs: tl.tensor, healthy: tl.tensor, J: tl.constexpr
+    link: Link, cargo: tl.tuple, token_count: tl.tensor, pairs: tl.tensor, healthy: tl.tensor, J: tl.constexpr
 ) -> None:
     pair = tl.program_id(0)
     while pair < pairs:
-        target = (link[2] + pair) % J.layout.rows.ranks
+        target = (link.rank + pair) % J.layout.rows.ranks
         outgoing = _token_count(link, target, token_count, not J.returning, J)
         chunk = pair * 0
         while (chunk < RING_DEPTH) & (_first_token(link, pair, chunk, J) < outgoing):
-            _move_chunk(link, job, pair, chunk, target, outgoing, healthy, True, False, J)
+            _move_chunk(link, cargo, pair, chunk, target, outgoing, healthy, True, False, J)
             chunk += 1
         pair += tl.num_programs(0)
 
 
 @triton.jit
 def _move_the_rest(
-    link: tuple, job: tuple, token_count: tl.tensor, pairs: tl.tensor, healthy: tl.tensor, J: tl.constexpr
+    link: Link, cargo: tl.tuple, token_count: tl.tensor, pairs: tl.tensor, healthy: tl.tensor, J: tl.constexpr
 ) -> None:
     """Round i sends chunk i + RING_DEPTH - 1, whose slot the peer emptied in its round i - 1, then receives chunk i.
 
@@ -178,16 +210,16 @@ def _move_the_rest(
     RANKS: tl.constexpr = J.layout.rows.ranks
     pair = tl.program_id(0)
     while healthy & (pair < pairs):
-        target, source = (link[2] + pair) % RANKS, (link[2] + RANKS - pair % RANKS) % RANKS
+        target, source = (link.rank + pair) % RANKS, (link.rank + RANKS - pair % RANKS) % RANKS
         outgoing = _token_count(link, target, token_count, not J.returning, J)
         incoming = _token_count(link, source, token_count, J.returning, J)
         chunk = pair * 0
         while healthy & (_first_token(link, pair, chunk, J) < tl.maximum(outgoing, incoming)):
             ahead = chunk + RING_DEPTH - 1
             if (chunk > 0) & (_first_token(link, pair, ahead, J) < outgoing):
-                healthy = _move_chunk(link, job, pair, ahead, target, outgoing, healthy, True, True, J)
+                healthy = _move_chunk(link, cargo, pair, ahead, target, outgoing, healthy, True, True, J)
             if _first_token(link, pair, chunk, J) < incoming:
-                healthy = _move_chunk(link, job, pair, chunk, source, incoming, healthy, False, True, J)
+                healthy = _move_chunk(link, cargo, pair, chunk, source, incoming, healthy, False, True, J)
             chunk += 1
         pair += tl.num_programs(0)
 
@@ -223,9 +255,9 @@ def ring_dispatch_kernel(
     L: tl.constexpr = J.layout
     state = pointer(local, tl.int64)
     step, healthy = tl.load(state + SENDING_STEP), tl.load(state + HALTED) == 0
-    global_scale = read_global_scale(scale_address, scale_value, J.encoding)
-    link = (own, local, rank, step, max_tokens, chunk_tokens)
-    job = (x, ids, id_bytes, weights, extras, table, global_scale, side, values)
+    global_scale = read_global_scale(scale_address, scale_value, tl.constexpr(J.encoding))
+    link = Link(own, local, rank, step, max_tokens, chunk_tokens)
+    cargo = Tokens(x, ids, id_bytes, weights, extras, table, global_scale, side, values)
     # Whoever posts the header must not come after a program that waits for it.
     if (send != 0) & (tl.program_id(0) == 0):
         placement = tl.load(pointer(table, tl.int64))
@@ -245,12 +277,12 @@ def ring_dispatch_kernel(
         )
         raise_on_all_ranks(local, rank, L.arrived, step, healthy, L)
     if send != 0:
-        _post_what_fits(link, job, token_count, pairs, healthy, J)
+        _post_what_fits(link, cargo, token_count, pairs, healthy, J)
     if wait != 0:
         healthy = wait_for_all_ranks(own, local, rank, step, healthy, 0, L)
         if healthy:
             healthy = check_headers(own, local, rank, step, L)
-        _move_the_rest(link, job, token_count, pairs, healthy, J)
+        _move_the_rest(link, cargo, token_count, pairs, healthy, J)
         if tl.program_id(0) == 0:
             # The headers may be overwritten during the return, which still needs the counts.
             ranks = tl.arange(0, L.rows.rank_lanes)
@@ -281,10 +313,10 @@ def ring_return_kernel(
     step = tl.load(state + RETURNING_STEP)
     # Another program may be reporting a fault right now, and the threads of this one must take the same branches.
     healthy = tl.max((tl.load(state + FAULT + 0 * rank_lanes(1)) != 0).to(tl.int32), axis=0) == 0
-    link, job = (own, local, rank, step, max_tokens, chunk_tokens), (outbox, returned)
+    link, cargo = Link(own, local, rank, step, max_tokens, chunk_tokens), Sums(outbox, returned)
     if (send != 0) & (tl.program_id(0) == 0):
         raise_on_all_ranks(local, rank, L.ready, step, healthy, L)
     if send != 0:
-        _post_what_fits(link, job, token_count, pairs, healthy, J)
+        _post_what_fits(link, cargo, token_count, pairs, healthy, J)
     if wait != 0:
-        _move_the_rest(link, job, token_count, pairs, wait_for_all_ranks(own, local, rank, step, healthy, 1, L), J)
+        _move_the_rest(link, cargo, token_count, pairs, wait_for_all_ranks(own, local, rank, step, healthy, 1, L), J)
