@@ -10,7 +10,7 @@ from ep_comm._weights import ExpertWeights
 
 
 class Backend(abc.ABC):
-    """Built only from weights that `unavailable` and `unsupported` accept. It keeps just the tensors that it runs on."""
+    """Built only from weights that `unavailable` and `unsupported` accept. It keeps only the tensors it runs on."""
 
     formats: tuple[str, ...] = FORMATS
     """The activation formats that `run` takes with these weights."""

@@ -1,6 +1,7 @@
 """Tiles of weights that are stored by row within each chunk: floats, 8-bit values, and the rarer 4-bit kinds.
 
-`rows` (int64) count from the first expert's, and `weights` is the addresses (values, scales, zeros, group_index).
+`weights` is the addresses (values, scales, zeros, group_index). A tile's `rows` are its first one (int64, among all
+experts) and the int32 steps from it, which cost fewer registers than a 64-bit number each.
 """
 
 import triton
@@ -13,7 +14,7 @@ from ep_kernels.target import pointer
 @triton.jit
 def load_values(
     address: tl.tensor,
-    rows: tl.tensor,
+    rows: tl.tuple,
     first_input: tl.tensor,
     DEPTH: tl.constexpr,
     OVERHANGS: tl.constexpr,
@@ -23,13 +24,15 @@ def load_values(
     CHUNK: tl.constexpr = 64 // W.packing
     LENGTH: tl.constexpr = W.padded_inputs // W.packing
     start, columns = first_input // W.packing, tl.arange(0, DEPTH // W.packing)[None, :]
-    origins = pointer(address, TYPE) + ((rows >> 4) * (16 * LENGTH) + (rows & 15) * CHUNK)[:, None]
+    origin = pointer(address, TYPE) + rows[0] * LENGTH
     if DEPTH >= 64:
-        pointers = origins + (columns // CHUNK * (16 * CHUNK) + columns % CHUNK) + start * 16
+        origin += start * 16
     else:
-        pointers = origins + columns + (start // CHUNK * (16 * CHUNK) + start % CHUNK)
+        origin += start // CHUNK * (16 * CHUNK) + start % CHUNK
+    by_row = rows[1] // 16 * (16 * LENGTH) + rows[1] % 16 * CHUNK
+    pointers = origin + (by_row[:, None] + (columns // CHUNK * (16 * CHUNK) + columns % CHUNK))
     if OVERHANGS:
-        values = tl.load(pointers, start + columns < LENGTH, other=0.0)
+        values = tl.load(pointers, columns < LENGTH - start, other=0.0)
     else:
         values = tl.load(pointers)
     return values
@@ -52,7 +55,7 @@ def _act_order_index(group_index: tl.tensor, rows: tl.tensor, inputs: tl.tensor,
 
 @triton.jit
 def decode_rows(
-    weights: tuple, rows: tl.tensor, first_input: tl.tensor, DEPTH: tl.constexpr, W: tl.constexpr
+    weights: tl.tuple, rows: tl.tuple, first_input: tl.tensor, DEPTH: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
     """[rows, DEPTH] weights."""
     values, scales, zeros, group_index = weights
@@ -73,17 +76,17 @@ def decode_rows(
             wide = stored.to(tl.float32)
 
         SPAN: tl.constexpr = 1 if W.has_group_index else W.group if W.group < DEPTH else DEPTH
-        wide = tl.reshape(wide, (rows.shape[0], DEPTH // SPAN, SPAN))
+        wide = tl.reshape(wide, (stored.shape[0], DEPTH // SPAN, SPAN))
         inputs = first_input + tl.arange(0, DEPTH // SPAN)[None, :] * SPAN
         if W.has_group_index:
-            index = _act_order_index(group_index, rows[:, None], inputs, W)
+            index = _act_order_index(group_index, rows[0] + rows[1][:, None], inputs, W)
         else:
-            index = scale_index(rows[:, None], inputs, W)
+            index = scale_index(rows[0] + rows[1][:, None], inputs, W)
         if W.has_zeros:
             wide -= tl.load(pointer(zeros, tl.uint8) + index).to(tl.float32)[:, :, None]
         elif W.element == "int4" or W.element == "int8":
             wide -= 8.0 if W.element == "int4" else 128.0
         if W.scale != "none":
             wide *= tl.load(pointer(scales, tl.float32) + index)[:, :, None]
-        tile = narrow.round_to(tl.reshape(wide, (rows.shape[0], DEPTH)), W.float_type)
+        tile = narrow.round_to(tl.reshape(wide, (stored.shape[0], DEPTH)), W.float_type)
     return tile

@@ -58,6 +58,19 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _insert(words: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> tl.tensor:
+    """words & MASK | others, in each half. Left to itself, the assembler spends two instructions on two constants."""
+    if sm() == 0:
+        merged = words & _both(MASK) | others
+    else:
+        operands = [words, _both(MASK), others]
+        merged = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.uint32, is_pure=True, pack=1
+        )
+    return merged
+
+
+@triton.jit
 def _shift_left(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     if BITS >= 0:
         shifted = words << BITS
@@ -70,7 +83,7 @@ def _shift_left(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 def _pair(words: tl.tensor, scales: tl.tensor, offsets: tl.tensor, PAIR: tl.constexpr, W: tl.constexpr) -> tl.tensor:
     bits = _both(W.integer_base if W.element == "int4" else 0)
     for move in tl.static_range(len(W.moves[PAIR])):
-        bits = bits | (_shift_left(words, W.moves[PAIR][move][0]) & _both(W.moves[PAIR][move][1]))
+        bits = _insert(_shift_left(words, W.moves[PAIR][move][0]), W.moves[PAIR][move][1], bits)
     if W.element == "int4":
         one = _both(0x3F80 if W.float_type == tl.bfloat16 else 0x3C00)
         bits = _fma(bits, one, _spread(offsets, PAIR % 2) if W.has_zeros else offsets, W.float_type)
@@ -79,25 +92,26 @@ def _pair(words: tl.tensor, scales: tl.tensor, offsets: tl.tensor, PAIR: tl.cons
 
 @triton.jit
 def _load_words(
-    address: tl.tensor, stripes: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, LENGTH: tl.constexpr
+    address: tl.tensor, stripes: tl.tuple, start: tl.tensor, COUNT: tl.constexpr, LENGTH: tl.constexpr
 ) -> tl.tensor:
     """[stripes, COUNT] words from `start`, where each stripe has `LENGTH`."""
-    columns = start + tl.arange(0, COUNT)[None, :]
-    pointers = pointer(address, tl.uint32) + stripes[:, None] * LENGTH + columns
+    columns = tl.arange(0, COUNT)[None, :]
+    origin = pointer(address, tl.uint32) + stripes[0] * LENGTH + start
+    pointers = origin + (stripes[1][:, None] * LENGTH + columns)
     if LENGTH % COUNT == 0:
         words = tl.load(pointers)
     else:
-        words = tl.load(pointers, columns < LENGTH, other=0)
+        words = tl.load(pointers, columns < LENGTH - start, other=0)
     return words
 
 
 @triton.jit
 def decode_fragments(
-    weights: tuple, stripes: tl.tensor, first_input: tl.tensor, DEPTH: tl.constexpr, W: tl.constexpr
+    weights: tl.tuple, stripes: tl.tuple, first_input: tl.tensor, DEPTH: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
-    """[16 * stripes, DEPTH] weights. `stripes` (int64) count from the first expert's."""
+    """[16 * stripes, DEPTH] weights. `stripes` is the first (int64, among all experts) and the steps from it."""
     values, scales, zeros, _ = weights
-    STRIPES: tl.constexpr = stripes.shape[0]
+    STRIPES: tl.constexpr = stripes[1].shape[0]
     GROUPS: tl.constexpr = (DEPTH + W.group - 1) // W.group
     words = _load_words(values, stripes, first_input * 2, DEPTH * 2, W.padded_inputs * 2)
     words = tl.permute(tl.reshape(words, (STRIPES, DEPTH // 64, 32, 4)), (0, 1, 3, 2))
@@ -110,8 +124,8 @@ def decode_fragments(
         # Even groups are in bytes 0 and 2, odd ones in bytes 1 and 3.
         codes = _load_words(scales, stripes, first_group // 2 * 8, GROUPS * 4, W.groups * 4)
         codes = tl.reshape(codes, (STRIPES, GROUPS // 2, 8))
-        mask, base = _both(0xFF << W.scale_shift), _both(W.scale_base)
-        even, odd = (codes << W.scale_shift) & mask | base, (codes >> (8 - W.scale_shift)) & mask | base
+        even = _insert(codes << W.scale_shift, 0xFF << W.scale_shift, _both(W.scale_base))
+        odd = _insert(codes >> (8 - W.scale_shift), 0xFF << W.scale_shift, _both(W.scale_base))
         factors = tl.permute(tl.join(even, odd), (0, 1, 3, 2))
     factors = tl.reshape(factors, (STRIPES, GROUPS, 1, 8, 1))
     if W.has_zeros:

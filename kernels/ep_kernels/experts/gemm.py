@@ -51,14 +51,32 @@ def _dot(x: tl.tensor, w: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl
 
 
 @triton.jit
+def _finish_products() -> None:
+    """Wait for Hopper's asynchronous products, which read decoded weights from registers.
+
+    Triton leaves them running into the next iteration, where ptxas before 13.3 reuses those registers:
+    https://github.com/triton-lang/triton/issues/9433
+    """
+    if sm() == 90:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _load_inputs(
     origins: tl.tensor, live: tl.tensor, first: tl.tensor, STEP: tl.constexpr, DEPTH: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
-    inputs = first + tl.arange(0, STEP)[None, :]
-    mask = live[:, None]
-    if W.inputs % DEPTH != 0:
-        mask = mask & (inputs < W.inputs)
-    return tl.load(origins[:, None] + inputs, mask, other=0.0)
+    inputs = tl.arange(0, STEP)[None, :]
+    pointers = (origins + first)[:, None] + inputs
+    # In a tall tile, masking the spare rows costs more than reading the last live row again.
+    if live.shape[0] < 64 and W.inputs % DEPTH != 0:
+        x = tl.load(pointers, live[:, None] & (inputs < W.inputs - first), other=0.0)
+    elif live.shape[0] < 64:
+        x = tl.load(pointers, live[:, None], other=0.0)
+    elif W.inputs % DEPTH != 0:
+        x = tl.load(pointers, inputs < W.inputs - first, other=0.0)
+    else:
+        x = tl.load(pointers)
+    return x
 
 
 @triton.jit
@@ -126,10 +144,10 @@ def _activate(total: tl.tensor, ACTIVATION: tl.constexpr, W: tl.constexpr) -> tl
 
 @triton.jit
 def _multiply_tile(
-    source: tuple,
-    weights: tuple,
-    finish: tuple,
-    place: tuple,
+    source: tl.tuple,
+    weights: tl.tuple,
+    finish: tl.tuple,
+    place: tl.tuple,
     ROWS: tl.constexpr,
     X: tl.constexpr,
     W: tl.constexpr,
@@ -140,21 +158,24 @@ def _multiply_tile(
     multipliers, biases, result = finish
     expert, block, first_position, count = place
     SWAP: tl.constexpr = TILE.swap or ROWS < 64
+    ENCODING: tl.constexpr = X.encoding
     OUTPUTS: tl.constexpr = TILE.outputs
     DEPTH: tl.constexpr = TILE.depth
 
     live = tl.arange(0, ROWS) < count
-    positions = first_position + tl.arange(0, ROWS)
+    positions = first_position + tl.minimum(tl.arange(0, ROWS), count - 1)
     if ACTIVATION is not None:
-        rows = (tl.load(pointer(order, tl.int32) + positions, live, other=0) // top_k).to(tl.int64)
+        rows = (tl.load(pointer(order, tl.int32) + positions) // top_k).to(tl.int64)
     else:
         rows = positions.to(tl.int64)
     # A last tile that overhangs reads the last stripe again, and stores nothing from it.
-    outputs, stripes = block * OUTPUTS + tl.arange(0, OUTPUTS), block * (OUTPUTS // 16) + tl.arange(0, OUTPUTS // 16)
+    output_steps, stripe_steps = tl.arange(0, OUTPUTS), tl.arange(0, OUTPUTS // 16)
     if W.outputs % OUTPUTS != 0:
-        outputs, stripes = tl.minimum(outputs, W.outputs - 1), tl.minimum(stripes, W.outputs // 16 - 1)
-    expert = expert.to(tl.int64)
-    outputs, stripes = expert * W.outputs + outputs, expert * (W.outputs // 16) + stripes
+        output_steps = tl.minimum(output_steps, W.outputs - block * OUTPUTS - 1)
+        stripe_steps = tl.minimum(stripe_steps, (W.outputs - block * OUTPUTS) // 16 - 1)
+    first_stripe = expert.to(tl.int64) * (W.outputs // 16) + block * (OUTPUTS // 16)
+    first_output = first_stripe * 16
+    outputs = first_output + output_steps
 
     total = tl.zeros((OUTPUTS if SWAP else ROWS, ROWS if SWAP else OUTPUTS), tl.float32)
     if X.is_fp8:
@@ -162,35 +183,37 @@ def _multiply_tile(
         # No step spans two scales. Nor is it longer than 128, since fp8 tensor cores add with few bits.
         LONGEST: tl.constexpr = W.group if W.group < 128 else 128
         STEP: tl.constexpr = DEPTH if DEPTH < LONGEST else LONGEST
+        OVERHANGS: tl.constexpr = W.padded_inputs % DEPTH != 0
         origins = pointer(x_values, FP8) + rows * X.width
-        row_scale_pointers = pointer(x_scales, tl.float32) + scale_offsets(rows, 0, X.scale_columns, X.encoding)
+        row_scale_pointers = pointer(x_scales, tl.float32) + scale_offsets(rows, 0, X.scale_columns, ENCODING)
         for tile in tl.range(0, (W.inputs + DEPTH - 1) // DEPTH, num_stages=TILE.stages):
             for step in tl.static_range(DEPTH // STEP):
                 first = tile * DEPTH + step * STEP
-                if X.encoding.block > 0:
-                    column = tl.minimum(first, W.inputs - 1) // X.encoding.block
-                    row_scales = decode_scales(tl.load(row_scale_pointers + column, live, other=0.0), X.encoding)
+                if ENCODING.block > 0:
+                    column = tl.minimum(first, W.inputs - 1) // ENCODING.block
+                    row_scales = decode_scales(tl.load(row_scale_pointers + column), ENCODING)
                 else:
                     row_scales = tl.full((ROWS,), 1.0, tl.float32)
-                first_output = expert * W.outputs + block * OUTPUTS
                 factors = _block_factors(row_scales, weights[1], first_output, outputs, first, SWAP, W)
                 x = _load_inputs(origins, live, first, STEP, DEPTH, W)
-                w = load_values(weights[0], outputs, first, STEP, W.padded_inputs % DEPTH != 0, FP8, W)
+                w = load_values(weights[0], (first_output, output_steps), first, STEP, OVERHANGS, FP8, W)
                 products = _dot(x, w, tl.zeros(total.shape, tl.float32), SWAP)
                 total = tl.fma(products, tl.broadcast_to(factors, total.shape), total)
-        if X.encoding.block < 0:
-            total *= _per_row(decode_scales(tl.load(row_scale_pointers, live, other=0.0), X.encoding), SWAP)
-        if X.encoding.has_global_scale:
+        if ENCODING.block < 0:
+            total *= _per_row(decode_scales(tl.load(row_scale_pointers), ENCODING), SWAP)
+        if ENCODING.has_global_scale:
             total *= 1 / tl.load(global_scale.to(tl.pointer_type(tl.float32)))
     else:
         origins = pointer(x_values, W.float_type) + rows * X.width
         for tile in tl.range(0, (W.inputs + DEPTH - 1) // DEPTH, num_stages=TILE.stages):
             x = _load_inputs(origins, live, tile * DEPTH, DEPTH, DEPTH, W)
             if W.fragments:
-                w = decode_fragments(weights, stripes, tile * DEPTH, DEPTH, W)
+                w = decode_fragments(weights, (first_stripe, stripe_steps), tile * DEPTH, DEPTH, W)
             else:
-                w = decode_rows(weights, outputs, tile * DEPTH, DEPTH, W)
+                w = decode_rows(weights, (first_output, output_steps), tile * DEPTH, DEPTH, W)
             total = _dot(x, w, total, SWAP)
+            if not W.is_plain:
+                _finish_products()
 
     if W.has_multiplier:
         total *= _per_row(tl.load(pointer(multipliers, tl.float32) + outputs), not SWAP)
@@ -201,10 +224,17 @@ def _multiply_tile(
     if ACTIVATION is not None:
         total, targets = _activate(total, ACTIVATION, W), positions
     else:
-        targets = tl.load(pointer(order, tl.int32) + positions, live, other=0)
+        targets = tl.load(pointer(order, tl.int32) + positions)
     channels = block * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
     pointers = pointer(result, W.float_type) + targets.to(tl.int64)[:, None] * W.channels + channels
     tl.store(pointers, narrow.round_to(total, W.float_type), live[:, None] & (channels < W.channels))
+
+
+@triton.jit
+def _select_two(chosen: tl.tensor, first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The one chosen element of each, which isn't negative, for the barriers of a single reduction."""
+    both = tl.sum(tl.where(chosen, first.to(tl.int64) << 32 | second.to(tl.int64), 0), 0)
+    return (both >> 32).to(tl.int32), both.to(tl.int32)
 
 
 @triton.jit
@@ -235,21 +265,20 @@ def gemm_kernel(
     slots = tl.arange(0, SLOTS)
     picks = tl.load(counts.to(tl.pointer_type(tl.int32)) + slots, slots < experts, other=0)
     tiles = (picks + (TILE.rows - 1)) // TILE.rows * BLOCKS
-    ends = tl.cumsum(tiles, 0)
+    first_tiles, first_positions = tl.cumsum(tiles, 0) - tiles, tl.cumsum(picks, 0) - picks
     tile_count = tl.sum(tiles, 0)
     source, finish = (x_values, x_scales, global_scale, order, top_k), (multipliers, biases, result)
     weights = (values, scales, zeros, group_index)
 
     tile = tl.program_id(0)
     while tile < tile_count:
-        before = ends <= tile
-        expert = tl.sum(before.to(tl.int32), 0)
-        own_tile = tile - tl.sum(tl.where(before, tiles, 0), 0)
-        own_picks = tl.sum(tl.where(slots == expert, picks, 0), 0)
+        owner = (first_tiles <= tile) & (tile < first_tiles + tiles)
+        expert, own_tile = _select_two(owner, slots, tile - first_tiles)
+        first_position, own_picks = _select_two(owner, first_positions, picks)
         row_tiles = (own_picks + (TILE.rows - 1)) // TILE.rows
         skipped = own_tile % row_tiles * TILE.rows
         count = own_picks - skipped
-        place = (expert, own_tile // row_tiles, tl.sum(tl.where(before, picks, 0), 0) + skipped, count)
+        place = (expert, own_tile // row_tiles, first_position + skipped, count)
         if TILE.few_rows == 0:
             _multiply_tile(source, weights, finish, place, TILE.rows, X, W, ACTIVATION, TILE)
         elif count > TILE.few_rows:

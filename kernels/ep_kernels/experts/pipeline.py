@@ -1,6 +1,5 @@
 """The launches of one layer: [decode,] group, GEMM with activation, [requantize,] GEMM, sum."""
 
-import bisect
 import dataclasses
 import functools
 import itertools
@@ -68,7 +67,8 @@ class Gemm:
 
     def load(self, tile: tiles.Tile, device: torch.device) -> Bound:
         constants = {"SLOTS": self.slots, "X": self.source, "W": self.layout, "ACTIVATION": self.activation}
-        return _load(gemm_kernel, device, architecture(device), num_warps=tile.warps, TILE=tile, **constants)
+        options = {"num_warps": tile.warps, "maxnreg": tile.registers}
+        return _load(gemm_kernel, device, architecture(device), TILE=tile, **constants, **options)
 
 
 class Pipeline:
@@ -108,7 +108,8 @@ class Pipeline:
         self.tables = [tiles.table_for(gemm.layout, gemm.source.is_fp8, sm) for gemm in self.gemms]
         self._loaded: dict[tuple[int, int], Bound] = {}
         result = {"HIDDEN": first.layout.inputs, "DTYPE": TRITON_TYPES[output[0]], "WIDTH": output[1]}
-        self._sum = load(sum_kernel, W=second.layout, **result, **self._shape)
+        partials = {"PARTIAL_TYPE": float_type, "PARTIAL_WIDTH": second.layout.channels}
+        self._sum = load(sum_kernel, num_warps=2, **partials, **result, **self._shape)
 
     def _gemm(self, index: int, bucket: int) -> Bound:
         if (index, bucket) not in self._loaded:
@@ -139,7 +140,7 @@ class Pipeline:
                 for tensor in (values, ids, router_weights, output)
             )
             source = own_values, _address(scales) + first * scale_bytes, _address(global_scale)
-            bucket = bisect.bisect_left(tiles.BUCKETS, rows * top_k * live_share / self._experts)
+            bucket = tiles.bucket_of(rows * top_k * live_share / self._experts)
             step = Step(self, source, own_ids, rows, top_k)
             step.prepare()
             step.multiply(0, self._gemm(0, bucket))
@@ -166,8 +167,8 @@ class Step:
             picks * second.layout.channels * itemsize,
         )
         offsets = list(itertools.accumulate((round_up(size, 256) for size in sizes), initial=0))
-        self._scratch = torch.empty(offsets.pop(), dtype=torch.uint8, device=pipeline._device)
-        addresses = [self._scratch.data_ptr() + offset for offset in offsets]
+        self.scratch = torch.empty(offsets.pop(), dtype=torch.uint8, device=pipeline._device)
+        addresses = [self.scratch.data_ptr() + offset for offset in offsets]
         self._counts, self._order, self._hidden, self._hidden_values, self._hidden_scales, self._partials = addresses
 
     def _programs(self, width: int) -> int:

@@ -114,8 +114,9 @@ def requantize_kernel(
 ) -> None:
     """The first GEMM's result, which has a row per live pick, to `X.encoding`."""
     follow_previous_kernel()
+    ENCODING: tl.constexpr = X.encoding
     TILES: tl.constexpr = (X.width + COLUMNS - 1) // COLUMNS
-    BLOCKS: tl.constexpr = COLUMNS // X.encoding.block
+    BLOCKS: tl.constexpr = COLUMNS // ENCODING.block
     slots = tl.arange(0, SLOTS)
     row_count = tl.sum(tl.load(pointer(counts, tl.int32) + slots, slots < experts, other=0), 0)
     tile = tl.program_id(0)
@@ -124,10 +125,10 @@ def requantize_kernel(
         columns = tile % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         mask = (rows < row_count) & (columns < X.width)
         x = tl.load(pointer(hidden, DTYPE) + rows * X.width + columns, mask, other=0)
-        value_tile, scale_tile = quantize_tile(x, 1.0, X.encoding)
+        value_tile, scale_tile = quantize_tile(x, 1.0, ENCODING)
         tl.store(pointer(values, tl.uint8) + rows * X.width + columns, value_tile, mask)
         blocks = tile % TILES * BLOCKS + tl.arange(0, BLOCKS)[None, :]
-        pointers = pointer(scales, tl.float32) + scale_offsets(rows, blocks, X.scale_columns, X.encoding)
+        pointers = pointer(scales, tl.float32) + scale_offsets(rows, blocks, X.scale_columns, ENCODING)
         tl.store(pointers, scale_tile, (rows < row_count) & (blocks < X.scale_columns))
         tile += tl.num_programs(0)
 
@@ -141,7 +142,8 @@ def sum_kernel(
     row_count: tl.int32,
     top_k: tl.int32,
     experts: tl.int32,
-    W: tl.constexpr,
+    PARTIAL_TYPE: tl.constexpr,
+    PARTIAL_WIDTH: tl.constexpr,
     HIDDEN: tl.constexpr,
     DTYPE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -161,8 +163,8 @@ def sum_kernel(
             exists = (rows < row_count) & (first_pick + k < top_k)
             served = _load_ids(ids, picks, exists) < experts.to(tl.uint32)
             share = tl.load(router_weights.to(tl.pointer_type(tl.float32)) + picks, exists, other=0)
-            pointers = pointer(partials, W.float_type) + picks * W.channels + columns
-            partial = narrow.widen(tl.load(pointers, served & (columns < W.channels), other=0))
+            pointers = pointer(partials, PARTIAL_TYPE) + picks * PARTIAL_WIDTH + columns
+            partial = narrow.widen(tl.load(pointers, served & (columns < PARTIAL_WIDTH), other=0))
             total = tl.fma(partial, tl.broadcast_to(tl.where(served, share, 0.0), total.shape), total)
             live |= served
         first_pick += 8

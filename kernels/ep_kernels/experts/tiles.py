@@ -1,9 +1,11 @@
 """Which tile a GEMM runs with. benchmarks/tune_experts.py measures the candidates; nothing is tuned in a step."""
 
+import bisect
 import dataclasses
 
 import torch
 
+from ep_kernels.experts import tuned
 from ep_kernels.experts.layout import Layout
 from ep_kernels.launch import INTERPRETER
 
@@ -22,12 +24,14 @@ class Tile:
     """A second, smaller height, which the kernel takes when no more picks than this are left."""
     swap: bool = True
     """Weights are the tensor cores' first operand. Heights below 64 always swap."""
+    registers: int | None = None
+    """A limit per thread, so that one more program fits on a multiprocessor."""
 
 
-BUCKETS = (6, 20, 96, 320)
+BUCKETS = (3, 20, 96, 320)
 """A table has a tile for up to this many expected picks per expert, and a last one for more."""
 
-Table = tuple[Tile, Tile, Tile, Tile, Tile]
+Table = tuple[Tile, ...]
 
 _HOPPER: dict[str, Table] = {
     "float": (
@@ -41,12 +45,12 @@ _HOPPER: dict[str, Table] = {
         Tile(16, 64, 256, 4, 4),
         Tile(32, 128, 128, 4, 4),
         Tile(64, 128, 128, 4, 4, 16, swap=False),
-        Tile(64, 128, 128, 4, 4, 16, swap=False),
-        Tile(64, 128, 128, 4, 4, 16, swap=False),
+        Tile(128, 128, 128, 8, 4, 32, swap=False),
+        Tile(128, 128, 128, 8, 4, 32, swap=False),
     ),
     "fragments": (
-        Tile(16, 128, 128, 4, 4),
-        Tile(32, 128, 128, 4, 4, 16),
+        Tile(16, 128, 128, 4, 4, registers=128),
+        Tile(32, 128, 128, 4, 4, 16, registers=168),
         Tile(64, 128, 128, 4, 3, 32),
         Tile(128, 128, 64, 4, 4, 32),
         Tile(128, 128, 64, 4, 4, 32),
@@ -59,9 +63,6 @@ _HOPPER: dict[str, Table] = {
         Tile(128, 128, 64, 8, 4),
     ),
 }
-
-# Measured on an H100, by (kind, stored rows, inputs). They replace the tables above.
-_HOPPER_SHAPES: dict[tuple[str, int, int], Table] = {}
 
 
 def _repeat(small: Tile, middle: Tile, large: Tile) -> Table:
@@ -82,6 +83,14 @@ def kind_of(layout: Layout, fp8_cores: bool) -> str:
     return "fragments" if layout.fragments else "float" if layout.is_plain else "decoded"
 
 
+def tuning_key(layout: Layout, fp8_cores: bool) -> str:
+    return f"{kind_of(layout, fp8_cores)} {layout.element} {layout.scale} {layout.outputs}x{layout.inputs}"
+
+
+def bucket_of(picks_per_expert: float) -> int:
+    return bisect.bisect_left(BUCKETS, picks_per_expert)
+
+
 def table_for(layout: Layout, fp8_cores: bool, sm: int) -> Table:
     if sm == INTERPRETER:
         return _INTERPRETED
@@ -89,5 +98,5 @@ def table_for(layout: Layout, fp8_cores: bool, sm: int) -> Table:
         return _NARROW
     if sm != 90:
         return _PORTABLE_FP8 if fp8_cores else _PORTABLE
-    kind = kind_of(layout, fp8_cores)
-    return _HOPPER_SHAPES.get((kind, layout.outputs, layout.inputs), _HOPPER[kind])
+    measured, defaults = tuned.HOPPER.get(tuning_key(layout, fp8_cores), {}), _HOPPER[kind_of(layout, fp8_cores)]
+    return tuple(Tile(*measured[bucket]) if bucket in measured else tile for bucket, tile in enumerate(defaults))
