@@ -11,6 +11,7 @@ from ep_comm._connect import connect
 from ep_comm._errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
 from ep_comm._formats import FORMATS
 from ep_comm._init import init
+from ep_comm._moe import MoE
 from ep_comm._quantized import Quantized, quantize
 from ep_comm._weights import ExpertWeights
 from ep_comm.checkpoints import load_experts
@@ -29,6 +30,7 @@ __all__ = [
     "Experts",
     "FaultError",
     "MismatchError",
+    "MoE",
     "Quantized",
     "UnavailableError",
     "connect",
