@@ -126,7 +126,7 @@ class Implementation(Backend):
 
     def _apply_experts(self, values: torch.Tensor, scales: torch.Tensor | None, ids: torch.Tensor) -> torch.Tensor:
         """[rows, top_k, padded hidden size]: each pick's expert on its row, unspecified where the id is -1."""
-        slots, order = torch.where(ids < 0, len(self._slots), ids).flatten().sort(stable=True)
+        slots, order = ids.masked_fill(ids < 0, len(self._slots)).flatten().sort(stable=True)
         ends = torch.searchsorted(slots, self._slots, right=True, out_int32=True)
         rows = order // ids.shape[1]
         x = values.view(torch.uint8).index_select(0, rows).view(values.dtype)
