@@ -107,9 +107,9 @@ class LocalRouting:
         return torch.where(live, partial, 0).masked_fill_(invalid.any(dim=1, keepdim=True), torch.nan)
 
     def _record(self, tables: _Tables, offending_ids: torch.Tensor) -> None:
-        lowest, highest = offending_ids.aminmax()
-        tables.offenders[0].clamp_(max=lowest)
-        tables.offenders[1].clamp_(min=highest)
+        lowest, highest = tables.offenders
+        torch.minimum(lowest, offending_ids.min(), out=lowest)
+        torch.maximum(highest, offending_ids.max(), out=highest)
         if tables.offenders.is_cuda:
             tables.offenders_on_host.copy_(tables.offenders, non_blocking=True)
         else:
