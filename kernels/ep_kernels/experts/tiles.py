@@ -50,7 +50,7 @@ _HOPPER: dict[str, Table] = {
     ),
     "fragments": (
         Tile(16, 128, 128, 4, 4, registers=128),
-        Tile(32, 128, 128, 4, 4, 16, registers=168),
+        Tile(32, 128, 128, 4, 4, registers=168),
         Tile(64, 128, 128, 4, 3, 32),
         Tile(128, 128, 64, 4, 4, 32),
         Tile(128, 128, 64, 4, 4, 32),

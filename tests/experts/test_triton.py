@@ -1,0 +1,146 @@
+"""The Triton experts against fp32: every format, every tile and odd shapes."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ep_comm
+from benchmarks.tune_experts import CANDIDATES
+from ep_comm import Experts
+from ep_kernels.experts import pipeline, tiles, tuned
+from ep_kernels.experts.tiles import Tile
+from tests.experts.checks import assert_matches
+from tests.experts.generators import WEIGHT_FORMATS, WeightFormat, live_rows, make_batch, random_batch, random_weights
+
+FORMAT_OF_KIND = {"float": "float", "fp8": "fp8_block", "fragments": "nvfp4", "decoded": "int8_zeros"}
+
+
+def force(monkeypatch, tile):
+    monkeypatch.setattr(tiles, "table_for", lambda *_: (tile,) * (len(tiles.BUCKETS) + 1))
+
+
+def shipped_tiles():
+    """(kind, tile) for all that a GPU may be given."""
+    pairs = [(kind, tile) for kind, table in tiles._HOPPER.items() for tile in table]
+    pairs += [(key.split()[0], Tile(*fields)) for key, table in tuned.HOPPER.items() for fields in table.values()]
+    for kind in FORMAT_OF_KIND:
+        pairs += [(kind, tile) for tile in (tiles._PORTABLE_FP8 if kind == "fp8" else tiles._PORTABLE)]
+    return list(dict.fromkeys(pairs))
+
+
+def tile_shapes():
+    """The shipped tiles and the tuner's candidates, less those that the interpreter can't tell apart."""
+    pairs = shipped_tiles() + [(kind, tile) for kind, candidates in CANDIDATES.items() for tile in candidates]
+    return list(dict.fromkeys((k, dataclasses.replace(t, warps=4, stages=1, registers=None)) for k, t in pairs))
+
+
+def name(value):
+    return "-".join(map(str, dataclasses.astuple(value))) if isinstance(value, Tile) else None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("format", WEIGHT_FORMATS)
+def test_weight_formats(device, format, dtype):
+    weights = random_weights(format, 2, 288, 160, dtype=dtype, device=device, bias=True)
+    assert_matches(weights, random_batch(weights))
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "int4_zeros", "mxfp4"])
+def test_quantized_weights_in_fp32(device, format):
+    weights = random_weights(format, 2, 288, 160, dtype=torch.float32, device=device)
+    assert_matches(weights, random_batch(weights))
+
+
+@pytest.mark.parametrize("format", ep_comm.FORMATS)
+def test_activation_formats(device, format):
+    weights = random_weights("float", 1, 160, 128, dtype=torch.float16, device=device)
+    assert_matches(weights, random_batch(weights, rows=150, top_k=1, format=format))
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "format", "intermediate"),
+    [
+        ("fp8_tensor", "fp8_tensor", "fp8_block"),
+        ("fp8_channel", "fp8_token", "fp8_block"),
+        ("fp8_block", "fp8_block", "fp8_block"),
+        ("fp8_channel", "fp8_block_ue8m0", "fp8_block"),
+        (WeightFormat("e4m3", (32, 32), "fp32"), "fp8_token", "fp8_block"),
+        (WeightFormat("e4m3", (16, 16), "fp32"), "fp8_block", "none"),
+        ("fp8_block", "mxfp8", "none"),
+        ("mxfp4", "mxfp8_swizzled", "none"),
+        ("nvfp4", "nvfp4_swizzled", "none"),
+    ],
+)
+def test_quantized_weights_with_quantized_activations(device, weight_format, format, intermediate):
+    weights = random_weights(weight_format, 1, 288, 160, device=device, bias=True)
+    experts = Experts(weights, "triton")
+    assert experts._intermediate_format(format) == intermediate
+    assert_matches(weights, random_batch(weights, format=format), experts)
+
+
+def check_tile(monkeypatch, tile, weights, counts):
+    """Expert e gets counts[e] picks."""
+    force(monkeypatch, tile)
+    ids = torch.tensor([expert for expert, count in enumerate(counts) for _ in range(count)] + [-1])[:, None]
+    x = random_batch(weights, rows=len(ids), served=1).activations.values
+    batch = make_batch(x, ids.flip(0), torch.ones(ids.shape), weights.format)
+    return assert_matches(weights, batch)[live_rows(batch)]
+
+
+@pytest.mark.parametrize(("kind", "tile"), tile_shapes(), ids=name)
+def test_every_tile_shape(monkeypatch, kind, tile):
+    weights = random_weights(FORMAT_OF_KIND[kind], 1, tile.depth + 16, 32, bias=True)
+    check_tile(monkeypatch, tile, weights, [tile.rows + 1 if tile.few_rows else 3])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "tile"), shipped_tiles(), ids=name)
+def test_every_shipped_tile_on_the_gpu(monkeypatch, kind, tile):
+    weights = random_weights(FORMAT_OF_KIND[kind], 6, 1696, 1312, device="cuda", bias=True)
+    counts = [1, tile.rows, 0, 8 * tile.rows + 1, tile.few_rows + 1, 2 * tile.rows - 1]
+    outputs = [check_tile(monkeypatch, tile, weights, counts) for _ in range(2)]
+    assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("depth", [64, 128, 256, 512])
+def test_block_fp8_at_any_tile_depth(monkeypatch, device, depth):
+    weights = random_weights("fp8_block", 1, 640, 160, device=device)
+    force(monkeypatch, Tile(16, 256 if device.type == "cpu" else 64, depth, stages=2))
+    assert_matches(weights, random_batch(weights, format="fp8_block"))
+
+
+def test_long_batches_run_in_pieces(monkeypatch, device):
+    monkeypatch.setattr(pipeline, "MOST_ROWS", 128)
+    weights = random_weights("float", 1, 160, 128, dtype=torch.float16, device=device)
+    for format in ("nvfp4_swizzled", "fp8_block"):
+        assert_matches(weights, random_batch(weights, rows=150, top_k=1, format=format))
+
+
+def test_more_picks_than_one_pass_of_the_grouping(device):
+    weights = random_weights(experts=3, device=device)
+    assert_matches(weights, random_batch(weights, rows=400, top_k=22, served=0.03))
+
+
+def test_ids_that_are_no_slot_add_nothing(device):
+    weights = random_weights(experts=2, device=device)
+    batch = random_batch(weights, served=1)
+    batch.local_ids[:, 1] = torch.tensor([2, -2, 2**31 - 1] * 3)
+    assert_matches(weights, batch)
+
+
+@settings(max_examples=20)
+@given(st.data())
+def test_odd_shapes(data):
+    format = data.draw(st.sampled_from(list(WEIGHT_FORMATS.values())))
+    if format.block[1]:
+        group = data.draw(st.sampled_from([8, 16, 32, 64, 128, 256]))
+        format = dataclasses.replace(format, block=(min(group, format.block[0]), group))
+    unit = 2 if format.element in ("int4", "e2m1") else 1
+    hidden, intermediate = (unit * data.draw(st.integers(17, 300 // unit)) for _ in range(2))
+    weights = random_weights(format, 2, hidden, intermediate, gated=data.draw(st.booleans()), bias=True)
+    activations = data.draw(st.sampled_from(["none", format.activations, "mxfp8_swizzled"]))
+    batch = random_batch(weights, data.draw(st.integers(1, 20)), data.draw(st.sampled_from([1, 3, 10])), activations)
+    assert_matches(weights, batch)
