@@ -67,11 +67,11 @@ class MoE(torch.nn.Module):
             valid = range(num_experts) if num_experts else everyones or range(MOST_EXPERTS)
             self._local = LocalRouting(valid, self._slots, experts.device if isinstance(experts, Experts) else None)
         self._output_size = comm.config.output_size if comm else None
-        self._handle = _moe_op.register(self._step)
+        self._handle = _moe_op.register(self._run)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._handle = _moe_op.register(self._step)  # or a compiled copy would run the original
+        self._handle = _moe_op.register(self._run)  # or a compiled copy would run the original
 
     def extra_repr(self) -> str:
         return f"{self.comm!r}, format={self.format!r}, tp_size={self._tensor_parallel.size}"
@@ -84,7 +84,7 @@ class MoE(torch.nn.Module):
         wants_grad = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in inputs)
         if torch.compiler.is_compiling():
             return _moe_op.call(self._handle, x, topk_ids, topk_weights, max_tokens, wants_grad, self._output_size)
-        return self._step(x, topk_ids, topk_weights, max_tokens, wants_grad)
+        return self._run(x, topk_ids, topk_weights, max_tokens, wants_grad)
 
     def warm_up(self) -> None:
         """Compile the kernels of the communicator and of the experts for this layer's format."""
@@ -152,7 +152,7 @@ class MoE(torch.nn.Module):
         self._checked = (experts, comm._placement.table if comm else None)
 
     @torch.no_grad()
-    def _step(
+    def _run(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, max_tokens: int | None, wants_grad: bool
     ) -> torch.Tensor:
         comm = self.comm

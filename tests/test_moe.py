@@ -12,7 +12,7 @@ from ep_comm._reference import reference_layer
 from ep_comm.checkpoints.in_memory import from_tensors
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.checkpoints.synthetic import quantize_weights
-from tests.checkpoints.writers import relative_error, routed_tokens
+from tests.checkpoints.writers import WRITERS, relative_error, routed_tokens, write
 
 HIDDEN = 64
 
@@ -88,6 +88,15 @@ def test_a_pick_that_nobody_holds_adds_zero_only_if_num_experts_says_so():
     assert relative_error(MoE(None, Experts(weights), num_experts=4)(*tokens), reference_layer(*tokens, weights)) < 1e-6
     with pytest.raises(ep_comm.FaultError, match="expert id 3"):
         MoE(None, toy_experts, num_experts=3)(*tokens)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq_act_order", "gptq_8_bit", "fp8_block", "fp8_tensor", "modelopt_nvfp4"])
+def test_a_loaded_shard_runs_on_the_triton_kernels(name, tmp_path, device):
+    write(tmp_path, WRITERS[name](), inner=384, experts=2)
+    weights = ep_comm.load_experts(tmp_path, 0, None, 2, 5, device=device)
+    experts, tokens = Experts(weights, "triton"), routed_tokens(5, 128, 2, dtype=torch.bfloat16, device=device)
+    y = MoE(None, lambda batch: experts(batch))(*tokens)
+    assert relative_error(y, reference_layer(*tokens, weights)) < 2**-7
 
 
 def test_the_format_and_its_scale_default_to_the_checkpoints():

@@ -39,6 +39,8 @@ class CompressedTensors(Convention):
     def __init__(self, settings: Settings, sample: Linear) -> None:
         if settings.section("transform_config").values:
             raise settings.error("transform_config", "is set, and rotated weights are not supported")
+        if settings.section("moe_sparsity_config").values:
+            raise settings.error("moe_sparsity_config", "is set, and pruned layers are not supported")
         settings.section("sparsity_config").word("format", among=("dense",), default="dense")
         settings.word("format", among=_STORAGE, default="mixed-precision")
         scheme = _scheme_of(sample.stem, settings)
