@@ -17,7 +17,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     unwanted = {"gpu": not torch.cuda.is_available(), "slow": not config.getoption("--slow")}
-    unwanted["flashinfer"] = importlib.util.find_spec("flashinfer") is None
+    unwanted |= {package: importlib.util.find_spec(package) is None for package in ("flashinfer", "vllm")}
     dropped = {item for item in items if any(drop and item.get_closest_marker(m) for m, drop in unwanted.items())}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

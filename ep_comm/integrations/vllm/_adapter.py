@@ -1,0 +1,292 @@
+"""The subclass of `FusedMoEPrepareAndFinalizeModular`."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from vllm.distributed import get_ep_group
+from vllm.model_executor.layers.fused_moe import modular_kernel as mk
+from vllm.model_executor.layers.fused_moe import topk_weight_and_reduce as reducers
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+
+from ep_comm._batch import Batch
+from ep_comm._communicator import Communicator
+from ep_comm._config import Config
+from ep_comm._connect import connect
+from ep_comm._errors import ArgumentError
+from ep_comm._group import Group
+from ep_comm.integrations.vllm import _topology
+from ep_comm.integrations.vllm._log import log_once
+from ep_comm.integrations.vllm._quantization import UNQUANTIZED, Wire, choose_wire
+from ep_kernels.encoding import round_up
+
+# vLLM makes one adapter per layer. Layers of one shape share their buffers.
+_COMMUNICATORS: dict[tuple[Any, ...], Communicator] = {}
+_LAYER_NUMBERS = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Route:
+    """What a layer learns in its first step."""
+
+    comm: Communicator
+    wire: Wire
+    expert_map: torch.Tensor | None
+    expert_ids: torch.Tensor
+    """The id that the experts take for each global id and, in its last entry, for -1."""
+
+
+class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
+    """Moves the tokens of one `FusedMoEKernel`. All ranks build their kernels, and call them, in the same order.
+
+    `group` holds the ranks that exchange tokens; by default it follows vLLM's parallel settings. `timeout_s` is long
+    because vLLM's ranks load and compile at their own pace.
+    """
+
+    def __init__(
+        self, transport: str = "auto", group: dist.ProcessGroup | None = None, *, timeout_s: float = 600.0
+    ) -> None:
+        super().__init__()
+        self._transport, self._group, self._timeout_s = transport, group, timeout_s
+        self._experts: Any = None
+        self._lora: Any = None
+        self._quantized_wire: Wire | None = None
+        self._route: _Route | None = None
+        self._open: tuple[Communicator, Batch] | None = None
+
+    @property
+    def activation_format(self) -> mk.FusedMoEActivationFormat:
+        return mk.FusedMoEActivationFormat.Standard
+
+    def topk_indices_dtype(self) -> torch.dtype | None:
+        return None
+
+    def max_num_tokens_per_rank(self) -> int | None:
+        return None
+
+    def num_dispatchers(self) -> int:
+        return get_ep_group().world_size if self._group is None else self._group.size()
+
+    def output_is_reduced(self) -> bool:
+        """False, because vLLM must still add up tensor-parallel ranks that hold the same tokens."""
+        return False
+
+    def supports_async(self) -> bool:
+        return True
+
+    def supports_dbo(self) -> bool:
+        return False
+
+    def set_lora_context(self, context: Any) -> None:
+        self._lora, self._route = context, None
+
+    def post_init_setup(self, fused_experts: mk.FusedMoEExperts) -> None:
+        if fused_experts is self._experts:
+            return
+        self._experts, self._route, self._layer = fused_experts, None, next(_LAYER_NUMBERS)
+        if self._group is None:
+            self._group = _topology.token_group(fused_experts.moe_config)
+        quantizes = not fused_experts.expects_unquantized_inputs
+        self._quantized_wire = choose_wire(fused_experts.quant_config, self._exchange) if quantizes else None
+
+    def prepare(
+        self,
+        a1: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        num_experts: int,
+        expert_map: torch.Tensor | None,
+        apply_router_weight_on_input: bool,
+        quant_config: FusedMoEQuantConfig,
+        defer_input_quant: bool = False,
+    ) -> mk.PrepareResultType:
+        route = self._route_for(a1, topk_ids, num_experts, expert_map, quant_config, defer_input_quant)
+        arguments = self._arguments(route, a1, topk_weights, topk_ids, apply_router_weight_on_input)
+        return self._receive(route, route.comm.prepare(**arguments), quant_config)
+
+    def prepare_async(
+        self,
+        a1: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        num_experts: int,
+        expert_map: torch.Tensor | None,
+        apply_router_weight_on_input: bool,
+        quant_config: FusedMoEQuantConfig,
+        defer_input_quant: bool = False,
+    ) -> Callable[[], mk.PrepareResultType]:
+        route = self._route_for(a1, topk_ids, num_experts, expert_map, quant_config, defer_input_quant)
+        arguments = self._arguments(route, a1, topk_weights, topk_ids, apply_router_weight_on_input)
+        pending = route.comm.prepare_async(**arguments)
+        return lambda: self._receive(route, pending.wait(), quant_config)
+
+    def allocate_fused_expert_output(
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        weight_and_reduce_impl: mk.TopKWeightAndReduce,
+    ) -> torch.Tensor | None:
+        if self._open is None or not isinstance(weight_and_reduce_impl, reducers.TopKWeightAndReduceNoOP):
+            return None
+        buffer = self._open[1].expert_output
+        return buffer if (buffer.shape, buffer.dtype, buffer.device) == (tuple(shape), dtype, device) else None
+
+    def finalize(
+        self,
+        output: torch.Tensor,
+        fused_expert_output: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        apply_router_weight_on_input: bool,
+        weight_and_reduce_impl: mk.TopKWeightAndReduce,
+    ) -> None:
+        comm, batch = self._take_open_batch()
+        picks = (topk_weights, topk_ids, apply_router_weight_on_input)
+        comm.finalize(_partial(batch, fused_expert_output, weight_and_reduce_impl, *picks), batch, output)
+
+    def finalize_async(
+        self,
+        output: torch.Tensor,
+        fused_expert_output: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        apply_router_weight_on_input: bool,
+        weight_and_reduce_impl: mk.TopKWeightAndReduce,
+    ) -> Callable[[], object]:
+        comm, batch = self._take_open_batch()
+        picks = (topk_weights, topk_ids, apply_router_weight_on_input)
+        partial = _partial(batch, fused_expert_output, weight_and_reduce_impl, *picks)
+        return comm.finalize_async(partial, batch, output).wait
+
+    def _exchange(self, value: Any) -> list[Any]:
+        return Group.of(self._group, self._timeout_s).exchange(value)
+
+    def _route_for(
+        self,
+        a1: torch.Tensor,
+        topk_ids: torch.Tensor,
+        num_experts: int,
+        expert_map: torch.Tensor | None,
+        quant_config: FusedMoEQuantConfig,
+        defer_input_quant: bool,
+    ) -> _Route:
+        """Connects in the first step, since only a step shows the expert map and the width of the rows."""
+        if self._experts is None or quant_config is not self._experts.quant_config:
+            raise ArgumentError("prepare needs post_init_setup to have seen the experts that own this quant_config")
+        if not defer_input_quant and self._quantized_wire is None:
+            raise ArgumentError("the experts expected unquantized inputs when they were set up, but no longer do")
+        wire = self._quantized_wire if self._quantized_wire and not defer_input_quant else UNQUANTIZED
+        capturing = a1.is_cuda and torch.cuda.is_current_stream_capturing()
+        route = self._route
+        if route is None or route.wire is not wire or route.expert_map is not expert_map:
+            if capturing:
+                raise ArgumentError("run each layer once before capturing it in a CUDA graph")
+            experts = _topology.local_experts(expert_map, num_experts)
+            comm = self._connect(a1, topk_ids.shape[1], num_experts, experts, wire)
+            expert_ids = torch.tensor(self._expert_ids(experts, num_experts), dtype=torch.int32, device=a1.device)
+            route = self._route = _Route(comm, wire, expert_map, expert_ids)
+        if capturing and route.comm.transport == "all_to_all":
+            raise ArgumentError(
+                "all_to_all can't be captured in a CUDA graph; use --enforce-eager or another transport"
+            )
+        return route
+
+    def _connect(
+        self, a1: torch.Tensor, top_k: int, num_experts: int, experts: tuple[int, ...], wire: Wire
+    ) -> Communicator:
+        width = a1.shape[1]
+        config = Config(
+            width,
+            num_experts,
+            top_k,
+            _topology.capacity(self._experts.moe_config),
+            a1.dtype,
+            self._timeout_s,
+            padded_size=round_up(width, wire.alignment),
+            # Before vLLM had this method, the output was as wide as the input.
+            output_size=getattr(self._experts, "output_hidden_dim", int)(width),
+            extra_bytes=0 if self._lora is None else torch.int32.itemsize,
+        )
+        key = (self._group, self._transport, a1.device, config, experts)
+        if key not in _COMMUNICATORS:
+            config = dataclasses.replace(config, placement=self._exchange(experts))
+            _COMMUNICATORS[key] = connect(config, self._group, self._transport, device=a1.device)
+        comm = _COMMUNICATORS[key]
+        comm.warm_up([wire.format])
+        why = f" ({comm.transport_reason})" if self._transport == "auto" else ""
+        late = f", quantized on arrival because {wire.quantized_on_arrival}" if wire.quantized_on_arrival else ""
+        log_once(
+            logging.INFO,
+            f"ep_comm moves MoE tokens: transport {comm.transport}{why}, {comm.size} ranks, format {wire.format}{late}",
+        )
+        return comm
+
+    def _expert_ids(self, experts: tuple[int, ...], num_experts: int) -> list[int]:
+        # vLLM's CPU kernels ignore the expert map. They get slots, and compute the other picks with weight 0.
+        if any(base.__module__.endswith(".experts.cpu_moe") for base in type(self._experts).__mro__):
+            slots = {expert: slot for slot, expert in enumerate(experts)}
+            return [slots.get(expert, 0) for expert in range(num_experts + 1)]
+        # Some kernels skip a pick of -1 and then sum its stale row. All of them zero the pick of another rank's expert.
+        return [*range(num_experts), min(set(range(num_experts)) - set(experts), default=0)]
+
+    def _arguments(
+        self, route: _Route, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, weigh_input: bool
+    ) -> dict[str, Any]:
+        if weigh_input:
+            if topk_ids.shape[1] != 1:
+                raise ArgumentError(f"apply_router_weight_on_input needs top_k 1, not {topk_ids.shape[1]}")
+            x = x * topk_weights.to(x.dtype)
+        extras = None
+        if self._lora is not None:
+            extras = {"lora": self._lora.punica_wrapper.token_mapping_meta.token_lora_mapping[: len(x)]}
+        return {
+            "x": x,
+            "topk_ids": topk_ids,
+            "topk_weights": topk_weights,
+            "format": route.wire.format,
+            "global_scale": route.wire.global_scale(),
+            "tag": self._layer,
+            "max_tokens": _topology.largest_token_count(self._experts.moe_config, len(x)),
+            # vLLM chose the experts for an all-gather, so they may read every row.
+            "zero_dead_rows": True,
+            "extras": extras,
+        }
+
+    def _receive(self, route: _Route, batch: Batch, quant_config: FusedMoEQuantConfig) -> mk.PrepareResultType:
+        self._open = route.comm, batch
+        if self._lora is not None:
+            self._lora.local_token_lora_mapping = batch.extras["lora"]
+        values, scales = route.wire.unpack(batch.activations, quant_config)
+        return values, scales, None, route.expert_ids[batch.topk_ids], batch.topk_weights
+
+    def _take_open_batch(self) -> tuple[Communicator, Batch]:
+        if self._open is None:
+            raise ArgumentError("finalize was called without a prepare")
+        taken, self._open = self._open, None
+        return taken
+
+
+def _partial(
+    batch: Batch,
+    expert_output: torch.Tensor,
+    reducer: mk.TopKWeightAndReduce,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    input_was_weighted: bool,
+) -> torch.Tensor:
+    """One weighted sum for each row of `batch`."""
+    lent = batch.expert_output
+    # With no rows vLLM skips the experts, and its placeholder can have any width.
+    if not len(lent):
+        return lent
+    if isinstance(reducer, reducers.TopKWeightAndReduceDelegate):
+        reducer = reducers.TopKWeightAndReduceContiguous()
+    fits = (expert_output.shape[-1], expert_output.dtype) == (lent.shape[1], lent.dtype)
+    target = lent if fits and not isinstance(reducer, reducers.TopKWeightAndReduceNoOP) else None
+    partial = reducer.apply(target, expert_output, topk_weights, topk_ids, input_was_weighted)
+    return partial if fits else partial[:, : lent.shape[1]]
