@@ -2,9 +2,14 @@
 
 import typer
 
+from ep_comm.cli.doctor import doctor
+from ep_comm.cli.verify import verify
+
 __all__: list[str] = []
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(verify)
+app.command()(doctor)
 
 
 @app.callback()

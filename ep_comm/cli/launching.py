@@ -30,6 +30,7 @@ from ep_comm._errors import ArgumentError, Error, FaultError
 from ep_comm._group import Group
 from ep_comm._init import detect_launcher, init, launched_rank
 from ep_comm.testing import RankError, VirtualRanks, run_ranks, virtual_ranks
+from ep_comm.transports import TRANSPORT_CLASSES
 
 _Result = TypeVar("_Result")
 EXIT_FAULT, EXIT_COULD_NOT_RUN = 1, 2
@@ -96,6 +97,13 @@ class World:
         hosts = f" of {self.hosts} hosts" if self.hosts > 1 else ""
         return f"{ranks}{where}{hosts}, started by {self.started_by}"
 
+    def engine(self, transport: str, ranks: int) -> str:
+        """What moves the bytes of `transport` between `ranks` of these ranks."""
+        on_gpu = self.device.type == "cuda"
+        if TRANSPORT_CLASSES[transport].needs_peer_memory:
+            return "compiled kernels" if on_gpu else "interpreted kernels"
+        return "local copies" if ranks == 1 else "NCCL" if on_gpu and not self.virtual else "gloo"
+
     def facts(self) -> dict[str, Any]:
         """The part of a command's JSON that says where it ran."""
         names = ("description", "mode", "started_by", "hosts", "device_name")
@@ -121,12 +129,12 @@ class World:
         return outcome[0]
 
     @contextlib.contextmanager
-    def connect(self, config: Config, transport: str) -> Iterator[Connection]:
+    def connect(self, config: Config, transport: str, group: dist.ProcessGroup | None = None) -> Iterator[Connection]:
         if self.virtual:
             with virtual_ranks(config, self.size, transport, device=self.device) as comms:
                 yield Connection(self, comms)
         else:
-            with connect(config, transport=transport, device=self.device) as comm:
+            with connect(config, group, transport, device=self.device) as comm:
                 yield Connection(self, [comm])
 
     def say(self, message: str) -> None:
@@ -181,6 +189,9 @@ def _under_launcher(
     launcher: str, job: Callable[..., _Result], args: tuple[Any, ...], ranks: int | None, device: str | None
 ) -> _Result:
     init(device=device)
+    if mpi := sys.modules.get("mpi4py.MPI"):
+        # Left to the exit, this would make a rank that failed wait for all the others, and mpirun wouldn't stop them.
+        mpi.Finalize()
     if ranks not in (None, dist.get_world_size()):
         raise ArgumentError(f"--ranks is {ranks}, but {launcher} started {dist.get_world_size()}; leave --ranks out")
     return job(World(launcher, resolve_device(device)), *args)
