@@ -1,4 +1,7 @@
 import importlib.util
+import shutil
+
+import os
 
 import pytest
 import torch
@@ -9,6 +12,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# With fewer hardware queues than streams, one virtual rank can get stuck behind another that waits for it.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 def pytest_addoption(parser):
@@ -18,6 +23,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     unwanted = {"gpu": not torch.cuda.is_available(), "slow": not config.getoption("--slow")}
     unwanted |= {package: importlib.util.find_spec(package) is None for package in ("flashinfer", "vllm")}
+    unwanted["spin"] = not (shutil.which("spin") and shutil.which("gcc"))
     dropped = {item for item in items if any(drop and item.get_closest_marker(m) for m, drop in unwanted.items())}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
