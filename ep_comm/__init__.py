@@ -15,6 +15,8 @@ from ep_comm._moe import MoE
 from ep_comm._quantized import Quantized, quantize
 from ep_comm._weights import ExpertWeights
 from ep_comm.checkpoints import load_experts
+from ep_comm.diff.recorder import record
+from ep_comm.diff.recorder import record_if_the_environment_asks as _record_if_asked
 from ep_comm.experts import Experts
 
 __all__ = [
@@ -37,4 +39,7 @@ __all__ = [
     "init",
     "load_experts",
     "quantize",
+    "record",
 ]
+
+_record_if_asked()

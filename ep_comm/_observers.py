@@ -1,5 +1,6 @@
 """The hook through which tools watch a communicator's steps."""
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
 
 class Observer(Protocol):
     """Tensors are only valid during a call. On a GPU their kernels are enqueued, not finished."""
+
+    def serving(self, comm: "Communicator", layer: Hashable, experts: object) -> None:
+        """`MoE` says which of its layers makes the next `prepare` on `comm`, and for which experts."""
 
     def prepared(self, comm: "Communicator", step: Step, batch: Batch) -> None: ...
 

@@ -1,0 +1,34 @@
+"""The causes that more than one stage can have."""
+
+from collections.abc import Callable
+
+import torch
+
+from ep_comm.diff.recording import Call
+from ep_comm.diff.report import Cause
+
+
+def nan_began(bad_rows: torch.Tensor, where: str) -> Cause | None:
+    if bad_rows.isfinite().all(dim=1).any():
+        return None
+    return Cause("nan", f"{'A NaN' if bad_rows.isnan().any() else 'An infinity'} began {where}.")
+
+
+def stale(call: Call, count: int, what: str, found_in: Callable[[Call], torch.Tensor | None]) -> Cause | None:
+    """`found_in` says which of `count` bad rows an earlier call also has. All must turn up somewhere."""
+    found, latest = torch.zeros(count, dtype=torch.bool), None
+    for earlier in call.earlier():
+        if (hits := found_in(earlier)) is not None and hits.any():
+            found, latest = found | hits, latest or f"step {earlier.step}, layer {earlier.layer}"
+            if found.all():
+                return Cause("stale_rows", f"The rows are stale: they hold {what} of {latest}.")
+    return None
+
+
+def share(rank: int, times: int, how: str) -> Cause:
+    name, words = ("share_missing", "is missing") if times == 0 else ("share_counted_twice", "is counted twice")
+    return Cause(name, f"Rank {rank}'s share {words}: {how}.")
+
+
+def weights_twice(where: str) -> Cause:
+    return Cause("router_weights_twice", f"The router weights are applied twice: {where}.")

@@ -1,0 +1,140 @@
+"""Is what the experts returned finite and, given their weights, what fp32 gives for the rows that they received?"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from ep_comm._reference import reference_layer
+from ep_comm._weights import ExpertWeights, Projection
+from ep_comm.diff import causes, layouts, measure
+from ep_comm.diff.recording import Call, Rank
+from ep_comm.diff.report import Cause, Verdict
+
+_NAN_HERE = "in the experts: they received finite rows"
+
+
+def check_finite(rank: Rank) -> Verdict:
+    partial = rank.experts["partial"].float()
+    finite = partial.nan_to_num(0, 0, 0)
+    errors = measure.row_errors(partial, finite)
+    parts = rank.received["rows"], partial, finite, errors, errors > 0
+    return Verdict(
+        "experts", rank.rank, *parts, "are not finite", lambda: causes.nan_began(partial[errors > 0], _NAN_HERE)
+    )
+
+
+def expert_noise(rank: Rank) -> float:
+    """Experts that haven't said how they round between their GEMMs are assumed to do it as for their input."""
+    intermediate = rank.info.intermediate_format or rank.info.expects
+    return max(measure.noise(intermediate, rank.dtype), measure.noise("none", rank.dtype))
+
+
+class ExpertsCheck:
+    def __init__(self, call: Call, rank: Rank, weights: ExpertWeights, least_tolerance: float) -> None:
+        self.call, self.rank, self.weights = call, rank, weights
+        self.actual = rank.experts["partial"].float()
+        self.tolerance = max(measure.MARGIN * expert_noise(rank), least_tolerance)
+
+    def verdict(self) -> Verdict:
+        expected = self._run()
+        errors = self._errors(expected)
+        bad, symptom = errors > self.tolerance, f"differ from the fp32 experts by more than {self.tolerance:.2g}"
+        parts = self.rank.received["rows"], self.actual, expected, errors, bad
+        return Verdict("experts", self.rank.rank, *parts, symptom, lambda: self._explain(expected, bad))
+
+    def _run(self, x: torch.Tensor | None = None, weights: ExpertWeights | None = None, power: int = 1) -> torch.Tensor:
+        received, weights = self.rank.received, weights or self.weights
+        x = measure.fit_width(self.rank.decoded if x is None else x, weights.hidden_size)
+        y = reference_layer(x, received["topk_ids"], received["topk_weights"] ** power, weights)
+        return measure.fit_width(y, self.actual.shape[1])
+
+    def _errors(self, expected: torch.Tensor) -> torch.Tensor:
+        rounded = expected.to(self.rank.experts["partial"].dtype).float()
+        return measure.row_errors(self.actual, rounded, measure.underflow(self.rank.dtype, expected.shape[1]))
+
+    def _explain(self, expected: torch.Tensor, bad: torch.Tensor) -> Cause | None:
+        # Any overflow equals any other, so only finite rows are evidence.
+        evidence = bad & self.actual.isfinite().all(dim=1)
+        fitting = []
+        for cause, predicted, rows in self._hypotheses(expected) if evidence.any() else ():
+            errors = self._errors(predicted)
+            if (errors[rows] <= self.tolerance).all() and evidence[rows].any():
+                fitting.append((errors[rows].mean().item(), len(fitting), cause))
+        if fitting:
+            return min(fitting)[2]
+
+        def found_in(earlier: Call) -> torch.Tensor | None:
+            before = earlier.ranks.get(self.rank.rank)
+            return (
+                measure.found_among(self.actual[bad], before.experts["partial"], 0)
+                if before and before.experts
+                else None
+            )
+
+        stale = causes.stale(self.call, int(bad.sum()), "the experts' results", found_in)
+        return stale or causes.nan_began(self.actual[bad], _NAN_HERE)
+
+    def _hypotheses(self, expected: torch.Tensor) -> Iterator[tuple[Cause, torch.Tensor, torch.Tensor | slice]]:
+        """Each mistake, what it would give, and the rows for which that can be known."""
+        rank, weights, encoding, every = self.rank, self.weights, self.rank.encoding, slice(None)
+        values, scale = rank.received["values"], rank.global_scale
+        yield causes.share(rank.rank, 0, "its experts returned zeros"), 0 * expected, every
+        yield causes.share(rank.rank, 2, "its experts returned double"), 2 * expected, every
+        yield causes.weights_twice("the experts' results hold their squares"), self._run(power=2), every
+        if weights._gate is not None:
+            swapped = dataclasses.replace(weights, _gate=weights._up, _up=weights._gate)
+            yield (
+                Cause("gate_up_swapped", "The gate and up projections are swapped."),
+                self._run(weights=swapped),
+                every,
+            )
+        if layouts.can_be_swizzled(encoding):
+            right, wrong = ("swizzled", "row-major") if encoding.swizzled else ("row-major", "swizzled")
+            text = f"The scales are {right}, as {rank.info.expects} says, but the experts read them as {wrong}."
+            cause = Cause(f"scales_misread_as_{wrong.replace('-', '_')}", text)
+            predicted = self._run(layouts.decode(values, rank.scales(not encoding.swizzled), scale, encoding))
+            yield cause, predicted, every
+            # What a kernel finds past the end of the buffer is anyone's guess.
+            inside = (rank.scale_offsets(not encoding.swizzled) < rank.received["scales"].numel()).all(dim=1)
+            if (measure.norms(predicted[inside]) > 0).any():
+                yield cause, predicted, inside
+        if encoding.packing == 2:
+            cause = Cause("nibbles_swapped", "The experts read the activations with their nibbles swapped.")
+            yield cause, self._run(layouts.decode(layouts.swap_nibbles(values), rank.scales(), scale, encoding)), every
+        if weights._up.element in ("int4", "e2m1"):
+            cause = Cause("nibbles_swapped", "The experts read their weights with the nibbles swapped.")
+            yield cause, self._run(weights=self._changed_weights("values", layouts.swap_nibbles)), every
+        if weights._up.multiplier is not None:
+            cause = Cause("global_scale_inverted", "The global scales of the experts' weights are inverted.")
+            yield cause, self._run(weights=self._changed_weights("multiplier", torch.reciprocal)), every
+        if scale is not None:
+            text = f"The global scale is inverted: the experts multiply by {scale.item():.6g} instead of dividing."
+            yield Cause("global_scale_inverted", text), self._run(rank.decoded * scale * scale), every
+            yield from self._other_global_scale(expected, scale.item())
+
+    def _changed_weights(self, field: str, change: Callable[[torch.Tensor], torch.Tensor]) -> ExpertWeights:
+        def changed(projection: Projection) -> Projection:
+            tensor = getattr(projection, field)
+            return projection if tensor is None else dataclasses.replace(projection, **{field: change(tensor)})
+
+        weights = self.weights
+        gate = None if weights._gate is None else changed(weights._gate)
+        return dataclasses.replace(weights, _gate=gate, _up=changed(weights._up), _down=changed(weights._down))
+
+    def _other_global_scale(self, expected: torch.Tensor, scale: float) -> Iterator[tuple[Cause, torch.Tensor, slice]]:
+        """Search for the factor on the input that gives the output's size, which grows about as its square."""
+        factor, predicted = 1.0, expected
+        for _ in range(6):
+            ratio = (measure.norms(self.actual) / measure.norms(predicted)).nanmedian().item()
+            if not 0 < ratio < math.inf:
+                return
+            factor *= ratio**0.45
+            predicted = self._run(self.rank.decoded * factor)
+        # Only the activation function tells this from a factor on the output, and the inverse has its own name.
+        rescaled = expected * (measure.norms(self.actual) / measure.norms(expected)).nanmedian()
+        is_inverse = abs(math.log(factor / scale**2)) < 0.1
+        if self._errors(predicted).mean() < 0.7 * self._errors(rescaled).mean() and not is_inverse:
+            text = f"the rows were quantized with {scale:.6g}, but this rank's experts use about {scale / factor:.3g}"
+            yield Cause("global_scale_differs", f"The global scale differs: {text}."), predicted, slice(None)

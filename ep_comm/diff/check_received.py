@@ -1,0 +1,209 @@
+"""Is the input finite, and did each row arrive as it was sent, in the format that the experts expect?"""
+
+from collections.abc import Iterator
+
+import torch
+
+from ep_comm._formats import encoding_of
+from ep_comm._quantized import describe
+from ep_comm.diff import causes, layouts, measure
+from ep_comm.diff.matching import NOBODY, Tokens
+from ep_comm.diff.recording import Call, Rank
+from ep_comm.diff.report import Cause, Verdict
+
+# Other quantizers round their scales differently, and may send router weights in bf16.
+_FOREIGN_MARGIN, _FOREIGN_WEIGHT_ERROR = 2.5, 2**-7
+_LAYOUT_MISTAKES = {
+    "scales_row_major": "The scales were left row-major, but the experts expect them swizzled ({expects}).",
+    "scales_swizzled": "The scales were swizzled, but the experts expect them row-major ({expects}).",
+    "scales_swizzled_twice": "The scales were swizzled twice.",
+    "scales_swizzled_for_other_block": "The scales were swizzled for blocks of {other}, not of {block}.",
+}
+
+
+def check_input(rank: Rank) -> Verdict:
+    routed = (rank.input["topk_ids"] >= 0).any(dim=1)
+    weights = rank.input["topk_weights"].masked_fill(rank.input["topk_ids"] < 0, 0)
+    rows = torch.cat((rank.input["x"].float(), weights), dim=1)[routed]
+    finite = rows.nan_to_num(0, 0, 0)
+    errors = measure.row_errors(rows, finite)
+
+    def explain() -> Cause | None:
+        culprit = "hidden states" if not rank.input["x"][routed].isfinite().all() else "router weights"
+        return causes.nan_began(rows[errors > 0], f"before this layer: it is already in the {culprit}")
+
+    return Verdict(
+        "input", rank.rank, routed.nonzero()[:, 0], rows, finite, errors, errors > 0, "are not finite", explain
+    )
+
+
+def check_received(tokens: Tokens, rank: Rank) -> Verdict:
+    if not rank.is_decodable:
+        return _wrong_types(rank)
+    arrival = _Arrival(tokens, rank)
+    verdict = arrival.check_routing() or arrival.check_values()
+    return verdict if verdict.bad.any() else arrival.check_global_scale() or verdict
+
+
+def _wrong_types(rank: Rank) -> Verdict:
+    rows, parts = rank.received["rows"], ("values", "scales", "global_scale")
+    got = ", ".join(f"{name} {describe(rank.received.get(name))}" for name in parts)
+    cause = Cause("wrong_format", f"The experts expect {rank.info.expects}, but got {rank.info.format} ({got}).")
+    ones = torch.ones(len(rows), 1)
+    symptom = "are in a format that the experts don't expect"
+    return Verdict("received", rank.rank, rows, 0 * ones, ones, ones[:, 0], ones[:, 0] > 0, symptom, lambda: cause)
+
+
+class _Arrival:
+    """The live rows of one rank whose senders are known, beside their tokens."""
+
+    def __init__(self, tokens: Tokens, rank: Rank) -> None:
+        self.tokens, self.rank, self.call, self.encoding = tokens, rank, tokens.call, rank.encoding
+        self.known = tokens.of_rows[rank.rank] != NOBODY
+        self.token, self.rows = tokens.of_rows[rank.rank][self.known], rank.received["rows"][self.known]
+        self.values, self.scales = self._known(rank.received["values"]), rank.scales()
+        self.scales = None if self.scales is None else self._known(self.scales)
+        self.x = measure.fit_width(tokens.x[self.token], rank.width).float()
+        self.noise = measure.noise(rank.info.expects, rank.dtype)
+        self.is_exact = rank.info.own_quantizer or self.encoding.is_plain
+        self.tolerance = 0.0 if self.is_exact else _FOREIGN_MARGIN * self.noise
+
+    def _known(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.view(torch.uint8)[self.known].view(rows.dtype) if rows.element_size() == 1 else rows[self.known]
+
+    def _sent(self, global_scale: torch.Tensor | None) -> torch.Tensor:
+        return layouts.decode(
+            *self.tokens.encoded_for(self.rank, self.token, global_scale), global_scale, self.encoding
+        )
+
+    def _errors(self, actual: torch.Tensor, sent: torch.Tensor) -> torch.Tensor:
+        errors = measure.row_errors(actual, sent)
+        return errors if self.is_exact else torch.minimum(errors, measure.row_errors(actual, self.x))
+
+    def _fits(self, values: torch.Tensor, scales: torch.Tensor | None, scale: torch.Tensor | None) -> torch.Tensor:
+        """bool by row: read like this, it is what was sent."""
+        return self._errors(layouts.decode(values, scales, scale, self.encoding), self._sent(scale)) <= self.tolerance
+
+    def check_routing(self) -> Verdict | None:
+        """A verdict if a token is absent or repeated, or a row has no token or the wrong picks."""
+        tokens, rank, received = self.tokens, self.rank, self.rank.received
+        ids, weights = tokens.picks_for(rank)
+        due, copies = (ids >= 0).any(dim=1), torch.bincount(self.token, minlength=len(ids))
+        bad = ~self.known & self.call.has_all("input")
+        expected = torch.zeros_like(received["topk_weights"])
+        if expected.shape[1] == ids.shape[1]:
+            expected[self.known] = weights[self.token]
+            slack = 0.0 if rank.info.own_quantizer else _FOREIGN_WEIGHT_ERROR
+            wrong_weights = (measure.row_errors(received["topk_weights"], expected) > slack)[self.known]
+            wrong_ids = (received["topk_ids"][self.known] != ids[self.token]).any(dim=1)
+            bad[self.known] = wrong_weights | wrong_ids | (copies[self.token] > 1)
+        if bad.any():
+            symptom, actual = "are repeated, were sent by no rank, or have the wrong picks", received["topk_weights"]
+            parts = received["rows"], actual, expected, bad.double(), bad
+            return Verdict("received", rank.rank, *parts, symptom, lambda: self._explain_routing(bad, copies, expected))
+        absent = (copies == 0)[due]
+        if not absent.any():
+            return None
+        senders = tokens.owner[due][absent].unique().tolist()
+        cause = None
+        if len(senders) == 1 and torch.equal(absent, tokens.owner[due] == senders[0]):
+            cause = causes.share(senders[0], 0, f"none of its tokens reached rank {rank.rank}")
+        elif absent.all():
+            cause = causes.share(rank.rank, 0, "no token reached it")
+        x = tokens.x[due].float()
+        parts = torch.arange(len(x)), x.masked_fill(absent[:, None], 0), x, absent.double(), absent
+        symptom = "that were due, counted in order of rank and token, never arrived"
+        return Verdict("received", rank.rank, *parts, symptom, lambda: cause)
+
+    def _explain_routing(self, bad: torch.Tensor, copies: torch.Tensor, expected: torch.Tensor) -> Cause | None:
+        rank, received = self.rank, self.rank.received
+        repeated = copies[self.token] == 2
+        senders = self.tokens.owner[self.token[repeated]].unique().tolist()
+        if len(senders) == 1 and repeated.sum() == bad.sum():
+            return causes.share(senders[0], 2, f"its tokens reached rank {rank.rank} twice")
+        squared = measure.row_errors(received["topk_weights"], expected**2) <= _FOREIGN_WEIGHT_ERROR
+        if self.known.all() and squared.all() and not repeated.any():
+            return causes.weights_twice("they arrive squared")
+        return self._stale(layouts.decode(received["values"], None, None, self.encoding)[bad])
+
+    def check_values(self) -> Verdict:
+        actual, sent = self.rank.decoded[self.known], self._sent(self.rank.global_scale)
+        errors = self._errors(actual, sent)
+        bad = errors > self.tolerance
+        symptom = f"differ from what was sent, when read as {self.rank.info.expects}"
+        if not bad.any() and encoding_of(self.rank.info.format).swizzled != self.encoding.swizzled:
+            bad, symptom = ~bad, f"are labelled {self.rank.info.format}, and read right only by luck"
+        parts = self.rows, actual, sent, errors, bad
+        return Verdict("received", self.rank.rank, *parts, symptom, lambda: self._explain_values(actual, bad))
+
+    def check_global_scale(self) -> Verdict | None:
+        """A verdict if the rows arrived as sent, but the global scale destroyed most of them."""
+        if (scale := self.rank.global_scale) is None:
+            return None
+        actual = self.rank.decoded[self.known]
+        errors = measure.row_errors(actual, self.x)
+        bad = errors > measure.MARGIN * self.noise
+        inverse_fits = measure.row_errors(self._sent(1 / scale), self.x) <= _FOREIGN_MARGIN * self.noise
+        if bad.double().mean() > 0.5 and inverse_fits[bad].all():
+            text = f"{scale.item():.6g} loses the values, and {1 / scale.item():.6g} keeps them"
+            cause: Cause | None = Cause("global_scale_inverted", f"The global scale is inverted: {text}.")
+        elif len(bad) >= 4 and (errors > measure.LOOSEST).all():
+            cause = None
+        else:
+            return None
+        symptom = f"were destroyed by quantizing with the global scale {scale.item():.6g}"
+        return Verdict("received", self.rank.rank, self.rows, actual, self.x, errors, bad, symptom, lambda: cause)
+
+    def _explain_values(self, actual: torch.Tensor, bad: torch.Tensor) -> Cause | None:
+        if cause := next(self._systematic_causes(bad), None):
+            return cause
+        unscaled = layouts.decode(self.values, None, None, self.encoding)
+        current = self.tokens.encoded_for(self.rank, self.token, self.rank.global_scale)[0]
+        # Right values under wrong scales would also be found in an earlier step that had the same input.
+        changed = measure.row_errors(unscaled, layouts.decode(current, None, None, self.encoding)) > self.tolerance
+        cause = self._stale(unscaled[bad]) if changed[bad].all() else None
+        return cause or causes.nan_began(actual[bad], "in prepare: the input is finite, but what arrived is not")
+
+    def _systematic_causes(self, bad: torch.Tensor) -> Iterator[Cause]:
+        """Those that explain every row, the good ones included."""
+        rank, encoding, scale = self.rank, self.encoding, self.rank.global_scale
+        if layouts.can_be_swizzled(encoding):
+            buffer, sent_scales = rank.received["scales"], self.tokens.encoded_for(rank, self.token, scale)[1]
+            for name, where in layouts.wrong_layouts(self.rows, rank.info.row_count, rank.width, encoding):
+                # Some mistakes lose scales. Enough must be left to bear witness.
+                survive = (where < buffer.numel()).double().mean() >= (1 / 8 if "row_major" not in name else 1)
+                if survive and self._fits(self.values, layouts.gather(buffer, where, sent_scales), scale).all():
+                    words = {"expects": rank.info.expects, "block": encoding.block, "other": 48 - encoding.block}
+                    yield Cause(name, _LAYOUT_MISTAKES[name].format(**words))
+        if encoding.packing == 2 and self._fits(layouts.swap_nibbles(self.values), self.scales, scale).all():
+            yield Cause("nibbles_swapped", "The nibbles are swapped: the even element must be the low one of its byte.")
+        if scale is None:
+            return
+        owners, theirs = self.tokens.owner[self.token], {}
+        for sender in owners[bad].unique().tolist():
+            used = self.call.ranks[sender].input.get("global_scale", self.call.ranks[sender].global_scale)
+            if (
+                used is not None
+                and used != scale
+                and self._fits(self.values, self.scales, used)[owners == sender].all()
+            ):
+                theirs[sender] = used.item()
+        inverted = self._fits(self.values, self.scales, 1 / scale)
+        if inverted[torch.isin(owners, owners[bad])].all():
+            text = f"the rows were quantized with {1 / scale.item():.6g}, but the experts take it as {scale.item():.6g}"
+            yield Cause("global_scale_inverted", f"The global scale is inverted: {text}.")
+        if len(theirs) == len(owners[bad].unique()):
+            text = ", ".join(f"rank {sender} quantized with {used:.6g}" for sender, used in list(theirs.items())[:4])
+            text += f", but rank {rank.rank} reads the rows with {scale.item():.6g}"
+            yield Cause("global_scale_differs", f"The global scale differs between ranks: {text}.")
+
+    def _stale(self, unscaled: torch.Tensor) -> Cause | None:
+        def found_in(earlier: Call) -> torch.Tensor | None:
+            before = earlier.ranks.get(self.rank.rank)
+            if before is None or not before.is_decodable or before.encoding.element != self.encoding.element:
+                return None
+            return measure.found_among(
+                unscaled, layouts.decode(before.received["values"], None, None, self.encoding), 0
+            )
+
+        return causes.stale(self.call, len(unscaled), "the tokens", found_in)

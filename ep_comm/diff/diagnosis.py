@@ -1,0 +1,91 @@
+"""`diagnose`: every check, in order, on one layer of one step at a time."""
+
+import os
+
+import torch
+
+from ep_comm._errors import ArgumentError
+from ep_comm.diff.check_experts import ExpertsCheck, check_finite
+from ep_comm.diff.check_output import Shares, check_output
+from ep_comm.diff.check_received import check_input, check_received
+from ep_comm.diff.compare import Comparison
+from ep_comm.diff.files import STAGES
+from ep_comm.diff.matching import Tokens
+from ep_comm.diff.model import Model, WeightsOf, open_model
+from ep_comm.diff.recording import Call, Rank, Recording
+from ep_comm.diff.report import Diagnosis, Remarks, Verdict
+
+
+@torch.no_grad()
+def diagnose(
+    folder: str | os.PathLike[str],
+    other: str | os.PathLike[str] | None = None,
+    *,
+    model: Model | None = None,
+    tolerance: float = 0.0,
+) -> Diagnosis:
+    """Check a recording against itself, against `model` if given, and `other` against it if given.
+
+    The result has `ok`, `findings`, `text` and `to_json()`. `tolerance` is the least relative error that the experts
+    and the comparison of two runs may report; the formats may allow more.
+    """
+    if not 0 <= tolerance < 1:
+        raise ArgumentError(f"the tolerance must be at least 0 and below 1, not {tolerance}")
+    recordings = [Recording(path) for path in (folder, other) if path is not None]
+    weights_of = None if model is None else open_model(model)
+    diagnosis = Diagnosis([recording.name for recording in recordings])
+    remarks, comparison = diagnosis.remarks, Comparison(diagnosis, tolerance)
+    for step in sorted({step for recording in recordings for step in recording.steps}):
+        listed = [recording.calls_in(step, remarks) for recording in recordings]
+        for layer in sorted({key[1] for keys in listed for key in keys}):
+            runs, found_before = [], diagnosis.finding_count
+            for recording, keys in zip(recordings, listed, strict=True):
+                calls = (recording.load(*key, remarks) for key in keys if key[1] == layer)
+                runs.append([_check(call, diagnosis, weights_of, tolerance) for call in calls if call])
+            if other is not None:
+                comparison.add(step, layer, runs, is_explained=diagnosis.finding_count > found_before)
+    if not diagnosis.calls:
+        raise ArgumentError("nothing could be read: " + "; ".join(diagnosis.damage or ["the step folders are empty"]))
+    if other is not None and not comparison.has_compared:
+        remarks.damage("apart", "the two runs have no token in common at any step and layer, so nothing was compared")
+    if model is None and other is None and diagnosis.ok:
+        remarks.note("model", "the experts' arithmetic was not checked; pass --model, or a second run")
+    return diagnosis
+
+
+def _check(call: Call, diagnosis: Diagnosis, weights_of: WeightsOf | None, tolerance: float) -> Shares | None:
+    """Stop at the first bad stage: the later ones only inherit its fault."""
+    diagnosis.calls += 1
+    tokens = Tokens.of(call)
+    shares = None if tokens is None else Shares(tokens)
+    place, found_before = (call.recording.name, call.step, call.layer, call.group), diagnosis.finding_count
+    for stage in STAGES:
+        for rank in call.ranks.values():
+            if checked := _check_stage(stage, call, rank, shares, weights_of, tolerance, diagnosis.remarks):
+                diagnosis.add(checked[0], place, call.info.tag, checked[1])
+        if diagnosis.finding_count > found_before:
+            break
+    return shares
+
+
+def _check_stage(
+    stage: str,
+    call: Call,
+    rank: Rank,
+    shares: Shares | None,
+    weights_of: WeightsOf | None,
+    tolerance: float,
+    remarks: Remarks,
+) -> tuple[str, Verdict] | None:
+    """The name of the check and its verdict, unless a file that it needs is missing."""
+    if stage == "input" and rank.input:
+        return "sent", check_input(rank)
+    if stage == "received" and rank.received and shares:
+        return "received", check_received(shares.tokens, rank)
+    if stage == "experts" and rank.experts and rank.is_decodable:
+        if weights_of and (weights := weights_of(call, rank, remarks)):
+            return "against fp32", ExpertsCheck(call, rank, weights, tolerance).verdict()
+        return "computed", check_finite(rank)
+    if stage == "output" and rank.input and rank.output and shares:
+        return "summed", check_output(shares, rank)
+    return None

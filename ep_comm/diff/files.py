@@ -1,0 +1,82 @@
+"""Where a recording keeps its files, and how one is written and read. docs/recording-format.md is the contract."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+
+VERSION = 1
+STAGES = ("input", "received", "experts", "output")
+UNFINISHED = ".unfinished"
+STEP_FOLDER = re.compile(r"step([0-9]+)")
+_STAGE_FILE = re.compile(rf"layer([0-9]+)\.([\w-]+)\.rank([0-9]+)\.({'|'.join(STAGES)})\.safetensors", re.ASCII)
+
+
+class Unreadable(Exception):
+    """A file can't be used. The message completes the sentence "This file ..."."""
+
+
+class Address(NamedTuple):
+    """One rank's part in one call of one layer."""
+
+    step: int
+    layer: int
+    group: str
+    rank: int
+
+    def path(self, folder: Path, stage: str) -> Path:
+        return folder / f"step{self.step:06}" / f"layer{self.layer:03}.{self.group}.rank{self.rank}.{stage}.safetensors"
+
+
+def parse_name(step: int, name: str) -> tuple[Address, str] | None:
+    match = _STAGE_FILE.fullmatch(name)
+    return (Address(step, int(match[1]), match[2], int(match[3])), match[4]) if match else None
+
+
+def status_path(folder: Path, group: str, rank: int) -> Path:
+    return folder / "ranks" / f"{group}.rank{rank}.json"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(path.name + UNFINISHED)
+    unfinished.write_bytes(content)
+    os.replace(unfinished, path)
+
+
+def encode_status(**status: Any) -> bytes:
+    return json.dumps({"ep_comm_recording": VERSION} | status).encode()
+
+
+def read_status(path: Path) -> dict[str, Any]:
+    """What a rank said about its recording as a whole. No check depends on it, so a damaged one says nothing."""
+    try:
+        status = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return status if isinstance(status, dict) else {}
+
+
+def encode_stage(tensors: dict[str, torch.Tensor], info: dict[str, Any]) -> bytes:
+    return safetensors.torch.save(tensors, {"ep_comm_recording": str(VERSION), "info": json.dumps(info)})
+
+
+def read_stage(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get("ep_comm_recording", "")
+            if not version.isdecimal():
+                raise Unreadable("was not written by ep_comm.record")
+            if int(version) > VERSION:
+                raise Unreadable(
+                    f"has format version {version}, but this ep_comm reads up to version {VERSION}; upgrade ep_comm"
+                )
+            return {name: file.get_tensor(name) for name in file.keys()}, json.loads(metadata["info"])
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
+        raise Unreadable(f"is truncated or damaged ({error})") from None

@@ -1,0 +1,54 @@
+"""How far apart two rows are, and how far apart the formats allow them to be."""
+
+import torch
+
+from ep_comm._formats import encoding_of
+
+# The error that rounding leaves in a row, relative to its norm. fp32 allows for TF32 matmuls.
+_NOISE = {"fp32": 2**-10, "fp16": 2**-10, "bf16": 2**-7.5, "int8": 0.02, "e4m3": 0.03, "e2m1": 0.13}
+MARGIN = 4.0
+"""Gated experts roughly double the noise of their input, and the worst row has about twice the usual noise."""
+LOOSEST = 0.75
+"""A row of zeros is off by 1, and an unrelated row by 1.4."""
+
+
+def noise(format: str, dtype: torch.dtype) -> float:
+    return _NOISE[encoding_of(format, dtype).element]
+
+
+def norms(rows: torch.Tensor) -> torch.Tensor:
+    """In fp64, since faults give values whose squares overflow fp32."""
+    return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)
+
+
+def row_errors(actual: torch.Tensor, expected: torch.Tensor, floor: torch.Tensor | float = 0.0) -> torch.Tensor:
+    """|actual - expected| over the largest of their norms and `floor`. Infinite if only one row is finite."""
+    ours, theirs = norms(actual), norms(expected)
+    errors = norms(actual.double() - expected.double()) / torch.maximum(ours, theirs).clamp(min=floor).clamp(min=1e-300)
+    either, both = ours.isfinite() | theirs.isfinite(), ours.isfinite() & theirs.isfinite()
+    return torch.where(both, errors, torch.where(either, torch.inf, 0.0))
+
+
+def underflow(dtype: torch.dtype, width: int) -> float:
+    """The norm of a row below which `dtype` no longer rounds in proportion."""
+    return torch.finfo(dtype).tiny * width**0.5
+
+
+def nearest(rows: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
+    """For each row, the index of the closest candidate. Rows that aren't finite count as zero."""
+    candidates = candidates.double().nan_to_num(0, 0, 0)
+    chunks = rows.double().nan_to_num(0, 0, 0).split(1024)
+    return torch.cat([torch.cdist(chunk, candidates).argmin(dim=1) for chunk in chunks])
+
+
+def found_among(rows: torch.Tensor, candidates: torch.Tensor, tolerance: float) -> torch.Tensor:
+    """bool by row: it is finite, not zero, and within `tolerance` of a candidate."""
+    if not len(candidates) or not len(rows) or candidates.shape[1] != rows.shape[1]:
+        return torch.zeros(len(rows), dtype=torch.bool)
+    size = norms(rows)
+    return (row_errors(rows, candidates[nearest(rows, candidates)]) <= tolerance) & (size > 0) & size.isfinite()
+
+
+def fit_width(rows: torch.Tensor, width: int) -> torch.Tensor:
+    """Cut, or padded with zeros."""
+    return torch.nn.functional.pad(rows, (0, width - rows.shape[1]))

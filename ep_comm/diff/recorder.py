@@ -1,0 +1,264 @@
+"""`record`: the observer that saves each rank's stages."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ep_comm._batch import Batch
+from ep_comm._communicator import Communicator
+from ep_comm._errors import ArgumentError
+from ep_comm._observers import PROCESS_OBSERVERS
+from ep_comm._placement import fingerprint
+from ep_comm._quantized import global_scale_tensor
+from ep_comm._step import Step, Tag, as_bytes
+from ep_comm.diff import files
+from ep_comm.diff.numbering import Numbering
+from ep_comm.diff.settings import DEFAULT_MAX_BYTES, Expects, Settings
+from ep_comm.experts import Experts
+
+_LOCK = threading.RLock()
+_thread = threading.local()
+
+
+class Stream:
+    """Everything that one rank of one group writes into one folder."""
+
+    def __init__(self, settings: Settings, group: str, rank: int, size: int, store: dist.Store) -> None:
+        self.settings, self.group, self.rank, self.size = settings, group, rank, size
+        self.numbering = Numbering(settings, store, group)
+        self.stopped = False
+        self._bytes = 0
+        self._status = files.status_path(settings.folder, group, rank)
+
+    def claim(self) -> None:
+        """Files of two runs in one folder would look like faults."""
+        self.stopped = True
+        try:
+            self._status.parent.mkdir(parents=True, exist_ok=True)
+            with open(self._status, "xb") as file:
+                file.write(files.encode_status(size=self.size))
+        except OSError as error:
+            taken = isinstance(error, FileExistsError) and self._status.exists()
+            reason = f"it already holds a recording of rank {self.rank}; choose a new folder" if taken else error
+            raise ArgumentError(f"can't record into {self.settings.folder}: {reason}") from None
+        self.stopped = False
+
+    def write(self, address: files.Address, stage: str, tensors: dict[str, torch.Tensor], info: dict[str, Any]) -> None:
+        if self.stopped:
+            return
+        content, cap = files.encode_stage(tensors, info), self.settings.max_bytes
+        self._bytes += len(content)
+        if cap is not None and self._bytes > cap:
+            return self._stop(info["call"], address, f"it reached the size cap of {cap:,} bytes")
+        try:
+            files.write_atomically(address.path(self.settings.folder, stage), content)
+        except OSError as error:
+            self._stop(info["call"], address, f"writing failed ({error})")
+
+    def _stop(self, call: int, address: files.Address, reason: str) -> None:
+        self.stopped = True
+        _warn(f"rank {self.rank} stopped recording at step {address.step}, layer {address.layer}: {reason}")
+        with contextlib.suppress(OSError):
+            files.write_atomically(self._status, files.encode_status(size=self.size, stopped=reason, call=call))
+
+
+@dataclasses.dataclass
+class Take:
+    """One call on one rank, while it is being recorded."""
+
+    stream: Stream
+    address: files.Address
+    info: dict[str, Any]
+    live_rows: torch.Tensor = dataclasses.field(init=False)
+
+    def save(self, stage: str, **tensors: torch.Tensor | None) -> None:
+        present = {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
+        copies = {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in present.items()}
+        self.stream.write(self.address, stage, copies, self.info)
+
+    def save_received(self, ids: torch.Tensor, by_row: dict[str, torch.Tensor], **whole: torch.Tensor | None) -> None:
+        """Dead rows are left out, except from the scales: how that buffer is laid out is one of the questions."""
+        self.live_rows = (ids.cpu() >= 0).any(dim=1).nonzero()[:, 0].to(ids.device)
+        self.info["row_count"] = len(ids)
+        live = {name: self.live(tensor) for name, tensor in (by_row | {"topk_ids": ids}).items()}
+        self.save("received", rows=self.live_rows, **live, **whole)
+
+    def live(self, tensor: torch.Tensor) -> torch.Tensor:
+        # As bytes, since not every device can index every narrow type.
+        if not len(self.live_rows):
+            return tensor[:0]
+        return as_bytes(tensor)[self.live_rows].view(tensor.dtype).view(len(self.live_rows), *tensor.shape[1:])
+
+
+class Recorder:
+    def __init__(self, settings: Settings, may_raise: bool) -> None:
+        self.settings, self.users, self._may_raise = settings, 0, may_raise
+        self._streams: dict[tuple[str, int], Stream] = {}
+        self._local_groups: list[object] = []
+        self._callers: weakref.WeakKeyDictionary[Communicator, tuple[Hashable, object]] = weakref.WeakKeyDictionary()
+        self._takes: dict[Step, Take] = {}
+        self._warned_of_capture = False
+
+    def stream(self, group: str, rank: int, size: int, store: dist.Store) -> Stream:
+        with _LOCK:
+            if (group, rank) not in self._streams:
+                stream = self._streams[group, rank] = Stream(self.settings, group, rank, size, store)
+                try:
+                    stream.claim()
+                except ArgumentError as error:
+                    if self._may_raise:
+                        raise
+                    _warn(str(error))
+            return self._streams[group, rank]
+
+    def begin(self, stream: Stream, device: torch.device, tag: Tag, caller: Hashable = None) -> Take | None:
+        """Count a call, and return its take if it is to be recorded."""
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            if not self._warned_of_capture:
+                self._warned_of_capture = True
+                _warn("a CUDA graph is being captured, and its replays can't be recorded; run every rank eagerly")
+            return None
+        tag = tag if tag is None or isinstance(tag, str) else int(tag)
+        position = None if stream.stopped else stream.numbering.next(tag, caller)
+        if position is None or not self.settings.wants(position.step, position.layer):
+            return None
+        info = {"size": stream.size, "tag": tag, "layer_from": position.layer_from, "call": position.call}
+        return Take(stream, files.Address(position.step, position.layer, stream.group, stream.rank), info)
+
+    def expectation(self, layer: int, format: str, experts: object = None) -> dict[str, Any]:
+        """What is known about the experts that will read a batch labelled `format`."""
+        expected = self.settings.expected_at(layer)
+        if isinstance(expected, str):
+            return {"expects": expected}
+        known = experts if expected is None else expected
+        if not isinstance(known, Experts):
+            return {"expects": format}
+        expects = format if format in known.formats else known.formats[0]
+        shard = {"tp_rank": known.tp_rank, "tp_size": known.tp_size}
+        return {"expects": expects, "intermediate_format": known._intermediate_format(expects), **shard}
+
+    def serving(self, comm: Communicator, layer: Hashable, experts: object) -> None:
+        self._callers[comm] = layer, experts
+
+    def prepared(self, comm: Communicator, step: Step, batch: Batch) -> None:
+        caller, experts = self._callers.pop(comm, (None, None))
+        if getattr(_thread, "muted", False):
+            return
+        stream = self.stream(self._group_of(comm), comm.rank, comm.size, comm._group.store)
+        if (take := self.begin(stream, comm.device, step.tag, caller)) is None:
+            return
+        self._takes[step] = take
+        take.info |= {"transport": comm.transport, "experts": comm.local_experts, "own_quantizer": True}
+        take.info |= {"format": step.format, "combine_format": comm.config.combine_format}
+        take.info |= self.expectation(take.address.layer, step.format, experts)
+        ids = step.topk_ids.cpu()
+        scale = global_scale_tensor(step.global_scale, step.format, comm.device)
+        take.save("input", x=step.x, topk_ids=ids.int(), topk_weights=step.topk_weights, global_scale=scale)
+        arrived = batch.activations
+        by_row = {"values": arrived.values, "topk_weights": batch.topk_weights, "source": batch.source}
+        take.save_received(batch.topk_ids, by_row, scales=arrived.scales, global_scale=arrived.global_scale)
+
+    def finalizing(self, comm: Communicator, step: Step, batch: Batch, partial: torch.Tensor) -> None:
+        if take := self._takes.get(step):
+            take.save("experts", partial=take.live(partial))
+
+    def finalized(self, comm: Communicator, step: Step, output: torch.Tensor) -> None:
+        if take := self._takes.pop(step, None):
+            take.save("output", y=output)
+
+    def _group_of(self, comm: Communicator) -> str:
+        group = comm._group
+        if group.process_group is not None:
+            return group_name(group.process_group)
+        # The ranks of a group inside this process share one `neighbours`. Holding it keeps its identity unique.
+        with _LOCK:
+            if not any(known is group.neighbours for known in self._local_groups):
+                self._local_groups.append(group.neighbours)
+            number = [known is group.neighbours for known in self._local_groups].index(True)
+        return f"local{number}" + (f"-of{dist.get_rank()}" if dist.is_initialized() else "")
+
+
+@functools.lru_cache(maxsize=16)
+def _name_of_members(members: tuple[int, ...]) -> str:
+    if len(members) <= 4:
+        return "ranks" + "_".join(map(str, members))
+    if members == tuple(range(members[0], members[-1] + 1)):
+        return f"ranks{members[0]}-{members[-1]}"
+    return f"ranks{members[0]}_{members[1]}_etc{fingerprint(members) % 16**8:08x}"
+
+
+def group_name(group: dist.ProcessGroup) -> str:
+    """Named after its members, so that a reconnect goes on where the last communicator stopped."""
+    try:
+        return _name_of_members(tuple(dist.get_process_group_ranks(group)))
+    except (KeyError, ValueError):  # a group that was built outside torch.distributed's registry
+        return f"group{group.size()}"
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"ep_comm.record: {message}", RuntimeWarning, stacklevel=2)
+
+
+def active_recorders() -> list[Recorder]:
+    return [observer for observer in PROCESS_OBSERVERS if isinstance(observer, Recorder)]
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Leave this thread's communicators unrecorded, while a wrapper around them records the same call."""
+    _thread.muted = True
+    try:
+        yield
+    finally:
+        _thread.muted = False
+
+
+@contextlib.contextmanager
+def record(
+    folder: str | os.PathLike[str],
+    *,
+    steps: Iterable[int] | None = None,
+    layers: Iterable[int] | None = None,
+    expects: Expects = None,
+    start_file: str | os.PathLike[str] | None = None,
+    max_bytes: int | None = DEFAULT_MAX_BYTES,
+    layers_per_step: int | None = None,
+) -> Iterator[None]:
+    """Save every stage of this process's MoE calls into `folder`, for `ep-comm diff`. All ranks enter it together.
+
+    `expects` is the format that your own experts read, or the `Experts` that you call without `MoE`, or a dict of
+    either by layer. Step 0 is the first step, or the first after `start_file` has appeared. A rank stops, with a
+    warning, before it has written `max_bytes`. `layers_per_step` numbers the layers of untagged calls.
+    """
+    settings = Settings.checked(folder, steps, layers, expects, start_file, max_bytes, layers_per_step)
+    with _LOCK:
+        # Virtual ranks may each enter the same recording.
+        recorder = next((other for other in active_recorders() if other.settings.folder == settings.folder), None)
+        if recorder is None:
+            recorder = Recorder(settings, may_raise=True)
+            PROCESS_OBSERVERS.append(recorder)
+        recorder.users += 1
+    try:
+        yield
+    finally:
+        with _LOCK:
+            recorder.users -= 1
+            if not recorder.users:
+                PROCESS_OBSERVERS.remove(recorder)
+
+
+def record_if_the_environment_asks() -> None:
+    if settings := Settings.from_environment():
+        # A server whose code nobody touched must go on serving if its folder is unusable.
+        recorder = Recorder(settings, may_raise=False)
+        recorder.users = 1
+        PROCESS_OBSERVERS.append(recorder)

@@ -1,0 +1,243 @@
+"""Reads a recording one call at a time, and accounts for whatever is missing from it."""
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ep_comm._errors import ArgumentError
+from ep_comm._formats import FORMATS, encoding_of
+from ep_comm.diff import files, layouts
+from ep_comm.diff.files import STAGES, Address, Unreadable
+from ep_comm.diff.report import Remarks
+from ep_kernels.encoding import PLAIN_ELEMENTS, Encoding
+
+Tensors = dict[str, torch.Tensor]
+_MOST_RANKS = 2**16
+_FURTHEST_BACK = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Info:
+    """A file's metadata. Keys that later releases add are ignored."""
+
+    size: int
+    call: int
+    layer_from: str
+    transport: str
+    experts: list
+    own_quantizer: bool
+    format: str
+    expects: str
+    combine_format: str
+    tag: int | str | None = None
+    row_count: int = 0
+    ends_only: bool = False
+    intermediate_format: str | None = None
+    tp_rank: int | None = None
+    tp_size: int | None = None
+
+    @classmethod
+    def parse(cls, raw: Any) -> "Info":
+        values = {}
+        for field in dataclasses.fields(cls):
+            value = values[field.name] = raw.get(field.name, field.default) if isinstance(raw, dict) else raw
+            _require(isinstance(value, field.type), f"its {field.name}")  # type: ignore[arg-type]
+        info = cls(**values)
+        _require(0 < info.size <= _MOST_RANKS and all(type(expert) is int for expert in info.experts), "its group")
+        for format in (info.format, info.expects, info.combine_format, info.intermediate_format or "none"):
+            if format not in FORMATS:
+                raise Unreadable(f"uses the format {format!r}, which this ep_comm doesn't know; upgrade ep_comm")
+        return info
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise Unreadable(f"is damaged: {what} is missing or malformed")
+
+
+def _require_matrices(tensors: Tensors, *names: str, rows: int | None = None) -> None:
+    for name in names:
+        _require(name in tensors and tensors[name].dim() == 2 and tensors[name].shape[1] > 0, name)
+        _require(len(tensors[name]) == (len(tensors[names[0]]) if rows is None else rows), name)
+        _require(name not in ("x", "partial", "y") or tensors[name].dtype in PLAIN_ELEMENTS, name)
+    if "topk_ids" in names:
+        _require(tensors["topk_ids"].shape == tensors["topk_weights"].shape, "topk_weights")
+        _require(tensors["topk_ids"].dtype == torch.int32, "topk_ids")
+
+
+@dataclasses.dataclass(eq=False)
+class Rank:
+    """One rank's stages of one call. A stage whose file is missing is empty."""
+
+    rank: int
+    info: Info
+    input: Tensors = dataclasses.field(default_factory=dict)
+    received: Tensors = dataclasses.field(default_factory=dict)
+    experts: Tensors = dataclasses.field(default_factory=dict)
+    output: Tensors = dataclasses.field(default_factory=dict)
+
+    def add(self, stage: str, tensors: Tensors, info: Info) -> None:
+        _require("global_scale" not in tensors or tensors["global_scale"].shape == (1,), "global_scale")
+        if stage == "input":
+            _require_matrices(tensors, "x", "topk_ids", "topk_weights")
+        elif stage == "received":
+            _require("rows" in tensors and tensors["rows"].dim() == 1 and tensors["rows"].dtype == torch.int64, "rows")
+            _require(bool((tensors["rows"] >= 0).all()), "rows")
+            _require_matrices(tensors, "values", "topk_ids", "topk_weights", rows=len(tensors["rows"]))
+            _require("source" not in tensors or tensors["source"].shape == (len(tensors["rows"]), 2), "source")
+        elif stage == "experts":
+            _require_matrices(tensors, "partial", rows=len(self.received["rows"]) if self.received else None)
+        else:
+            _require_matrices(tensors, "y", rows=len(self.input["x"]) if self.input else None)
+        setattr(self, stage, tensors)
+        if stage == "received":
+            self.info = info
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.input["x"].dtype if self.input else self.output["y"].dtype if self.output else torch.bfloat16
+
+    @property
+    def encoding(self) -> Encoding:
+        """How the experts expect their rows."""
+        return encoding_of(self.info.expects, self.dtype)
+
+    @property
+    def width(self) -> int:
+        return self.received["values"].shape[1] * self.encoding.packing
+
+    @property
+    def global_scale(self) -> torch.Tensor | None:
+        return self.received.get("global_scale")
+
+    @functools.cached_property
+    def is_decodable(self) -> bool:
+        """Whether what arrived has the types that the experts expect, whatever its layout."""
+        encoding, scales = self.encoding, self.received.get("scales")
+        return (
+            bool(self.received)
+            and encoding_of(self.info.format, self.dtype).row_major == encoding.row_major
+            and (self.received["values"].dtype == encoding.value_dtype)
+            and (None if scales is None else scales.dtype) == (encoding.scale_dtype if encoding.has_scales else None)
+            and (self.global_scale is not None) == encoding.has_global_scale
+        )
+
+    def scale_offsets(self, swizzled: bool) -> torch.Tensor:
+        return layouts.offsets(self.received["rows"], self.encoding.scale_columns(self.width), swizzled)
+
+    def scales(self, swizzled: bool | None = None) -> torch.Tensor | None:
+        """The live rows' scales, as a reader of one layout finds them: by default, of the expected one."""
+        if not self.encoding.has_scales:
+            return None
+        where = self.scale_offsets(self.encoding.swizzled if swizzled is None else swizzled)
+        return layouts.gather(self.received["scales"], where)
+
+    @functools.cached_property
+    def decoded(self) -> torch.Tensor:
+        """The live rows as the experts expect to read them."""
+        return layouts.decode(self.received["values"], self.scales(), self.global_scale, self.encoding)
+
+    def serves(self, ids: torch.Tensor) -> torch.Tensor:
+        return torch.isin(ids, torch.tensor(self.info.experts, dtype=ids.dtype))
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """One call of one layer by one group, with the ranks that left any file."""
+
+    recording: "Recording"
+    step: int
+    layer: int
+    group: str
+    ranks: dict[int, Rank]
+
+    @property
+    def info(self) -> Info:
+        """For what all ranks share."""
+        return next(iter(self.ranks.values())).info
+
+    def has_all(self, stage: str) -> bool:
+        return sum(bool(getattr(rank, stage)) for rank in self.ranks.values()) == self.info.size
+
+    def earlier(self) -> Iterator["Call"]:
+        """The same group's earlier calls, latest first, read again from their files."""
+        recording = self.recording
+        steps = (step for step in reversed(recording.steps) if step <= self.step)
+        keys = (key for step in steps for key in reversed(recording.calls_in(step, Remarks())) if key[2] == self.group)
+        for key in itertools.islice((key for key in keys if key[:2] < (self.step, self.layer)), _FURTHEST_BACK):
+            if call := recording.load(*key, Remarks()):
+                yield call
+
+
+class Recording:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder, self.name = Path(folder), os.fspath(folder)
+        try:
+            names = os.listdir(folder)
+        except OSError as error:
+            raise ArgumentError(f"can't open the recording {self.name}: {error.strerror}") from None
+        self._step_folders = {int(match[1]): name for name in names if (match := files.STEP_FOLDER.fullmatch(name))}
+        self.steps = sorted(self._step_folders)
+        if not self.steps:
+            cause = "is not a folder that ep_comm.record wrote"
+            if "ranks" in names:
+                cause = "holds no step: the filters or the size cap left all out, or the start file never appeared"
+            raise ArgumentError(f"{self.name} {cause}")
+        self._listed: tuple[int, dict[tuple[int, int, str], dict[int, dict[str, Path]]]] = -1, {}
+
+    def calls_in(self, step: int, remarks: Remarks) -> list[tuple[int, int, str]]:
+        """The (step, layer, group) of each call."""
+        calls: dict[tuple[int, int, str], dict[int, dict[str, Path]]] = {}
+        for path in sorted((self.folder / self._step_folders[step]).glob("*")) if step in self._step_folders else ():
+            if parsed := files.parse_name(step, path.name):
+                address, stage = parsed
+                calls.setdefault(address[:3], {}).setdefault(address.rank, {})[stage] = path
+            elif not path.name.endswith(files.UNFINISHED):
+                remarks.note("stray", f"{path} is not a file of a recording, and was ignored")
+        self._listed = step, calls
+        return sorted(calls)
+
+    def load(self, step: int, layer: int, group: str, remarks: Remarks) -> Call | None:
+        if self._listed[0] != step:
+            self.calls_in(step, Remarks())
+        listed, ranks = self._listed[1][step, layer, group], dict[int, Rank]()
+        for number, paths in sorted(listed.items()):
+            for stage in filter(paths.__contains__, STAGES):
+                try:
+                    tensors, raw = files.read_stage(paths[stage])
+                    info = Info.parse(raw)
+                    rank = ranks.get(number) or Rank(number, info)
+                    rank.add(stage, tensors, info)
+                    ranks[number] = rank
+                except Unreadable as error:
+                    remarks.damage((self.name, str(error)[:24]), f"{paths[stage]} {error}")
+        if not ranks:
+            return None
+        call = Call(self, step, layer, group, ranks)
+        wanted = ("input", "output") if call.info.ends_only else STAGES
+        if call.info.ends_only:
+            remarks.note("ends", f"{self.name}: only inputs and outputs were recorded, so compare it with another run")
+        for number in range(call.info.size):
+            if missing := [stage for stage in wanted if stage not in listed.get(number, {})]:
+                self._account_for(Address(step, layer, group, number), missing, call.info.call, remarks)
+        return call
+
+    def _account_for(self, address: Address, missing: list[str], call: int, remarks: Remarks) -> None:
+        status = files.read_status(files.status_path(self.folder, address.group, address.rank))
+        who, where = (
+            f"{self.name}: rank {address.rank} of {address.group}",
+            f"step {address.step}, layer {address.layer}",
+        )
+        key = self.name, address.group, address.rank
+        if isinstance(status.get("call"), int) and call >= status["call"] - 8:  # batches in flight stop together
+            remarks.note(key, f"{who} stopped recording at {where}: {status.get('stopped')}")
+        elif len(missing) == len(STAGES):
+            remarks.damage(key, f"{who} is missing at {where}")
+        else:
+            remarks.damage(key, f"{who} has no {' or '.join(missing)} file at {where}; it may have been stopped there")
