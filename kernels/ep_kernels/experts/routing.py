@@ -70,11 +70,11 @@ def decode_kernel(
     follow_previous_kernel()
     ENCODING: tl.constexpr = X.encoding
     rows, first = _place(WIDTH, ROWS, COLUMNS)
-    live = rows < 0
+    live, row_picks = rows < 0, tl.where(rows < row_count, top_k, 0)
     first_pick = 0
     while first_pick < top_k:
         for k in tl.static_range(8):
-            chosen = _load_ids(ids, rows * top_k + first_pick + k, (rows < row_count) & (first_pick + k < top_k))
+            chosen = _load_ids(ids, rows * top_k + first_pick + k, first_pick + k < row_picks)
             live |= chosen.to(tl.int32, bitcast=True) >= 0
         first_pick += 8
 
@@ -155,12 +155,12 @@ def sum_kernel(
     rows, first = _place(WIDTH, ROWS, COLUMNS)
     columns = first + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    live = rows < 0
+    live, row_picks = rows < 0, tl.where(rows < row_count, top_k, 0)
     first_pick = 0
     while first_pick < top_k:
         for k in tl.static_range(8):
             picks = rows * top_k + first_pick + k
-            exists = (rows < row_count) & (first_pick + k < top_k)
+            exists = first_pick + k < row_picks
             served = _load_ids(ids, picks, exists) < experts.to(tl.uint32)
             share = tl.load(router_weights.to(tl.pointer_type(tl.float32)) + picks, exists, other=0)
             pointers = pointer(partials, PARTIAL_TYPE) + picks * PARTIAL_WIDTH + columns
