@@ -1,102 +1,194 @@
 """Time prepare + finalize beside FlashInfer's all-to-all, in CUDA graphs, on outputs that were checked first.
 
-    python -m benchmarks.round_trip --peers DIR --json round_trip.json
+    python -m benchmarks.round_trip --peers DIR --json round_trip.json [--suites all]
 
 DIR holds FlashInfer 0.7.8's nvlink_one_sided_alltoall.so and nvlink_two_sided_alltoall.so. They need apache-tvm-ffi,
 installed or as a wheel in DIR. A peer that is missing, wrong or stuck is skipped by name.
 """
 
-import argparse
 import dataclasses
 import functools
-import sys
+import itertools
+import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from benchmarks import harness
-from benchmarks.harness import Row
+from benchmarks import harness, limits, tables
+from benchmarks.harness import OURS, PEER, Job, Row
+from benchmarks.isolation import compile_transport
 from benchmarks.peers import flashinfer_all_to_all
-from ep_comm import Config
-from ep_comm._connect import resolve_device
-from ep_comm.testing._timing import Team
-from ep_comm.testing._timing_round_trip import OurExchange, RoundTrip, make_tokens, rounds_for
+from ep_comm import FORMATS, Config
+from ep_comm._config import plan_rows
+from ep_comm._formats import encoding_of
+from ep_comm.testing._timing import Driver, GraphDriver, Team
+from ep_comm.testing._timing_round_trip import Exchange, OurExchange, RoundTrip, Timing, make_tokens, rounds_for
 
-OURS, PEER = "ep_comm", "flashinfer"
 PEERS = {"one_sided": flashinfer_all_to_all.OneSided, "two_sided": flashinfer_all_to_all.TwoSided}
-FORMATS = {"one_sided": ("none", "mxfp8_swizzled", "nvfp4_swizzled"), "two_sided": ("none",)}
+DEEPSEEK, GPT_OSS, GRANITE = (7168, 256, 8), (2880, 32, 4), (1024, 32, 8)
+GRANITE_ROUTING = Path(__file__).with_name("granite_routing.npy")
+_REPEATS = 7
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
-    implementation: str
+class Setting:
     transport: str
-    formats: tuple[str, ...]
-    tokens: tuple[int, ...]
-    ranks: int
-    config: Config
+    shape: tuple[int, int, int] = DEEPSEEK
+    """The hidden size, the experts, and top-k."""
+    formats: tuple[str, ...] = ("none",)
+    tokens: tuple[int, ...] = (1, 16, 128, 2048)
+    ranks: int = 8
+    routing: str = "uniform"
+    capacity: int = 2048
+    has_peer: bool = True
+    on_host: bool = False
+    """Time the calls themselves, not the device."""
+
+    @property
+    def config(self) -> Config:
+        return Config(*self.shape, max(self.capacity, *self.tokens), timeout_s=5)
 
 
-def run_job(job: Job, repeats: int) -> Iterator[Row]:
-    team = Team(job.ranks, resolve_device(None), virtual=True)
+def _both(**fields: object) -> list[Setting]:
+    return [Setting(transport, **fields) for transport in PEERS]
 
-    def measure(exchanges, driver, most_rounds) -> Iterator[Row]:
-        for format in job.formats:
-            for count in job.tokens:
-                trip = RoundTrip(job.config, team, driver, exchanges, make_tokens(job.config, team, count, format))
-                timing = trip.measure(min(most_rounds, rounds_for(count)), repeats)
-                del trip
-                yield {"format": format, "tokens": count} | dataclasses.asdict(timing)
-                torch.cuda.empty_cache()
 
-    if job.implementation == PEER:
-        peer = PEERS[job.transport]
-        yield from measure(peer.connect(job.config, team), team.graph_driver(), peer.most_rounds)
-        return
-    with team.connect(job.config, job.transport) as (comms, driver):
+_LONG = (2560, 5120, 10240, 20480)
+SUITES = {
+    "main": [Setting("one_sided", formats=("none", "mxfp8_swizzled", "nvfp4_swizzled")), Setting("two_sided")],
+    "gpt_oss": _both(shape=GPT_OSS),
+    "granite": _both(shape=GRANITE, routing="granite", tokens=(1, 16, 128, 512)),
+    "one_rank": _both(routing="one_rank"),
+    "four_ranks": _both(ranks=4),
+    "two_ranks": _both(ranks=2),
+    "capacity": [*_both(tokens=(1,), capacity=16, has_peer=False), *_both(tokens=(1,), capacity=8192, has_peer=False)],
+    "linearity": [
+        Setting("one_sided", tokens=_LONG, has_peer=False),
+        # At hidden 7168, the batches of 8 virtual ranks would take 75 GB.
+        Setting("two_sided", GPT_OSS, tokens=_LONG, has_peer=False),
+    ],
+    "host": [
+        Setting("one_sided", formats=("none", "nvfp4_swizzled"), tokens=(16,), has_peer=False, on_host=True),
+        Setting("two_sided", tokens=(16,), has_peer=False, on_host=True),
+    ],
+}
+
+
+def _routing(setting: Setting, count: int) -> torch.Tensor | None:
+    """[ranks, count, top_k], or None for uniform routing."""
+    _, experts, top_k = setting.shape
+    if setting.routing == "granite":
+        return torch.from_numpy(np.load(GRANITE_ROUTING))[:, -count:]
+    if setting.routing == "one_rank":
+        generator = torch.Generator().manual_seed(count)
+        return torch.rand(setting.ranks, count, experts // setting.ranks, generator=generator).topk(top_k).indices
+    return None
+
+
+def _bytes(setting: Setting, format: str, count: int, timing: Timing) -> Row:
+    """Counted from the routing and from our row layout, for all ranks. Headers and flags are left out."""
+    config, ranks = setting.config, setting.ranks
+    rows, encoding = plan_rows(config, ranks), encoding_of(format)
+    plain = config.hidden_size * config.dtype.itemsize
+    payload = encoding.value_bytes(config.hidden_size) + encoding.scale_bytes(config.hidden_size)
+    padded = rows.value_stride(encoding) + rows.side_bytes(encoding) - rows.side_scales + rows.return_stride
+    return {
+        # Each token is read and written once; each row sent is written once, and its sum is read once.
+        "least_memory_bytes": 2 * ranks * count * plain + timing.rows_sent * (payload + plain),
+        "least_wire_bytes": timing.remote_rows_sent * (payload + plain),
+        # Every rank gets every token's picks.
+        "wire_bytes": timing.remote_rows_sent * padded + ranks * (ranks - 1) * count * rows.side_scales,
+    }
+
+
+def _host_us(driver: GraphDriver, trip: RoundTrip) -> float:
+    """The median time that one rank's eager prepare and finalize keep the host busy. Their kernels must be loaded."""
+    for stream in driver.streams.values():
+        with torch.cuda.stream(stream):
+            # Fills the allocator's pools, since asking CUDA for memory may wait for a kernel that is waiting for us.
+            [torch.empty(size, dtype=torch.uint8, device=stream.device) for size in (2**19, 2**26)]
+    driver.synchronize()
+    samples = []
+    for _, (rank, stream) in itertools.product(range(100), driver.streams.items()):
+        with torch.cuda.stream(stream):
+            start = time.perf_counter()
+            trip.run(rank)
+            samples.append(time.perf_counter() - start)
+    driver.synchronize()
+    return 1e6 * statistics.median(samples)
+
+
+def _measure(
+    setting: Setting, team: Team, driver: Driver, exchanges: Mapping[int, Exchange], most_rounds: int = 100
+) -> Iterator[Row]:
+    config = setting.config
+    for format, count in itertools.product(setting.formats, setting.tokens):
+        tokens = make_tokens(config, team, count, format, _routing(setting, count))
+        trip = RoundTrip(config, team, driver, exchanges, tokens)
+        timing = trip.measure(min(most_rounds, rounds_for(count)), _REPEATS)
+        row = {"format": format, "tokens": count} | dataclasses.asdict(timing) | _bytes(setting, format, count, timing)
+        if setting.on_host:
+            row["host_us"] = _host_us(driver, trip)
+            for exchange in exchanges.values():
+                exchange.check()
+        yield row
+        del trip, tokens
+        torch.cuda.empty_cache()
+
+
+def time_ours(setting: Setting, team: Team) -> Iterator[Row]:
+    with team.connect(setting.config, setting.transport) as (comms, driver):
         for comm in comms.values():
-            comm.warm_up(job.formats)
-        exchanges = {rank: OurExchange(comm) for rank, comm in comms.items()}
-        yield from measure(exchanges, driver, 100 if team.device.type == "cuda" else 1)
+            comm.warm_up(setting.formats)
+        yield from _measure(setting, team, driver, {rank: OurExchange(comm) for rank, comm in comms.items()})
+
+
+def time_peer(setting: Setting, team: Team) -> Iterator[Row]:
+    peer = PEERS[setting.transport]
+    yield from _measure(setting, team, team.graph_driver(), peer.connect(setting.config, team), peer.most_rounds)
+
+
+def jobs(
+    suites: Sequence[str] = tuple(SUITES), transports: Sequence[str] = tuple(PEERS), **changes: object
+) -> list[Job]:
+    """`changes` replace fields of every setting."""
+    made = [Job({"suite": "limits", "implementation": OURS}, changes.get("ranks", 8), limits.measure)]
+    compiled = set()
+    for suite in suites:
+        for original in SUITES[suite]:
+            setting = dataclasses.replace(original, **changes)
+            if setting.transport not in transports:
+                continue
+            config = setting.config
+            label = {"suite": suite, "transport": setting.transport, "shape": setting.shape}
+            label["capacity"] = config.max_tokens_per_rank
+            kernels = {(config, setting.ranks, setting.transport, format) for format in setting.formats} - compiled
+            compiled |= kernels
+            tasks = tuple(functools.partial(compile_transport, *arguments) for arguments in kernels)
+            ours, peer = (functools.partial(function, setting) for function in (time_ours, time_peer))
+            made.append(Job(label | {"implementation": OURS}, setting.ranks, ours, tasks))
+            if setting.has_peer:
+                made.append(Job(label | {"implementation": PEER}, setting.ranks, peer))
+    return made
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--peers", type=Path, action="append", default=[])
-    parser.add_argument("--json", type=Path)
-    parser.add_argument("--only", choices=(OURS, PEER))
-    parser.add_argument("--transports", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--formats", nargs="+")
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 2048])
-    parser.add_argument("--ranks", type=int, default=8)
-    parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--patience", type=float, default=20, help="seconds that a job may go without a result")
+    parser = harness.new_parser(__doc__)
+    parser.add_argument("--suites", nargs="+", choices=[*SUITES, "all"], default=["main"])
+    parser.add_argument("--transports", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, metavar="FORMAT", help="instead of each suite's own")
+    parser.add_argument("--tokens", nargs="+", type=int, help="instead of each suite's own")
+    parser.add_argument("--ranks", type=int, help="instead of each suite's own")
     options = parser.parse_args()
-    harness.set_up(options.peers)
-    config = Config(7168, 256, 8, max(options.tokens), timeout_s=5)
-    jobs = [
-        Job(name, transport, tuple(options.formats or FORMATS[transport]), tuple(options.tokens), options.ranks, config)
-        for name in ([options.only] if options.only else (OURS, PEER))
-        for transport in options.transports
-    ]
-    start, results = time.monotonic(), harness.Results(options.json)
-    harness.compile_ahead(
-        functools.partial(harness.compile_transport, job.config, job.ranks, job.transport, format)
-        for job in jobs
-        if job.implementation == OURS
-        for format in job.formats
-    )
-    for job in jobs:
-        for row in harness.isolated(functools.partial(run_job, job, options.repeats), options.patience):
-            results.add({"implementation": job.implementation, "transport": job.transport} | row)
-            outcome = row.get("skipped") or row.get("failed")
-            if not outcome:
-                spread = f"{row['fastest_us']:.1f} to {row['slowest_us']:.1f}"
-                outcome = f"{row['format']:15} {row['tokens']:5} tokens {row['median_us']:9.1f} us ({spread})"
-            print(f"[{time.monotonic() - start:3.0f} s] {job.implementation:10} {job.transport} {outcome}", flush=True)
-    sys.exit(any("failed" in row and row["implementation"] == OURS for row in results.rows))
+    changes = {name: tuple(values) for name in ("formats", "tokens") if (values := getattr(options, name))}
+    if options.ranks:
+        changes["ranks"] = options.ranks
+    suites = list(SUITES) if "all" in options.suites else options.suites
+    rows = harness.run(jobs(suites, options.transports, **changes), options)
+    harness.finish(rows, tables.markdown(rows))
 
 
 if __name__ == "__main__":

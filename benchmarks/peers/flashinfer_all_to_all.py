@@ -21,6 +21,9 @@ from ep_comm.testing._timing_round_trip import Tokens
 from ep_kernels.encoding import round_up
 
 _TIMEOUT_S = 5
+_TWO_SIDED = "nvlink_two_sided_alltoall"
+# A tensor over memory that other GPUs map doesn't keep it alive.
+_MAPPED: list[Any] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +49,29 @@ def load_module(name: str) -> Any:
 
 def new_workspace(team: Team, size: int) -> torch.Tensor:
     """Zeroed uint8 [ranks, bytes], in which each row is one rank's memory."""
-    if not team.virtual:
-        raise UnavailableError("FlashInfer is only set up for virtual ranks")
-    return torch.zeros((team.size, round_up(size, 4096)), dtype=torch.uint8, device=team.device)
+    if team.virtual:
+        return torch.zeros((team.size, round_up(size, 4096)), dtype=torch.uint8, device=team.device)
+    try:
+        from flashinfer.comm.mnnvl import MnnvlMemory
+        from flashinfer.moe_ep.backends.split.comm.nvlink_common import mnnvl_mapping_and_config
+        from flashinfer.moe_ep.config import BootstrapConfig
+    except ImportError as error:
+        raise UnavailableError(f"between GPUs, FlashInfer needs flashinfer-python 0.7.8 installed: {error}") from error
+    [rank] = team.local_ranks
+    mapping, settings = mnnvl_mapping_and_config(BootstrapConfig(team.size, rank))
+    MnnvlMemory.initialize()
+    MnnvlMemory.set_comm_from_config(mapping, settings)
+    memory = MnnvlMemory(mapping, size)
+    _MAPPED.append(memory)
+    workspace = memory.as_torch_strided_tensor(torch.uint8)
+    workspace[rank].zero_()
+    return workspace
+
+
+@functools.cache
+def _limit_multiprocessors(count: int) -> None:
+    """The module allows this only before its first use."""
+    load_module(_TWO_SIDED).set_moe_max_usable_sm_count(count)
 
 
 class FlashInferRank(abc.ABC):
@@ -129,7 +152,7 @@ class OneSided(FlashInferRank):
         )
         received = [self._view(int(offset), like, count) for offset, like in zip(offsets, payloads, strict=True)]
         by_source = received[-2].view(self._size, count, config.top_k)
-        self._module.moe_a2a_sanitize_expert_ids(by_source, *self._memory, self._rank, -1, True)
+        self._module.moe_a2a_sanitize_expert_ids(by_source, *self._memory, self._rank, config.num_experts, True)
         row = torch.empty((0, config.hidden_size), dtype=config.dtype)
         return [*received, self._view(int(self._outbox), row, count)]
 
@@ -151,11 +174,11 @@ class TwoSided(FlashInferRank):
 
     @classmethod
     def connect(cls, config: Config, team: Team) -> dict[int, "TwoSided"]:
-        module = load_module("nvlink_two_sided_alltoall")
+        module = load_module(_TWO_SIDED)
         # It takes half the multiprocessors that it is told of, and all its blocks must be resident. Left to count the
         # device's, it would deadlock on a partition. This gives it one block on each of the rank's.
         total = torch.cuda.get_device_properties(team.device).multi_processor_count
-        module.set_moe_max_usable_sm_count(min(2 * team.multiprocessors, total))
+        _limit_multiprocessors(min(2 * team.multiprocessors, total))
         sizes = (module.get_moe_commworkspace_size_per_rank, module.get_moe_prepare_workspace_size_per_rank)
         memory = [new_workspace(team, size(team.size)).view(torch.uint64) for size in sizes]
         torch.cuda.synchronize()

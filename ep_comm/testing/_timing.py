@@ -29,7 +29,7 @@ class Driver(Protocol):
     def once(self, work: Callable[[int], _Result]) -> dict[int, _Result]: ...
 
     def time(self, work: Callable[[int], object], rounds: int, repeats: int) -> list[float]:
-        """`repeats` samples of the microseconds of one round, each the mean of `rounds` on the slowest rank here."""
+        """`repeats` samples of the microseconds of one round, each a mean over at most `rounds`."""
         ...
 
 
@@ -106,11 +106,12 @@ class EagerDriver:
             torch.cuda.current_stream(self._device).synchronize()
 
     def once(self, work: Callable[[int], _Result]) -> dict[int, _Result]:
-        results = self._each(work)
-        self._synchronize()
-        return results
+        return self._each(work)
 
     def time(self, work: Callable[[int], object], rounds: int, repeats: int) -> list[float]:
+        # There is no graph launch to hide, and an interpreted round takes a tenth of a second.
+        rounds = min(rounds, 10 if self._device.type == "cuda" else 1)
+
         def clock(rank: int) -> list[float]:
             ends = []
             # The first sample goes untimed: it lines the ranks up.

@@ -21,6 +21,10 @@ _TOLERANCE = 2**-7
 _GLOBAL_SCALE = 64.0
 
 
+class WrongAnswer(Error):
+    """What is wrong gets no time."""
+
+
 class Tokens(NamedTuple):
     """One rank's input."""
 
@@ -121,7 +125,8 @@ def _gain(ids: torch.Tensor, weights: torch.Tensor, served: torch.Tensor) -> tor
     return torch.where(served, weights * (1 + ids % 7), 0).sum(1, keepdim=True)
 
 
-def _rounded(tokens: Tokens) -> torch.Tensor:
+def rounded(tokens: Tokens) -> torch.Tensor:
+    """fp32: what plain torch makes of `x` in its format."""
     values, scales = quantize_torch(tokens.x, tokens.global_scale, encoding_of(tokens.format, tokens.x.dtype))
     return Quantized(tokens.format, values, scales, tokens.global_scale).dequantize()
 
@@ -131,7 +136,7 @@ class RoundTrip:
         self, config: Config, team: Team, driver: Driver, exchanges: Mapping[int, Exchange], tokens: dict[int, Tokens]
     ) -> None:
         self._team, self._driver, self._exchanges, self._tokens = team, driver, exchanges, tokens
-        self._hidden = config.hidden_size
+        self._config = config
         owners = torch.full((config.num_experts + 1,), -1)
         for rank, experts in enumerate(_placement.resolve(config.placement, config.num_experts, team.size)):
             owners[list(experts)] = rank
@@ -146,7 +151,7 @@ class RoundTrip:
     def _accept(self, errors: list[float]) -> float:
         error = max(self._team.gather(max(errors)))
         if not error <= _TOLERANCE:
-            raise Error(f"the round trip gave a wrong answer (relative error {error:.3g}), so it has no time")
+            raise WrongAnswer(f"the output is wrong: a row's relative error is {error:.3g}")
         return error
 
     def _check(self) -> tuple[dict[int, torch.Tensor], float]:
@@ -162,8 +167,13 @@ class RoundTrip:
         errors = []
         for rank, tokens in self._tokens.items():
             gain = _gain(tokens.topk_ids, tokens.topk_weights, tokens.topk_ids >= 0)
-            errors.append(worst_row_error(self._outputs[rank], _rounded(tokens) * gain))
+            errors.append(worst_row_error(self._outputs[rank], rounded(tokens) * gain))
         return partials, self._accept(errors)
+
+    def run(self, rank: int) -> None:
+        """The step that `measure` times, for use after it."""
+        self._exchanges[rank].dispatch(self._tokens[rank])
+        self._exchanges[rank].combine(self._partials[rank], self._outputs[rank])
 
     def _destinations(self, rank: int) -> torch.Tensor:
         """bool [tokens, ranks]."""
@@ -171,20 +181,15 @@ class RoundTrip:
         return (self._owners[self._tokens[rank].topk_ids][:, :, None] == ranks).any(1)
 
     def measure(self, rounds: int, repeats: int) -> Timing:
-        partials, error = self._check()
+        self._partials, error = self._check()
         # Nothing runs between the timed calls, and an implementation may order rows differently each time. So every
         # row of a rank returns the same random vector, which lets the timed output be checked too.
-        answers = torch.randn(self._team.size, self._hidden, generator=torch.Generator().manual_seed(0)).abs()
-        answers = answers.to(self._team.device, next(iter(partials.values())).dtype)
-        for rank, partial in partials.items():
+        answers = torch.randn(self._team.size, self._config.hidden_size, generator=torch.Generator().manual_seed(0))
+        answers = answers.abs().to(self._team.device, self._config.dtype)
+        for rank, partial in self._partials.items():
             partial.copy_(answers[rank])
             self._outputs[rank].fill_(torch.nan)
-
-        def round_trip(rank: int) -> None:
-            self._exchanges[rank].dispatch(self._tokens[rank])
-            self._exchanges[rank].combine(partials[rank], self._outputs[rank])
-
-        timed = self._team.gather(self._driver.time(round_trip, rounds, repeats))
+        timed = self._team.gather(self._driver.time(self.run, rounds, repeats))
         self._raise_faults()
         errors, sent, kept = [error], 0, 0
         for rank, output in self._outputs.items():

@@ -1,0 +1,51 @@
+"""vLLM's experts behind FlashInfer's one-sided all-to-all, writing straight into its workspace."""
+
+import types
+
+import torch
+
+from benchmarks.experts_problem import Case, Model, Step
+from benchmarks.peers.flashinfer_all_to_all import Rows
+from benchmarks.peers.marlin import Marlin
+from benchmarks.peers.vllm_triton import VllmTriton
+from ep_comm import ExpertWeights
+from ep_kernels.encoding import round_up
+
+
+def _expert_map(model: Model, weights: ExpertWeights) -> torch.Tensor:
+    """Each expert's slot or -1. Dead rows hold the id just past its end, so a -1 lies there too."""
+    slots = torch.full((model.experts + 1,), -1, dtype=torch.int32)
+    slots[list(weights.expert_ids)] = torch.arange(model.local_experts, dtype=torch.int32)
+    return slots.to(weights.device)[:-1]
+
+
+class MarlinRank(Marlin):
+    def __init__(self, model: Model, weights: ExpertWeights) -> None:
+        super().__init__(model, weights)
+        self._constants["expert_map"] = _expert_map(model, weights)
+
+    @staticmethod
+    def width(model: Model) -> int:
+        """vLLM pads tokens for Marlin before it sends them."""
+        return round_up(model.hidden, 256)
+
+    def steps_for(self, rows: Rows) -> dict[str, Step]:
+        self._constants["output"] = rows.expert_output
+        return self.steps(Case(rows, rows.topk_ids))
+
+
+class VllmTritonRank(VllmTriton):
+    def __init__(self, model: Model, weights: ExpertWeights) -> None:
+        super().__init__(model, weights)
+        self._expert_map, self._apply = _expert_map(model, weights), self._experts.apply
+
+    @staticmethod
+    def width(model: Model) -> int:
+        return model.hidden
+
+    def steps_for(self, rows: Rows) -> dict[str, Step]:
+        self._experts = types.SimpleNamespace(
+            workspace_shapes=self._experts.workspace_shapes,
+            apply=lambda **arguments: self._apply(**arguments | {"output": rows.expert_output}),
+        )
+        return self.steps(Case(rows, rows.topk_ids))

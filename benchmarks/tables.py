@@ -1,0 +1,198 @@
+"""The benchmarks' rows as Markdown tables, with each figure beside its target."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from tabulate import tabulate
+
+from benchmarks.harness import OURS, PEER, Row
+
+_TOKENS, _EXPERT_TOKENS = (1, 16, 128, 2048), (16, 128, 1024, 8192)
+_QUANTIZED_TARGETS = dict(zip(_TOKENS, (2.0, 2.0, 1.3, 1.1), strict=True))
+_MAIN_TARGETS = {
+    ("one_sided", "none"): dict(zip(_TOKENS, (1.7, 1.6, 1.15, 1.0), strict=True)),
+    ("one_sided", "mxfp8_swizzled"): _QUANTIZED_TARGETS,
+    ("one_sided", "nvfp4_swizzled"): _QUANTIZED_TARGETS,
+    ("two_sided", "none"): dict(zip(_TOKENS, (2.0, 2.0, 1.3, 1.0), strict=True)),
+}
+_OTHER_ROUND_TRIP_TARGET = 0.95
+_LAYER_TARGETS = {16: 1.2, 1024: 1.1}
+_FOUR_BIT_TARGETS = (1.0, 1.0, 1.2, 1.4)
+_EXPERT_TARGETS = {"bf16": (1.1, 1.1, 1.0, 1.0), "fp8_block": (1.1, 1.1, 1.1, 1.1)}
+_EXPERT_PEERS = ("vllm_triton", "grouped_mm", "marlin")
+_COMPARISONS = {
+    "main": "Round trip",
+    "gpt_oss": "Round trip, gpt-oss shape",
+    "granite": "Round trip, Granite's real routing",
+    "one_rank": "Round trip, all tokens to one rank",
+    "four_ranks": "Round trip, 4 ranks",
+    "two_ranks": "Round trip, 2 ranks",
+}
+
+
+def timed(rows: Iterable[Row], **wanted: object) -> list[Row]:
+    return [row for row in rows if "median_us" in row and all(row.get(name) == wanted[name] for name in wanted)]
+
+
+def peer_us(rows: Iterable[Row], ours: Row) -> float | None:
+    """The peer's best time on the same case."""
+    case = {name: ours.get(name) for name in ("suite", "model", "transport", "format", "tokens", "ranks")}
+    return min((row["median_us"] for row in timed(rows, implementation=PEER, **case)), default=None)
+
+
+def floor_us(rows: Iterable[Row], ours: Row) -> float | None:
+    """Two empty launches, or the fewest bytes at copy speed. Between GPUs the link sets the floor, which is unknown."""
+    limits = timed(rows, suite="limits")
+    if not limits or not ours["virtual"]:
+        return None
+    return max(limits[0]["median_us"], ours["least_memory_bytes"] / limits[0]["copy_bytes_per_us"])
+
+
+def _verdict(figure: float, target: float | None, at_most: bool = False) -> str:
+    if target is None:
+        return ""
+    return "yes" if (figure <= target if at_most else figure >= target) else "**no**"
+
+
+def _us(value: float | None) -> str:
+    return "" if value is None else f"{value:,.1f}"
+
+
+def _against(ours: float, peer: float | None, target: float | None) -> Row:
+    return {
+        "ours, µs": _us(ours),
+        "peer, µs": _us(peer),
+        "peer / ours": f"{peer / ours:.2f}×" if peer else "",
+        "target": f"{target:g}×" if target else "",
+        "met": _verdict(peer / ours, target) if peer else "",
+    }
+
+
+def _case(row: Row) -> Row:
+    return {"transport": row["transport"], "format": row["format"], "tokens": row["tokens"]}
+
+
+def _comparison(rows: Sequence[Row], suite: str) -> Iterator[Row]:
+    for row in timed(rows, suite=suite, implementation=OURS):
+        main_target = _MAIN_TARGETS.get((row["transport"], row["format"]), {}).get(row["tokens"])
+        target, floor = main_target if suite == "main" else _OTHER_ROUND_TRIP_TARGET, floor_us(rows, row)
+        limit = {"floor, µs": _us(floor), "ours / floor": f"{row['median_us'] / floor:.2f}×" if floor else ""}
+        yield _case(row) | _against(row["median_us"], peer_us(rows, row), target) | limit
+
+
+def _capacity(rows: Sequence[Row]) -> Iterator[Row]:
+    for large in timed(rows, suite="capacity", capacity=8192):
+        for small in timed(rows, suite="capacity", capacity=16, **_case(large)):
+            ratio = large["median_us"] / small["median_us"]
+            times = {"capacity 16, µs": _us(small["median_us"]), "capacity 8192, µs": _us(large["median_us"])}
+            verdict = {"ratio": f"{ratio:.2f}×", "at most": "1.1×", "met": _verdict(ratio, 1.1, at_most=True)}
+            yield _case(large) | times | verdict
+
+
+def _linearity(rows: Sequence[Row]) -> Iterator[Row]:
+    for row in timed(rows, suite="linearity"):
+        first = timed(rows, suite="linearity", transport=row["transport"], format=row["format"])[0]
+        each = row["median_us"] / row["tokens"]
+        yield _case(row) | {
+            "hidden": row["shape"][0],
+            "µs": _us(row["median_us"]),
+            "ns a token": f"{1000 * each:.0f}",
+            "against the shortest": f"{each * first['tokens'] / first['median_us']:.2f}×",
+        }
+
+
+def _wire(rows: Sequence[Row]) -> Iterator[Row]:
+    ours = timed(rows, suite="main", implementation=OURS)
+    for row in ours:
+        if row["tokens"] == max(other["tokens"] for other in ours) and row["least_wire_bytes"]:
+            tokens = row["ranks"] * row["tokens"]
+            yield _case(row) | {
+                "bytes a token": f"{row['wire_bytes'] / tokens:,.0f}",
+                "values and scales alone": f"{row['least_wire_bytes'] / tokens:,.0f}",
+                "ratio": f"{row['wire_bytes'] / row['least_wire_bytes']:.3f}×",
+            }
+
+
+def _host(rows: Sequence[Row]) -> Iterator[Row]:
+    for row in timed(rows, suite="host"):
+        us = row["host_us"]
+        yield _case(row) | {"host, µs": _us(us), "at most": 60, "met": _verdict(us, 60, at_most=True)}
+
+
+def _quantizer(rows: Sequence[Row]) -> Iterator[Row]:
+    for row in timed(rows, suite="quantizer"):
+        yield {
+            "format": row["format"],
+            "rows": row["tokens"],
+            "µs": _us(row["median_us"]),
+            "TB/s": f"{row['bytes'] / row['median_us'] / 1e6:.2f}",
+            "of a copy": f"{row['of_copy']:.0%}",
+            "target": "80%",
+            "met": _verdict(row["of_copy"], 0.8),
+        }
+
+
+def _experts(rows: Sequence[Row]) -> Iterator[Row]:
+    measured = [row for row in rows if "contender" in row and "us" in row]
+    for row in (row for row in measured if row["contender"] == OURS):
+        case = {name: row[name] for name in ("format", "model", "tokens")}
+        peers = [other for other in measured if other["contender"] in _EXPERT_PEERS and case.items() <= other.items()]
+        best = min(peers, key=lambda peer: peer["us"], default={})
+        targets = dict(zip(_EXPERT_TOKENS, _EXPERT_TARGETS.get(row["format"], _FOUR_BIT_TARGETS), strict=True))
+        limit = {"best peer": best.get("contender", ""), "ours / limit": f"{1 / row['of_limit']:.2f}× ({row['limit']})"}
+        yield case | _against(row["us"], best.get("us"), targets.get(row["tokens"])) | limit
+
+
+def _layer(rows: Sequence[Row]) -> Iterator[Row]:
+    for row in timed(rows, suite="layer", implementation=OURS):
+        case = {"model": row["model"], "weights": row["format"], "tokens": row["tokens"]}
+        yield case | _against(row["median_us"], peer_us(rows, row), _LAYER_TARGETS.get(row["tokens"]))
+
+
+_OTHERS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
+    "A small step at a large capacity": _capacity,
+    "Long batches": _linearity,
+    "Bytes between ranks, both ways, counted from the row layout": _wire,
+    "Host time of an eager prepare and finalize": _host,
+    "The standalone quantizer": _quantizer,
+    "Experts": _experts,
+    "The whole layer": _layer,
+}
+
+
+def _hardware(rows: Sequence[Row]) -> Iterator[str]:
+    if gpus := sorted({row["gpu"] for row in rows if "gpu" in row}):
+        yield f"Measured on {', '.join(gpus)}. Token counts are per rank."
+    if any(row.get("virtual") and row["ranks"] > 1 for row in rows):
+        yield "Virtual ranks share one GPU, so their times measure its memory and launch cost, not NVLink."
+    for limits in timed(rows, suite="limits")[:1]:
+        speed, launches = limits["copy_bytes_per_us"] / 1e6, limits["median_us"]
+        yield f"A large copy moves {speed:.2f} TB/s, and two empty launches take {launches:.1f} µs."
+
+
+def _unmeasured(rows: Sequence[Row]) -> list[str]:
+    """One line for each cause, naming all that it affected."""
+    names: dict[str, dict[str, None]] = {}
+    for row in rows:
+        for outcome in {"skipped", "failed"} & row.keys():
+            fields = ("contender", "implementation", "suite", "model", "transport", "format", "variant")
+            name = " ".join(row[field] for field in fields if field in row)
+            names.setdefault(f"{outcome}, {' '.join(row[outcome].split())}", {})[name] = None
+    return [f"- {'; '.join(affected)}: {cause}" for cause, affected in names.items()]
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    """A table for each suite that has rows."""
+    tables = {}
+    for suite, title in _COMPARISONS.items():
+        for row in timed(rows, suite=suite)[:1]:
+            hidden, experts, top_k = row["shape"]
+            title += f" ({row['ranks']} ranks, hidden {hidden}, top-{top_k} of {experts})"
+            tables[title] = list(_comparison(rows, suite))
+    tables |= {title: list(make(rows)) for title, make in _OTHERS.items()}
+    parts = [" ".join(_hardware(rows))]
+    for title, table in tables.items():
+        if table:
+            parts += [f"## {title}", tabulate(table, "keys", "github", disable_numparse=True)]
+    if unmeasured := _unmeasured(rows):
+        parts += ["## Not measured", "\n".join(unmeasured)]
+    return "\n\n".join(parts)
