@@ -1,0 +1,108 @@
+"""Spin searches every interleaving of the peer-memory protocols. docs/protocols.md says what the models leave out."""
+
+import dataclasses
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ep_kernels.comm.layout import RING_DEPTH
+
+pytestmark = pytest.mark.spin
+
+MODELS = Path(__file__).parent
+OVERWRITTEN, STALE, DEADLOCK = "overwritten", "stale", "invalid end state"
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    output: str
+
+    @property
+    def error(self):
+        found = re.search(r"^pan:1: (.*)", self.output, re.MULTILINE)
+        return found and found[1]
+
+    @property
+    def states(self):
+        return float(re.search(r"(\S+) states, stored", self.output)[1])
+
+    @property
+    def is_complete(self):
+        """Spin reports "errors: 0" for a search that it cut short, too."""
+        cut_short = re.search(r"not completed|depth too small|out of memory|MEMLIM|VECTORSZ", self.output)
+        checks = ("Full statespace search", r"assertion violations\s+\+", r"invalid end states\s+\+")
+        return not cut_short and all(re.search(check, self.output) for check in checks)
+
+
+def search(folder, model, counts, flags=(), depth=10_000, optimize=False, **sizes):
+    def run(*command):
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    for source in MODELS.glob("*.pml"):
+        shutil.copy(source, folder)
+    sizes |= {"counts": sum(1 << count for count in counts), "most_tokens": max(counts), "ring_depth": RING_DEPTH.value}
+    defines = [*(f"{name}={value}" for name, value in sizes.items()), *flags]
+    run("spin", *(f"-D{define.upper()}" for define in defines), "-a", f"{model}.pml")
+    run("gcc", "-O1" if optimize else "-O0", "-w", "-DSAFETY", "-DNOFAIR", "-DMEMLIM=2048", "-o", "pan", "pan.c")
+    return Search(run("./pan", "-n", f"-m{depth}", "-w22"))
+
+
+def one_sided(ranks, rounds, counts, senders=1, flags=()):
+    return dict(model="one_sided", ranks=ranks, rounds=rounds, counts=counts, senders=senders, flags=flags)
+
+
+def two_sided(ranks, rounds, counts, programs=(1, 1), channels=1, flags=()):
+    sizes = dict(channels=channels, first_programs=programs[0], other_programs=programs[1])
+    return dict(model="two_sided", ranks=ranks, rounds=rounds, counts=counts, flags=flags, **sizes)
+
+
+SOUND = {
+    "one_sided, 2 ranks, 2 senders": one_sided(2, 3, (0, 1, 2), senders=2, flags=["refusals"]),
+    "one_sided, 3 ranks": one_sided(3, 3, (0, 1), flags=["refusals"]),
+    "two_sided, 2 ranks": two_sided(2, 3, (0, 1, 2, 3, 5), flags=["refusals"]),
+    "two_sided, 2 ranks, unequal grids": two_sided(2, 2, (0, 3), programs=(2, 1)),
+    "two_sided, 2 ranks, 2 channels": two_sided(2, 3, (0, 1, 6), channels=2),
+    "two_sided, 3 ranks": two_sided(3, 3, (0, 3)),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
+    result = search(tmp_path, **SOUND[name], optimize=True)
+    print(f"{name}: {result.states:,.0f} states")
+    assert result.error is None and "errors: 0" in result.output, result.output
+    assert result.is_complete, result.output
+    assert result.states > 10_000, "the model hardly moved"
+
+
+@pytest.mark.parametrize(
+    ("model", "safeguard", "failures"),
+    [
+        ("one_sided", "arrived", [STALE]),
+        ("one_sided", "ready", [STALE, OVERWRITTEN]),
+        ("one_sided", "arrival_count", [STALE]),
+        ("one_sided", "farewell", [DEADLOCK]),
+        ("two_sided", "arrived", [STALE]),
+        ("two_sided", "ready", [OVERWRITTEN]),
+        ("two_sided", "posted", [STALE]),
+        ("two_sided", "credits", [OVERWRITTEN]),
+        ("two_sided", "saved_counts", [STALE, OVERWRITTEN, DEADLOCK]),
+        ("two_sided", "send_limit", [DEADLOCK]),
+        ("two_sided", "farewell", [DEADLOCK]),
+    ],
+)
+def test_a_protocol_fails_without_a_safeguard(model, safeguard, failures, tmp_path):
+    flags = [f"without_{safeguard}", *["refusals"] * (safeguard == "farewell")]
+    sizes = one_sided(2, 2, (0, 2), 2, flags) if model == "one_sided" else two_sided(2, 2, (0, 4), flags=flags)
+    result = search(tmp_path, **sizes)
+    assert any(failure in (result.error or "") for failure in failures), result.output
+
+
+def test_a_search_that_was_cut_short_is_noticed(tmp_path):
+    result = search(tmp_path, **one_sided(2, 2, (0, 1)), depth=20)
+    assert "errors: 0" in result.output and not result.is_complete
