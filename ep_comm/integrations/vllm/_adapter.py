@@ -92,6 +92,9 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             self._group = _topology.token_group(fused_experts.moe_config)
         quantizes = not fused_experts.expects_unquantized_inputs
         self._quantized_wire = choose_wire(fused_experts.quant_config, self._exchange) if quantizes else None
+        # What "auto" chooses is known, and logged, in the first step.
+        if self._transport != "auto":
+            self._announce(self._transport, self._quantized_wire or UNQUANTIZED)
 
     def prepare(
         self,
@@ -218,13 +221,14 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             _COMMUNICATORS[key] = connect(config, self._group, self._transport, device=a1.device)
         comm = _COMMUNICATORS[key]
         comm.warm_up([wire.format])
-        why = f" ({comm.transport_reason})" if self._transport == "auto" else ""
-        late = f", quantized on arrival because {wire.quantized_on_arrival}" if wire.quantized_on_arrival else ""
-        log_once(
-            logging.INFO,
-            f"ep_comm moves MoE tokens: transport {comm.transport}{why}, {comm.size} ranks, format {wire.format}{late}",
-        )
+        self._announce(comm.transport + (f" ({comm.transport_reason})" if self._transport == "auto" else ""), wire)
         return comm
+
+    def _announce(self, transport: str, wire: Wire) -> None:
+        line = f"ep_comm moves MoE tokens: transport {transport}, {self.num_dispatchers()} ranks, format {wire.format}"
+        if wire.quantized_on_arrival:
+            line += f", quantized on arrival because {wire.quantized_on_arrival}"
+        log_once(logging.INFO, line)
 
     def _expert_ids(self, experts: tuple[int, ...], num_experts: int) -> list[int]:
         # vLLM's CPU kernels ignore the expert map. They get slots, and compute the other picks with weight 0.
