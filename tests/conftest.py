@@ -1,5 +1,6 @@
 import importlib.util
 import shutil
+import subprocess
 
 import os
 
@@ -20,10 +21,19 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that download a model or take minutes")
 
 
+def can_make_network_namespaces():
+    """Root in a container often can't. The probe's namespace ends with its process."""
+    probe = "unshare --net --mount ip link add left type veth peer name right".split()
+    has_tools = os.geteuid() == 0 and all(map(shutil.which, ("unshare", "ip")))
+    return has_tools and subprocess.run(probe, capture_output=True).returncode == 0
+
+
 def pytest_collection_modifyitems(config, items):
     unwanted = {"gpu": not torch.cuda.is_available(), "slow": not config.getoption("--slow")}
     unwanted |= {package: importlib.util.find_spec(package) is None for package in ("flashinfer", "vllm")}
     unwanted["spin"] = not (shutil.which("spin") and shutil.which("gcc"))
+    unwanted["mpirun"] = not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py"))
+    unwanted["network_namespaces"] = not can_make_network_namespaces()
     dropped = {item for item in items if any(drop and item.get_closest_marker(m) for m, drop in unwanted.items())}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
