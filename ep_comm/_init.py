@@ -31,7 +31,9 @@ def detect_launcher() -> str | None:
     if "OMPI_COMM_WORLD_SIZE" in os.environ:
         return "mpirun"
     # A batch script has SLURM_PROCID too, but only srun starts a step.
-    if "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_PROCID" in os.environ:
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS")
+    # MPICH's mpirun starts its helpers with srun, and its ranks inherit their variables, with another size.
+    if tasks and "SLURM_PROCID" in os.environ and os.environ.get("PMI_SIZE", tasks) == tasks:
         return "slurm"
     return "mpirun" if "PMI_SIZE" in os.environ or "PMIX_RANK" in os.environ else None
 
@@ -56,6 +58,11 @@ def _number(name: str, default: int | None = None) -> int:
 
 def _from_torchrun() -> Launch:
     rank, size = _number("RANK"), _number("WORLD_SIZE")
+    if not 0 <= rank < size:
+        raise ArgumentError(f"RANK and WORLD_SIZE make this process rank {rank} of {size}, which can't be")
+    for name in ("MASTER_ADDR", "MASTER_PORT"):
+        if not os.environ.get(name):
+            raise ArgumentError(f"RANK and WORLD_SIZE are set, as under torchrun, but {name} is not")
     return Launch(rank, size, _number("LOCAL_RANK", rank))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import math
 import time
 from typing import Any
@@ -19,6 +20,7 @@ from ep_comm._formats import check_format
 from ep_comm._moe import MoE
 from ep_comm.cli.launching import Connection, World
 from ep_comm.cli.verifying import checks
+from ep_comm.cli.verifying.diagnosing import diagnose_again
 from ep_comm.cli.verifying.options import Options, build_problem
 from ep_comm.cli.verifying.reference import Reference, quantization_error, row_major
 from ep_comm.cli.verifying.tokens import Step
@@ -66,6 +68,7 @@ class Run:
         weights = {rank: problem.layer.load(placement[rank], self.tp_rank, options.tp) for rank in ranks}
         experts = {rank: Experts(weights[rank].to(world.device), options.backend) for rank in ranks}
         self._some_experts = some = experts[own_group]
+        self.transports = options.transports or TRANSPORTS
         self.formats = options.formats or some.formats
         for format in self.formats:
             some._check_format(format)
@@ -88,30 +91,41 @@ class Run:
         return ep_group, tp_group
 
     def all_cases(self) -> Result:
-        transports, cases, not_run = self.options.transports or TRANSPORTS, [], {}
-        for transport in transports:
+        cases: list[Result] = []
+        not_run = []
+        for index, transport in enumerate(self.transports):
             with contextlib.ExitStack() as stack:
                 try:
                     connection = stack.enter_context(self.world.connect(self.problem.config, transport, self.ep_group))
                 except UnavailableError as error:
                     if self.options.transports:
                         raise
-                    not_run[transport] = str(error)
+                    not_run.append(str(error))
                     self.world.say(str(error))
                     continue
                 self._warm_up(connection)
-                for index, format in enumerate(self.formats):
-                    cases.append(case := self._case(connection, format))
-                    position = f"{transports.index(transport) * len(self.formats) + index + 1}"
-                    total = str(len(transports) * len(self.formats))
-                    verdict = "ok" if case["ok"] else "FAILED"
-                    self.world.say(f"[{position:>{len(total)}}/{total}] {case['transport']} {format}: {verdict}")
-                    if case["faulted"] and (rest := self.formats[index + 1 :]):
-                        not_run[transport] = f"{transport} faulted, so it didn't run {', '.join(rest)}"
-                        break
+                ran = self._cases_of(connection, index * len(self.formats))
+            cases += ran
+            if rest := self.formats[len(ran) :]:
+                not_run.append(f"{transport} with {', '.join(rest)}, since a fault ends a communicator")
         if not cases:
-            raise UnavailableError("; ".join(not_run.values()))
-        return self._summary() | {"cases": cases, "not_run": list(not_run.values())}
+            raise UnavailableError("; ".join(not_run))
+        return self._summary() | {"cases": cases, "not_run": not_run}
+
+    def _cases_of(self, connection: Connection, done: int) -> list[Result]:
+        """Each format in turn. The first failure gets a diagnosis."""
+        cases, total = [], len(self.transports) * len(self.formats)
+        for number, format in enumerate(self.formats, done + 1):
+            cases.append(case := self._case(connection, format))
+            verdict = "ok" if case["ok"] else "FAILED"
+            self.world.say(f"[{number:{len(str(total))}}/{total}] {case['transport']} {format}: {verdict}")
+            if case["faulted"]:
+                return cases
+        if failed := next((case for case in cases if not case["ok"]), None):
+            self.world.say(f"recording {failed['format']} once more, to find the cause")
+            again = functools.partial(self._case, connection, failed["format"])
+            failed["diagnosis"] = diagnose_again(self.world, self.problem.layer, again)
+        return cases
 
     def _warm_up(self, connection: Connection) -> None:
         """Compile before any timeout runs. Each process builds a part, and finds the rest in Triton's cache."""
@@ -141,12 +155,13 @@ class Run:
             "intermediate_format": self.intermediate[format],
             "quantization_error": quantization_error(self.outputs, format),
             "ranks": ranks,
+            "diagnosis": None,
         }
 
     def _on_rank(self, comm: Communicator, format: str, limit: float) -> Result:
         scale = self.reference.sent[row_major(format)].global_scale
         scale_value = None if scale is None else scale.item()
-        layer = MoE(comm, self.shards[comm.rank].experts, format, scale_value, self.tp_group)
+        layer = MoE(comm, self.shards[comm.rank].experts, format, scale_value, self.tp_group, tag=self.options.layer)
         result: Result = {"rank": comm.rank * self.options.tp + self.tp_rank, "rows": 0, "rows_exact": True}
         result |= {"experts_error": 0.0, "output_error": 0.0, "problems": []}
         watcher, observers = _Watcher(), comm._observers

@@ -35,7 +35,7 @@ def show(result: Result, console: Console) -> None:
     failed = [case for case in cases if not case["ok"]]
     for case in failed:
         say(f"\n{case['transport']} with {case['format']} failed:", "red")
-        for line in _first_problems(case):
+        for line in _first_problems(case) + (case["diagnosis"]["text"].splitlines() if case["diagnosis"] else []):
             say(f"  {line}")
     verdict = f"FAILED: {len(failed)} of {len(cases)}" if failed else f"OK: {len(cases)} of {len(cases)}"
     say(f"\n{verdict} cases {'failed' if failed else 'passed'} in {result['seconds']} s", "red" if failed else "green")
