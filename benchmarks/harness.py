@@ -38,7 +38,7 @@ class Job:
     work: Callable[[Team], Iterable[Row]]
     """Must be picklable."""
     compile: tuple[Callable[[int], object], ...] = ()
-    patience_s: float = 25.0
+    patience_s: float = 60.0
     """How long it may go without a row."""
 
 

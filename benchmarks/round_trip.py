@@ -171,7 +171,9 @@ def jobs(
             ours, peer = (functools.partial(function, setting) for function in (time_ours, time_peer))
             made.append(Job(label | {"implementation": OURS}, setting.ranks, ours, tasks))
             if setting.has_peer:
-                made.append(Job(label | {"implementation": PEER}, setting.ranks, peer))
+                borrowed = functools.partial(flashinfer_all_to_all.compile_borrowed, config)
+                tasks = tuple(functools.partial(borrowed, format) for format in setting.formats)
+                made.append(Job(label | {"implementation": PEER}, setting.ranks, peer, tasks, patience_s=25))
     return made
 
 

@@ -13,12 +13,14 @@ from typing import Any
 
 import torch
 
-from benchmarks.peers.flashinfer_swizzle import swizzle
+from benchmarks.peers.flashinfer_swizzle import load_swizzle, swizzle
 from ep_comm import Config, Quantized, UnavailableError, quantize
 from ep_comm._formats import encoding_of
 from ep_comm.testing._timing import Team
 from ep_comm.testing._timing_round_trip import Tokens
 from ep_kernels.encoding import round_up
+from ep_kernels.launch import compile_only
+from ep_kernels.quantize import load_quantizer
 
 _TIMEOUT_S = 5
 _TWO_SIDED = "nvlink_two_sided_alltoall"
@@ -45,6 +47,16 @@ def load_module(name: str) -> Any:
     except ImportError as error:
         raise UnavailableError(f"FlashInfer's modules need apache-tvm-ffi: {error}") from error
     return tvm_ffi.load_module(str(path.resolve()))
+
+
+def compile_borrowed(config: Config, format: str, sm: int) -> None:
+    """Fill Triton's cache with the kernels that we lend it for `format`."""
+    encoding, cpu = encoding_of(format, config.dtype), torch.device("cpu")
+    with compile_only(sm):
+        if not encoding.is_plain:
+            load_quantizer(encoding.row_major, config.dtype, config.hidden_size, cpu, sm)
+        if encoding.swizzled:
+            load_swizzle(encoding.scale_columns(config.hidden_size), cpu, sm)
 
 
 def new_workspace(team: Team, size: int) -> torch.Tensor:
