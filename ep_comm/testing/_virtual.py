@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, overload
@@ -145,5 +146,7 @@ def virtual_ranks(
     if not isinstance(config, Config):
         raise ArgumentError(f"config must be an ep_comm.Config, not a {type(config).__name__}")
     check_ranks(ranks)
+    # With fewer hardware queues than ranks, one can get stuck behind another. CUDA reads this when it starts.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     with contextlib.closing(VirtualRanks(config, ranks, transport, resolve_device(device))) as virtual:
         yield virtual

@@ -10,8 +10,8 @@ from ep_comm.transports.base import Arrival, Site
 from ep_comm.transports.peer import PeerTransport, Tiled, typed_view
 from ep_kernels.comm.combine import ready_kernel
 from ep_kernels.comm.dispatch import dispatch_kernel
-from ep_kernels.comm.tiles import row_tile, unpack_tile
-from ep_kernels.encoding import Encoding
+from ep_kernels.comm.tiles import pick_rows, row_tile, unpack_tile
+from ep_kernels.encoding import Encoding, ceil_div
 from ep_kernels.launch import INTERPRETER
 
 _MOST_CACHED_SHAPES = 256
@@ -23,6 +23,7 @@ class OneSided(PeerTransport):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self._ready, _ = self.bind(ready_kernel, 4, L=self.layout)
+        self._pick_rows = pick_rows(self.rows.rank_lanes, self.sm)
         self._dispatchers: dict[Encoding, Tiled] = {}
         self._plans: dict[tuple[int, int, int], tuple[Tiled, int, Arrival | None]] = {}
 
@@ -33,6 +34,7 @@ class OneSided(PeerTransport):
                 dispatch_kernel,
                 row_tile(encoding, self.rows.padded, self.sm),
                 ENCODING=encoding,
+                PICK_ROWS=self._pick_rows,
                 UNPACK_ROWS=unpack.rows,
                 SCALE_TILE=unpack.columns,
                 ARRIVE_SCOPE=os.environ.get("EPC_SCOPE", "gpu"),
@@ -64,7 +66,8 @@ class OneSided(PeerTransport):
 
     def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:
         dispatcher, waiters, arrival = self._plan(step)
-        senders = dispatcher.programs(step.token_count, self.rows.padded) if send else 0
+        pickers = 0 if self.sm == INTERPRETER else ceil_div(step.token_count, self._pick_rows)
+        senders = dispatcher.programs(step.token_count, self.rows.padded, pickers) if send else 0
         arguments = (*self.dispatch_arguments(step), self._expert_load, int(step.zero_dead_rows), senders)
         dispatcher.kernel(senders + waiters * wait, *arguments)
         return arrival

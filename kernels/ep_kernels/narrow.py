@@ -33,15 +33,13 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _encode_magnitude(
-    x: tl.tensor, LARGEST: tl.constexpr, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr
-) -> tl.tensor:
-    magnitude = tl.minimum(tl.abs(x), LARGEST)
-    binade = tl.maximum(magnitude.to(tl.int32, bitcast=True) & 0x7F800000, (127 + MIN_EXPONENT) << 23)
+def _e4m3_magnitude(x: tl.tensor) -> tl.tensor:
+    magnitude = tl.minimum(tl.abs(x), 448.0)
+    binade = tl.maximum(magnitude.to(tl.int32, bitcast=True) & 0x7F800000, (127 - 6) << 23)
     # Adding a number whose last bit is worth one step of this binade makes the adder do the rounding.
-    rounder = binade + ((23 - MANTISSA) << 23)
+    rounder = binade + (20 << 23)
     steps = (magnitude + rounder.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - rounder
-    return steps + (binade >> (23 - MANTISSA)) - ((127 + MIN_EXPONENT) << MANTISSA)
+    return steps + (binade >> 20) - ((127 - 6) << 3)
 
 
 @triton.jit
@@ -51,7 +49,7 @@ def encode_e4m3(x: tl.tensor) -> tl.tensor:
     else:
         sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
         is_nan = (x.to(tl.int32, bitcast=True) & 0x7FFFFFFF) > 0x7F800000
-        code = tl.where(is_nan, 0x7F, _encode_magnitude(x, 448.0, 3, -6) | sign).to(tl.uint8)
+        code = tl.where(is_nan, 0x7F, _e4m3_magnitude(x) | sign).to(tl.uint8)
     return code
 
 
@@ -68,8 +66,12 @@ def decode_e4m3(code: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode_e2m1(x: tl.tensor) -> tl.tensor:
-    """One code in the low bits of each int32. `x` holds no NaN, which e2m1 can't express."""
-    return _encode_magnitude(x, 6.0, 1, 0) | ((x.to(tl.int32, bitcast=True) >> 28) & 8)
+    """One code in the low byte of each int32. e2m1 has no NaN, so that gives any code."""
+    # The code is the lowest of four lines in |x|. Each is computed on top of 2^23, which rounds it to an integer.
+    size = tl.abs(x)
+    below_4 = tl.minimum(tl.fma(size, 2.0, 2.0**23), size + (2.0**23 + 2))
+    code = tl.minimum(below_4, tl.minimum(tl.fma(size, 0.5, 2.0**23 + 4), 2.0**23 + 7))
+    return code.to(tl.int32, bitcast=True) | ((x.to(tl.int32, bitcast=True) >> 28) & 8)
 
 
 @triton.jit

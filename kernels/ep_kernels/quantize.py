@@ -15,8 +15,41 @@ from ep_kernels.target import follow_previous_kernel, pointer
 
 
 @triton.jit
-def _scale_blocks(blocks: tl.tensor, global_scale: tl.tensor, ENCODING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """fp32 [rows, n, block] to the same divided by their scales, and the stored scales [rows, n]."""
+def load_tile(
+    source: tl.tensor,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    tile: tl.tensor,
+    DTYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ENCODING: tl.constexpr,
+) -> tl.tensor:
+    """One tile of the masked rows of a contiguous matrix, zero past its width, on its way to `ENCODING`."""
+    starts = pointer(source, DTYPE) + rows.to(tl.int64) * WIDTH
+    if ENCODING.is_plain:
+        columns = (tl.arange(0, COLUMNS) + tile * COLUMNS)[None, :]
+        x = tl.load(starts[:, None] + columns, mask[:, None] & (columns < WIDTH), other=0)
+    else:
+        # Eight elements a load, interleaved so that each thread holds a run that quantizes to 16 bytes.
+        RUN: tl.constexpr = 16 * ENCODING.packing
+        columns = (tl.arange(0, COLUMNS // RUN)[:, None] * RUN + tl.arange(0, 8)[None, :] + tile * COLUMNS)[None]
+        pieces = ()
+        for first in tl.static_range(0, RUN, 8):
+            wanted = mask[:, None, None] & (columns + first < WIDTH)
+            pieces = pieces + (tl.load(starts[:, None, None] + columns + first, wanted, other=0),)  # type: ignore
+        x = tl.join(pieces[0], pieces[1])  # type: ignore[misc]
+        if RUN == 32:
+            x = tl.permute(tl.join(x, tl.join(pieces[2], pieces[3])), (0, 1, 4, 3, 2))  # type: ignore[misc]
+        else:
+            x = tl.permute(x, (0, 1, 3, 2))
+        x = tl.reshape(x, (rows.shape[0], COLUMNS))
+    return x
+
+
+@triton.jit
+def _scale_blocks(blocks: tl.tensor, global_scale: tl.tensor, ENCODING: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """fp32 [rows, n, block] over their scales; the stored scales [rows, n]; and which are neither zero nor NaN."""
     # Comparing bits keeps a NaN, which then reaches the scale even when the elements can't express it.
     amax_bits = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=2)
     amax = amax_bits.to(tl.float32, bitcast=True)
@@ -40,7 +73,7 @@ def _scale_blocks(blocks: tl.tensor, global_scale: tl.tensor, ENCODING: tl.const
         if ENCODING.scale == "fp32_pow2":
             scales = tl.where(usable, narrow.decode_e8m0(narrow.encode_e8m0_up(exact)), exact)
         scaled = tl.div_rn(blocks, scales[:, :, None])
-    return tl.where(usable[:, :, None], scaled, 0.0), scales
+    return scaled, scales, usable
 
 
 @triton.jit
@@ -51,7 +84,7 @@ def quantize_tile(x: tl.tensor, global_scale: tl.tensor, ENCODING: tl.constexpr)
     if ENCODING.has_scales:
         BLOCK: tl.constexpr = ENCODING.block if ENCODING.block > 0 else COLUMNS
         blocks = tl.reshape(narrow.widen(x), (ROWS, COLUMNS // BLOCK, BLOCK))
-        blocks, scales = _scale_blocks(blocks, global_scale, ENCODING)
+        blocks, scales, usable = _scale_blocks(blocks, global_scale, ENCODING)
         scaled = tl.reshape(blocks, (ROWS, COLUMNS))
     else:
         scales = tl.zeros((ROWS, 1), tl.float32)
@@ -68,6 +101,9 @@ def quantize_tile(x: tl.tensor, global_scale: tl.tensor, ENCODING: tl.constexpr)
         values = scaled
     else:
         values = narrow.round_to(narrow.widen(scaled), ENCODING.value_type)
+    if ENCODING.has_scales:
+        by_block = tl.reshape(values, (ROWS, COLUMNS // BLOCK, BLOCK // ENCODING.packing))
+        values = tl.reshape(tl.where(usable[:, :, None], by_block, 0), values.shape)
     return values, scales
 
 
@@ -88,9 +124,8 @@ def _quantize_kernel(
     follow_previous_kernel()
     TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     tile = tl.program_id(0) % TILES
-    rows = ((tl.program_id(0) // TILES).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    x = tl.load(pointer(source, SOURCE) + rows * WIDTH + columns, (rows < row_count) & (columns < WIDTH), other=0)
+    indices = (tl.program_id(0) // TILES).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    x, rows = load_tile(source, indices, indices < row_count, tile, SOURCE, WIDTH, COLUMNS, ENCODING), indices[:, None]
     factor = tl.load(pointer(global_scale, tl.float32)) if ENCODING.has_global_scale else 1.0
     value_tile, scale_tile = quantize_tile(x, factor, ENCODING)
 

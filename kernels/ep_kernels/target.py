@@ -61,6 +61,9 @@ def or_columns(bits: tl.tensor) -> tl.tensor:
     """The bitwise or along each row. The interpreter would call Python once per element."""
     if sm() == 0:
         merged = _interpreted_or(bits)
+    elif bits.shape[0] == 1:
+        # Through a scalar, or Triton would redo the loads behind `bits` in every layout that uses the result.
+        merged = tl.full((1,), tl.reduce_or(tl.ravel(bits), 0), bits.dtype)
     else:
         merged = tl.reduce_or(bits, 1)
     return merged

@@ -64,7 +64,7 @@ def test_e2m1(device):
     x = x[~x.isnan()]
     even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
     nearest = even_first[(x.abs().clamp(max=6).double()[:, None] - E2M1[even_first]).abs().argmin(dim=1)]
-    assert torch.equal(apply(narrow.encode_e2m1, x, torch.int32, device), (nearest + 8 * x.signbit()).int())
+    assert torch.equal(apply(narrow.encode_e2m1, x, torch.uint8, device), (nearest + 8 * x.signbit()).byte())
     decoded = apply(narrow.decode_e2m1, torch.arange(16).to(torch.uint8), torch.float32, device)
     assert_same_floats(decoded, torch.cat((E2M1, -E2M1)))
 

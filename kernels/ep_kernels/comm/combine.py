@@ -12,10 +12,11 @@ from ep_kernels import narrow
 from ep_kernels.comm.copy import load_rows
 from ep_kernels.comm.faults import peer_bases, raise_on_all_ranks, wait_for_all_ranks
 from ep_kernels.comm.layout import FAULT, HALTED, RETURNING_STEP, SENDING_STEP
-from ep_kernels.comm.pack import load_tile, store_quantized
-from ep_kernels.comm.routing import next_destination, route_pointers, segment
+from ep_kernels.comm.pack import store_quantized
+from ep_kernels.comm.routing import base_of, next_destination, prefetch_bases, route_pointers, segment
+from ep_kernels.comm.signals import raise_flags, rank_lanes
 from ep_kernels.dequantize import dequantize_tile
-from ep_kernels.quantize import quantize_tile
+from ep_kernels.quantize import load_tile, quantize_tile
 from ep_kernels.target import follow_previous_kernel, pointer
 
 
@@ -38,7 +39,7 @@ def stage_kernel(
     while item // TILES * ROWS < row_count:
         tile, rows = item % TILES, (item // TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64)
         live = tl.load(pointer(local + L.live, tl.int8) + rows, rows < row_count, other=0) != 0
-        sums = load_tile(partial, rows, live, tile, SOURCE, L.rows.output, COLUMNS)
+        sums = load_tile(partial, rows, live, tile, SOURCE, L.rows.output, COLUMNS, WIRE)
         values, scales = quantize_tile(sums, 1.0, WIRE)
         targets = outbox + rows * L.rows.return_stride
         scale_rows = targets + L.rows.return_scales
@@ -63,7 +64,7 @@ def _load_partial(
 
 @triton.jit
 def _item_tokens(item: tl.tensor, TILES: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    return (item // TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    return item // TILES * ROWS + tl.arange(0, ROWS)
 
 
 @triton.jit
@@ -95,8 +96,10 @@ def combine_kernel(
     # Each route is fetched one item ahead: the first one during the wait.
     route = tl.load(route_pointers(local, tokens, 0, L), tokens < token_count, other=0)
     if PULL:
+        known_bases, lanes = prefetch_bases(local, L), rank_lanes(L.rows.rank_lanes)
+        flags = peer_bases(local, lanes, L) + L.ready + 8 * rank
         if (item == 0) & (signal != 0):
-            raise_on_all_ranks(local, rank, L.ready, step, healthy, L)
+            raise_flags(flags, step, (lanes < L.rows.ranks) & healthy)
         healthy = wait_for_all_ranks(own, local, rank, step, healthy, 1, L)
 
     while item // TILES * ROWS < token_count:
@@ -111,14 +114,14 @@ def combine_kernel(
             for index in tl.static_range(tl.constexpr(L.rows.fanout)):
                 holder, hit, bits = next_destination(bits, word, index, L)
                 if PULL:
-                    base, run = peer_bases(local, holder, L) + L.outbox, segment(rank, holder, L)
+                    base, run = base_of(local, known_bases, holder, index, L) + L.outbox, segment(rank, holder, L)
                 else:
                     base, run = returned, segment(holder, rank, L)
-                rows = base + (run * max_tokens + tokens) * L.rows.return_stride
+                rows = base + (run * max_tokens + tokens).to(tl.int64) * L.rows.return_stride
                 total += _load_partial(rows, hit & healthy, tile, L, COLUMNS)
         sums = narrow.round_to(tl.where(healthy, total, float("nan")), L.rows.plain.value_type)
         columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        targets = pointer(out, sums.dtype) + tokens[:, None] * L.rows.output + columns
+        targets = pointer(out, sums.dtype) + tokens[:, None].to(tl.int64) * L.rows.output + columns
         tl.store(targets, sums, (tokens[:, None] < token_count) & (columns < L.rows.output))
 
     tl.store(state + SENDING_STEP, step + 1, tl.program_id(0) == 0)

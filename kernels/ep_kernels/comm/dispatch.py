@@ -10,12 +10,89 @@ import triton.language as tl
 from ep_kernels.comm.faults import peer_bases, wait_for_all_ranks
 from ep_kernels.comm.header import check_headers, post_header, read_global_scale
 from ep_kernels.comm.layout import ARRIVALS, HALTED, SENDING_STEP
-from ep_kernels.comm.pack import keep_routes, load_tile, load_weights, store_picks, store_quantized
-from ep_kernels.comm.routing import check_picks, load_picks, next_destination, route_bits, segment
+from ep_kernels.comm.pack import keep_routes, load_weights, store_picks, store_quantized
+from ep_kernels.comm.routing import (
+    Inputs,
+    base_of,
+    check_picks,
+    load_picks,
+    next_destination,
+    prefetch_bases,
+    route_bits,
+    segment,
+)
 from ep_kernels.comm.signals import raise_flags, rank_lanes
 from ep_kernels.comm.unpack import unpack
-from ep_kernels.quantize import quantize_tile
+from ep_kernels.quantize import load_tile, quantize_tile
 from ep_kernels.target import follow_previous_kernel, pointer
+
+
+@triton.jit
+def _send_values(
+    local: tl.tensor,
+    rank: tl.tensor,
+    healthy: tl.tensor,
+    inputs: Inputs,
+    token_count: tl.tensor,
+    max_tokens: tl.tensor,
+    item: tl.tensor,
+    programs: tl.tensor,
+    L: tl.constexpr,
+    ENCODING: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Quantize each tile once, and store it to every destination.
+
+    A token's row is its index within its rank's segment, so no program needs a count from another.
+    """
+    TILES: tl.constexpr = (L.rows.padded + COLUMNS - 1) // COLUMNS
+    known_bases = prefetch_bases(local, L)
+    while item // TILES * ROWS < token_count:
+        tile, tokens = item % TILES, item // TILES * ROWS + tl.arange(0, ROWS)
+        present = tokens < token_count
+        rows = load_tile(inputs.x, tokens, present, tile, L.rows.plain.value_type, L.rows.hidden, COLUMNS, ENCODING)
+        _, places = load_picks(inputs, tokens, present & healthy, L)
+        values, scales = quantize_tile(rows, inputs.global_scale, ENCODING)
+        for word in tl.static_range(tl.constexpr(L.rows.rank_words)):
+            bits = route_bits(places, word)
+            for index in tl.static_range(tl.constexpr(L.rows.fanout)):
+                destination, hit, bits = next_destination(bits, word, index, L)
+                base = base_of(local, known_bases, destination, index, L)
+                row = (segment(rank, destination, L) * max_tokens + tokens).to(tl.int64)
+                value_rows = base + L.values + row * L.rows.value_stride(ENCODING)
+                scale_rows = base + L.side + row * L.rows.side_stride + L.rows.side_scales
+                store_quantized(value_rows, scale_rows, hit, values, scales, tile, L.rows.padded, ENCODING)
+        item += programs
+
+
+@triton.jit
+def _send_picks(
+    local: tl.tensor,
+    rank: tl.tensor,
+    healthy: tl.tensor,
+    step: tl.tensor,
+    inputs: Inputs,
+    token_count: tl.tensor,
+    max_tokens: tl.tensor,
+    item: tl.tensor,
+    programs: tl.tensor,
+    L: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Every rank gets every token's picks: that is how it learns which rows are dead."""
+    while item * ROWS < token_count:
+        tokens, ranks = item * ROWS + tl.arange(0, ROWS), tl.arange(0, L.rows.rank_lanes)[None, :]
+        present = tokens < token_count
+        rows = (segment(rank, ranks, L) * max_tokens + tokens[:, None]).to(tl.int64)
+        side_rows = tl.ravel(peer_bases(local, ranks, L) + L.side + rows * L.rows.side_stride)
+        weights = load_weights(inputs.weights, tokens, present, L)
+        experts, places = load_picks(inputs, tokens, present, L)
+        mask = tl.ravel(present[:, None] & (ranks < L.rows.ranks) & healthy)
+        store_picks(side_rows, mask, places, weights, inputs.extras, tokens, present, L)
+        keep_routes(local, places, tokens, present, L)
+        check_picks(local, rank, step, experts, L)
+        item += programs
 
 
 @triton.jit
@@ -43,6 +120,7 @@ def dispatch_kernel(
     ENCODING: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PICK_ROWS: tl.constexpr,
     UNPACK_ROWS: tl.constexpr,
     SCALE_TILE: tl.constexpr,
     ARRIVE_SCOPE: tl.constexpr,
@@ -55,43 +133,16 @@ def dispatch_kernel(
     if program < senders:
         global_scale = read_global_scale(scale_address, scale_value, ENCODING)
         placement = tl.load(pointer(table, tl.int64))
-        lanes, ranks = rank_lanes(L.rows.rank_lanes), tl.arange(0, L.rows.rank_lanes)[None, :]
-        flags, bases = peer_bases(local, lanes, L) + L.arrived + 8 * rank, peer_bases(local, ranks, L)
-
-        TILES: tl.constexpr = (L.rows.padded + COLUMNS - 1) // COLUMNS
-        item = program
-        while item // TILES * ROWS < token_count:
-            tile, tokens = item % TILES, (item // TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-            present = tokens < token_count
-            rows = load_tile(x, tokens, present, tile, L.rows.plain.value_type, L.rows.hidden, COLUMNS)
-            weight_rows = load_weights(weights, tokens, present & (tile == TILES - 1), L)
-            experts, places = load_picks(ids, id_bytes, table, tokens, present, L)
-            values, scales = quantize_tile(rows, global_scale, ENCODING)
-
-            # A token's row is its index within its rank's segment, so no program needs a count from another.
-            for word in tl.static_range(tl.constexpr(L.rows.rank_words)):
-                bits = route_bits(places, word)
-                for index in tl.static_range(tl.constexpr(L.rows.fanout)):
-                    destination, hit, bits = next_destination(bits, word, index, L)
-                    base = peer_bases(local, destination, L)
-                    row = segment(rank, destination, L) * max_tokens + tokens
-                    value_rows = base + L.values + row * L.rows.value_stride(ENCODING)
-                    scale_rows = base + L.side + row * L.rows.side_stride + L.rows.side_scales
-                    store_quantized(
-                        value_rows, scale_rows, hit & healthy, values, scales, tile, L.rows.padded, ENCODING
-                    )
-
-            # Every rank gets the picks: that is how the others learn that this token's row is dead.
-            if tile == TILES - 1:
-                side_rows = (
-                    bases + L.side + (segment(rank, ranks, L) * max_tokens + tokens[:, None]) * L.rows.side_stride
-                )
-                mask = present[:, None] & (ranks < L.rows.ranks) & healthy
-                store_picks(tl.ravel(side_rows), tl.ravel(mask), places, weight_rows, extras, tokens, present, L)
-                keep_routes(local, places, tokens, present, L)
-                check_picks(local, rank, step, experts, L)
-            item += senders
-
+        lanes = rank_lanes(L.rows.rank_lanes)
+        flags = peer_bases(local, lanes, L) + L.arrived + 8 * rank
+        inputs = Inputs(x, ids, id_bytes, weights, extras, table, global_scale)
+        # Values start at the first program and picks at the last, so a small batch does both side by side.
+        _send_values(
+            local, rank, healthy, inputs, token_count, max_tokens, program, senders, L, ENCODING, ROWS, COLUMNS
+        )
+        _send_picks(
+            local, rank, healthy, step, inputs, token_count, max_tokens, senders - 1 - program, senders, L, PICK_ROWS
+        )
         if program == senders - 1:
             post_header(
                 *(local, rank, healthy, step, format_code, global_scale, max_tokens, tag, extras_code, placement),

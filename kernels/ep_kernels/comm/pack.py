@@ -5,22 +5,6 @@ import triton.language as tl
 
 from ep_kernels.comm.copy import load_rows, store_wide
 from ep_kernels.comm.routing import route_bits, route_pointers
-from ep_kernels.target import pointer
-
-
-@triton.jit
-def load_tile(
-    source: tl.tensor,
-    rows: tl.tensor,
-    mask: tl.tensor,
-    tile: tl.tensor,
-    DTYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """One tile of a contiguous matrix, zero past its width."""
-    columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    return tl.load(pointer(source, DTYPE) + rows[:, None] * WIDTH + columns, mask[:, None] & (columns < WIDTH), other=0)
 
 
 @triton.jit

@@ -18,10 +18,10 @@ from ep_kernels.comm.copy import copy_rows, load_rows, store_wide
 from ep_kernels.comm.faults import peer_bases, raise_on_all_ranks, wait_for, wait_for_all_ranks
 from ep_kernels.comm.header import check_headers, post_header, read_global_scale
 from ep_kernels.comm.layout import FAULT, HALTED, HEADER_WORDS, RETURNING_STEP, RING_DEPTH, SENDING_STEP, TOKENS_FIELD
-from ep_kernels.comm.pack import keep_routes, load_tile, load_weights, store_picks, store_quantized
-from ep_kernels.comm.routing import check_picks, goes_to, load_picks, route_pointers, segment
+from ep_kernels.comm.pack import keep_routes, load_weights, store_picks, store_quantized
+from ep_kernels.comm.routing import Inputs, check_picks, goes_to, load_picks, route_pointers, segment
 from ep_kernels.comm.signals import raise_flags, rank_lanes
-from ep_kernels.quantize import quantize_tile
+from ep_kernels.quantize import load_tile, quantize_tile
 from ep_kernels.target import follow_previous_kernel, pointer
 
 COUNT_BITS = tl.constexpr(20)
@@ -39,13 +39,7 @@ class Link(NamedTuple):
 class Tokens(NamedTuple):
     """The cargo of a dispatch: where it comes from, and where it goes."""
 
-    x: tl.tensor
-    ids: tl.tensor
-    id_bytes: tl.tensor
-    weights: tl.tensor
-    extras: tl.tensor
-    table: tl.tensor
-    global_scale: tl.tensor
+    inputs: Inputs
     side: tl.tensor
     value_rows: tl.tensor
 
@@ -61,18 +55,18 @@ class Sums(NamedTuple):
 def _send_tokens(
     link: Link, cargo: Tokens, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
 ) -> None:
-    local, rank = link.local, link.rank
+    local, rank, inputs = link.local, link.rank, cargo.inputs
     L: tl.constexpr = J.layout
     ENCODING: tl.constexpr = J.encoding
-    weight_rows = load_weights(cargo.weights, tokens, present, L)
-    experts, places = load_picks(cargo.ids, cargo.id_bytes, cargo.table, tokens, present, L)
+    weight_rows = load_weights(inputs.weights, tokens, present, L)
+    experts, places = load_picks(inputs, tokens, present, L)
     hit = goes_to(places, peer)
     side_rows = slots + L.rows.value_stride(J.encoding)
     for tile in range((L.rows.padded + J.columns - 1) // J.columns):
-        rows = load_tile(cargo.x, tokens, hit, tile, L.rows.plain.value_type, L.rows.hidden, J.columns)
-        values, scales = quantize_tile(rows, cargo.global_scale, ENCODING)
+        rows = load_tile(inputs.x, tokens, hit, tile, L.rows.plain.value_type, L.rows.hidden, J.columns, ENCODING)
+        values, scales = quantize_tile(rows, inputs.global_scale, ENCODING)
         store_quantized(slots, side_rows + L.rows.side_scales, hit, values, scales, tile, L.rows.padded, ENCODING)
-    store_picks(side_rows, present, places, weight_rows, cargo.extras, tokens, present, L)
+    store_picks(side_rows, present, places, weight_rows, inputs.extras, tokens, present, L)
     if peer == rank:
         keep_routes(local, places, tokens, present, L)
         check_picks(local, rank, link.step, experts, L)
@@ -257,7 +251,7 @@ def ring_dispatch_kernel(
     step, healthy = tl.load(state + SENDING_STEP), tl.load(state + HALTED) == 0
     global_scale = read_global_scale(scale_address, scale_value, tl.constexpr(J.encoding))
     link = Link(own, local, rank, step, max_tokens, chunk_tokens)
-    cargo = Tokens(x, ids, id_bytes, weights, extras, table, global_scale, side, values)
+    cargo = Tokens(Inputs(x, ids, id_bytes, weights, extras, table, global_scale), side, values)
     # Whoever posts the header must not come after a program that waits for it.
     if (send != 0) & (tl.program_id(0) == 0):
         placement = tl.load(pointer(table, tl.int64))

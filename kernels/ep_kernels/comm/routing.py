@@ -1,18 +1,31 @@
 """From a token's picks to the ranks that it goes to."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from ep_kernels.comm.faults import BAD_ID, fault_word, report
+from ep_kernels.comm.faults import BAD_ID, fault_word, peer_bases, report
 from ep_kernels.comm.layout import RANK_SHIFT, TABLE_START
 from ep_kernels.target import or_columns, pointer
 
 
+class Inputs(NamedTuple):
+    """What a dispatch sends: addresses, but for the size of an id and the global scale."""
+
+    x: tl.tensor
+    ids: tl.tensor
+    id_bytes: tl.tensor
+    weights: tl.tensor
+    extras: tl.tensor
+    table: tl.tensor
+    global_scale: tl.tensor
+
+
 @triton.jit
-def load_picks(
-    ids: tl.tensor, id_bytes: tl.tensor, table: tl.tensor, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def load_picks(inputs: Inputs, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The expert ids (int64) and places of `tokens`. The place is -1 for padding, unserved experts and bad ids."""
+    ids, id_bytes, table = inputs.ids, inputs.id_bytes, inputs.table
     picks = tl.arange(0, L.rows.pick_lanes)[None, :]
     mask = present[:, None] & (picks < L.rows.top_k)
     # 32-bit halves, so that one compiled kernel reads every integer type.
@@ -36,7 +49,7 @@ def check_picks(local: tl.tensor, rank: tl.tensor, step: tl.tensor, experts: tl.
 
 @triton.jit
 def goes_to(places: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    return tl.max(((places >> RANK_SHIFT) == rank).to(tl.int32), axis=1) != 0
+    return or_columns(((places >> RANK_SHIFT) == rank).to(tl.int32)) != 0
 
 
 @triton.jit
@@ -58,7 +71,6 @@ def next_destination(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Call this `fanout` times to visit a route word in rank order: (rank, whether it is one, remaining bits)."""
     if L.rows.fanout == L.rows.ranks:
-        # Every rank gets a turn, so its address can be fetched before the route is known.
         destination, hit = tl.full((), INDEX, tl.int32), ((bits >> INDEX) & 1) != 0
     else:
         lowest = bits & -bits
@@ -68,10 +80,31 @@ def next_destination(
 
 
 @triton.jit
+def prefetch_bases(local: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """With few ranks, every rank gets a turn in `next_destination`, so its address can be fetched ahead."""
+    bases = (peer_bases(local, 0, L),)
+    if L.rows.fanout == L.rows.ranks:
+        for rank in tl.static_range(1, tl.constexpr(L.rows.ranks)):
+            bases = bases + (peer_bases(local, rank, L),)  # type: ignore[assignment]
+    return bases
+
+
+@triton.jit
+def base_of(
+    local: tl.tensor, known: tl.tuple, destination: tl.tensor, INDEX: tl.constexpr, L: tl.constexpr
+) -> tl.tensor:
+    if L.rows.fanout == L.rows.ranks:
+        base = known[INDEX]
+    else:
+        base = peer_bases(local, destination, L)
+    return base
+
+
+@triton.jit
 def segment(source: tl.tensor, holder: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    """Which run of `max_tokens` rows holds `source`'s tokens on rank `holder`, as int64.
+    """Which run of `max_tokens` rows holds `source`'s tokens on rank `holder`.
 
     A rank's own tokens come first, so an output that starts at the partial sums overwrites only rows that no peer
     reads.
     """
-    return tl.where(source >= holder, source - holder, source - holder + L.rows.ranks).to(tl.int64)
+    return tl.where(source >= holder, source - holder, source - holder + L.rows.ranks)

@@ -31,6 +31,11 @@ def row_tile(encoding: Encoding, width: int, sm: int, stores_per_thread: int = 1
     return Tile(1, columns, min(16, max(warps, columns // (32 * 32 * stores_per_thread))))
 
 
+def pick_rows(rank_lanes: int, sm: int) -> int:
+    """How many tokens' picks one program sends to all ranks at a time."""
+    return 64 if sm == INTERPRETER else max(1, 64 // rank_lanes)
+
+
 def unpack_tile(encoding: Encoding, width: int, sm: int) -> Tile:
     """Rows of the batch, and scales (words of four, if swizzled) at a time."""
     units = ceil_div(encoding.scale_columns(width), 4 if encoding.swizzled else 1)
