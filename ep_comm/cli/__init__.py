@@ -2,6 +2,8 @@
 
 import typer
 
+from ep_comm.cli.bench import bench
+from ep_comm.cli.diff import diff
 from ep_comm.cli.doctor import doctor
 from ep_comm.cli.verify import verify
 
@@ -9,6 +11,8 @@ __all__: list[str] = []
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(verify)
+app.command()(bench)
+app.command()(diff)
 app.command()(doctor)
 
 

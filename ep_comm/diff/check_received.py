@@ -142,7 +142,7 @@ class _Arrival:
             return None
         actual = self.rank.decoded[self.known]
         errors = measure.row_errors(actual, self.x)
-        bad = errors > measure.MARGIN * self.noise
+        bad = errors > _FOREIGN_MARGIN * self.noise
         inverse_fits = measure.row_errors(self._sent(1 / scale), self.x) <= _FOREIGN_MARGIN * self.noise
         if bad.double().mean() > 0.5 and inverse_fits[bad].all():
             text = f"{scale.item():.6g} loses the values, and {1 / scale.item():.6g} keeps them"
@@ -164,17 +164,27 @@ class _Arrival:
         cause = self._stale(unscaled[bad]) if changed[bad].all() else None
         return cause or causes.nan_began(actual[bad], "in prepare: the input is finite, but what arrived is not")
 
+    def _fitting_layouts(self) -> Iterator[str]:
+        rank, buffer = self.rank, self.rank.received["scales"]
+        sent_scales = self.tokens.encoded_for(rank, self.token, rank.global_scale)[1]
+        for name, where in layouts.wrong_layouts(self.rows, rank.info.row_count, rank.width, self.encoding):
+            # Some mistakes lose scales. Enough must be left to bear witness.
+            if (where < buffer.numel()).double().mean() >= 1 / 8:
+                if self._fits(self.values, layouts.gather(buffer, where, sent_scales), rank.global_scale).all():
+                    yield name
+
     def _systematic_causes(self, bad: torch.Tensor) -> Iterator[Cause]:
         """Those that explain every row, the good ones included."""
         rank, encoding, scale = self.rank, self.encoding, self.rank.global_scale
-        if layouts.can_be_swizzled(encoding):
-            buffer, sent_scales = rank.received["scales"], self.tokens.encoded_for(rank, self.token, scale)[1]
-            for name, where in layouts.wrong_layouts(self.rows, rank.info.row_count, rank.width, encoding):
-                # Some mistakes lose scales. Enough must be left to bear witness.
-                survive = (where < buffer.numel()).double().mean() >= (1 / 8 if "row_major" not in name else 1)
-                if survive and self._fits(self.values, layouts.gather(buffer, where, sent_scales), scale).all():
-                    words = {"expects": rank.info.expects, "block": encoding.block, "other": 48 - encoding.block}
-                    yield Cause(name, _LAYOUT_MISTAKES[name].format(**words))
+        if layouts.can_be_swizzled(encoding) and (names := list(dict.fromkeys(self._fitting_layouts()))):
+            words = {
+                "expects": rank.info.expects,
+                "block": encoding.block,
+                "other": layouts.OTHER_BLOCK[encoding.block],
+            }
+            first, *others = (_LAYOUT_MISTAKES[name].format(**words) for name in names)
+            # With 16 scale columns, for one, swizzling twice restores row-major order.
+            yield Cause(names[0], first + "".join(f" Or, which looks the same here: {other}" for other in others))
         if encoding.packing == 2 and self._fits(layouts.swap_nibbles(self.values), self.scales, scale).all():
             yield Cause("nibbles_swapped", "The nibbles are swapped: the even element must be the low one of its byte.")
         if scale is None:

@@ -186,7 +186,7 @@ class Comparison:
         if not any(rank.info.ends_only for rank in a.ranks + b.ranks):
             formats *= seen > 0  # type: ignore[assignment]
         noise = seen.clamp(min=formats) ** 2 + reweighted**2 + max(a.rounding, b.rounding) ** 2
-        tolerances = (measure.MARGIN * noise.sqrt()).clamp(max=measure.LOOSEST).clamp(min=self._least)
+        tolerances = measure.output_tolerance(noise.sqrt()).clamp(min=self._least)
         floor = torch.maximum(a.size[ours], b.size[theirs]).clamp(min=measure.underflow(b.ranks[0].dtype, b.width))
         errors = measure.row_errors(b.y[theirs], a.y[ours], floor)
         known = a.has_output[ours] & b.has_output[theirs]

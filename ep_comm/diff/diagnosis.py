@@ -86,6 +86,6 @@ def _check_stage(
         if weights_of and (weights := weights_of(call, rank, remarks)):
             return "against fp32", ExpertsCheck(call, rank, weights, tolerance).verdict()
         return "computed", check_finite(rank)
-    if stage == "output" and rank.input and rank.output and shares:
+    if stage == "output" and rank.input and rank.output and shares and not call.info.ends_only:
         return "summed", check_output(shares, rank)
     return None

@@ -7,12 +7,12 @@ import torch
 from ep_kernels.dequantize import dequantize_torch
 from ep_kernels.encoding import Encoding, ceil_div, round_up
 
-_OTHER_BLOCK = {16: 32, 32: 16}
+OTHER_BLOCK = {16: 32, 32: 16}
 _LOST = 2**62
 
 
 def can_be_swizzled(encoding: Encoding) -> bool:
-    return encoding.block in _OTHER_BLOCK
+    return encoding.block in OTHER_BLOCK
 
 
 def _tiled(row: torch.Tensor, column: torch.Tensor, columns: int) -> torch.Tensor:
@@ -43,7 +43,7 @@ def wrong_layouts(
     yield "scales_row_major", flat
     yield "scales_swizzled_twice", _tiled_as_matrix(tiled, round_up(columns, 4))
     yield "scales_swizzled_twice", _tiled_as_matrix(tiled, columns).masked_fill(tiled >= row_count * columns, _LOST)
-    other, column = ceil_div(width, _OTHER_BLOCK[encoding.block]), torch.arange(columns)
+    other, column = ceil_div(width, OTHER_BLOCK[encoding.block]), torch.arange(columns)
     yield "scales_swizzled_for_other_block", _tiled_as_matrix(flat, other)
     yield "scales_swizzled_for_other_block", _tiled_as_matrix(flat, other).masked_fill(flat >= row_count * other, _LOST)
     yield "scales_swizzled_for_other_block", _tiled(rows[:, None], column, other).masked_fill(column >= other, _LOST)

@@ -16,6 +16,10 @@ def noise(format: str, dtype: torch.dtype) -> float:
     return _NOISE[encoding_of(format, dtype).element]
 
 
+def output_tolerance(noise: torch.Tensor) -> torch.Tensor:
+    return (MARGIN * noise).clamp(max=LOOSEST)
+
+
 def norms(rows: torch.Tensor) -> torch.Tensor:
     """In fp64, since faults give values whose squares overflow fp32."""
     return torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float64)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import threading
 import warnings
@@ -66,7 +65,7 @@ class Stream:
 
     def _stop(self, call: int, address: files.Address, reason: str) -> None:
         self.stopped = True
-        _warn(f"rank {self.rank} stopped recording at step {address.step}, layer {address.layer}: {reason}")
+        warn(f"rank {self.rank} stopped recording at step {address.step}, layer {address.layer}: {reason}")
         with contextlib.suppress(OSError):
             files.write_atomically(self._status, files.encode_status(size=self.size, stopped=reason, call=call))
 
@@ -117,7 +116,7 @@ class Recorder:
                 except ArgumentError as error:
                     if self._may_raise:
                         raise
-                    _warn(str(error))
+                    warn(str(error))
             return self._streams[group, rank]
 
     def begin(self, stream: Stream, device: torch.device, tag: Tag, caller: Hashable = None) -> Take | None:
@@ -125,7 +124,7 @@ class Recorder:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             if not self._warned_of_capture:
                 self._warned_of_capture = True
-                _warn("a CUDA graph is being captured, and its replays can't be recorded; run every rank eagerly")
+                warn("a CUDA graph is being captured, and its replays can't be recorded; run every rank eagerly")
             return None
         tag = tag if tag is None or isinstance(tag, str) else int(tag)
         position = None if stream.stopped else stream.numbering.next(tag, caller)
@@ -151,7 +150,7 @@ class Recorder:
 
     def prepared(self, comm: Communicator, step: Step, batch: Batch) -> None:
         caller, experts = self._callers.pop(comm, (None, None))
-        if getattr(_thread, "muted", False):
+        if is_muted():
             return
         stream = self.stream(self._group_of(comm), comm.rank, comm.size, comm._group.store)
         if (take := self.begin(stream, comm.device, step.tag, caller)) is None:
@@ -187,7 +186,6 @@ class Recorder:
         return f"local{number}" + (f"-of{dist.get_rank()}" if dist.is_initialized() else "")
 
 
-@functools.lru_cache(maxsize=16)
 def _name_of_members(members: tuple[int, ...]) -> str:
     if len(members) <= 4:
         return "ranks" + "_".join(map(str, members))
@@ -204,7 +202,7 @@ def group_name(group: dist.ProcessGroup) -> str:
         return f"group{group.size()}"
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     warnings.warn(f"ep_comm.record: {message}", RuntimeWarning, stacklevel=2)
 
 
@@ -212,14 +210,18 @@ def active_recorders() -> list[Recorder]:
     return [observer for observer in PROCESS_OBSERVERS if isinstance(observer, Recorder)]
 
 
+def is_muted() -> bool:
+    return getattr(_thread, "muted", False)
+
+
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """Leave this thread's communicators unrecorded, while a wrapper around them records the same call."""
-    _thread.muted = True
+    before, _thread.muted = is_muted(), True
     try:
         yield
     finally:
-        _thread.muted = False
+        _thread.muted = before
 
 
 @contextlib.contextmanager

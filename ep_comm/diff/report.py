@@ -194,12 +194,16 @@ class Diagnosis:
         lines = [f"{label}: {text}" for label, text in self.headline()]
         if self.findings:
             table = self.table()[:13]
-            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-            lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
+            lines += ["", *align(table)]
             if self.finding_count >= len(table):
                 lines.append(f"... and {self.finding_count - len(table) + 1} more")
         remarks = [f"Damage: {text}" for text in self.damage] + [f"Note: {text}" for text in self.notes]
         return "\n".join(map(printable, lines + [""] * bool(remarks) + remarks))
+
+
+def align(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 def printable(text: str) -> str:
