@@ -26,7 +26,7 @@ _Row = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class _Defaults:
-    shape: dict[str, int]
+    shape: dict[str, Any]
     tokens: tuple[int, ...]
     repeats: int
 
