@@ -92,7 +92,8 @@ class PeerTransport(Transport):
     def bind(self, kernel: Any, warps: int, **constants: Any) -> tuple[Bound, int]:
         """The loaded kernel, and how many of its programs this rank can have resident."""
         bound = Bound(kernel, self.device, num_warps=warps, overlap=True, **constants)
-        return bound, bound.programs_per_multiprocessor * self._sm_count
+        # Lanes may run on different streams, and one lane's waiting programs must not keep another's off the GPU.
+        return bound, max(1, bound.programs_per_multiprocessor * self._sm_count // self.config.max_in_flight)
 
     def tiled(self, kernel: Any, tile: Tile, **constants: Any) -> Tiled:
         bound, resident = self.bind(

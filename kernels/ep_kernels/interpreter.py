@@ -36,12 +36,19 @@ def _call_rewritten(kernel: JITFunction, *args: Any, **kwargs: Any) -> Any:
     return _rewritten(kernel.fn)(*args, **kwargs)
 
 
+def _splat(block: Any, scalar: Any) -> Any:
+    """Triton's own gives the result of a comparison the type of its operands, which 3.9 then refuses as a mask."""
+    dtype = tl.int1 if scalar.data.dtype == np.bool_ else scalar.dtype.scalar
+    return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0], interpreter._get_np_dtype(dtype)), dtype)
+
+
 @functools.cache
 def _patches() -> list[tuple[Any, str, Any, Any]]:
     """Every (owner, name, normal value, interpreted value). Collected once, because that takes milliseconds."""
     scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     scope.set_attr(JITFunction, "__call__", _call_rewritten)
     scope.set_attr(_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False))
+    scope.set_attr(_builder, "create_splat", _splat)
     for name, member in inspect.getmembers(tl.tensor, lambda member: isinstance(member, JITFunction)):
         scope.set_attr(tl.tensor, name, functools.partialmethod(_rewritten(member.fn)))
     patched = {(owner, name): vars(owner)[name] for owner, name, _ in scope._changes}

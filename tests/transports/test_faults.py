@@ -1,5 +1,6 @@
 """Ranks that disagree, stall or die. Every rank must raise, and name the cause."""
 
+import gc
 import os
 import signal
 import time
@@ -204,6 +205,7 @@ def lose_a_rank(transport, signal_number, mid_step):
         comm.check()
     comm.close()
     del batch, raised
+    gc.collect()
     assert mapped_buffers() == 0
 
     survivors = dist.new_group([0, 2], use_local_synchronization=True)

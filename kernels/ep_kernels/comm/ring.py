@@ -249,7 +249,8 @@ def ring_dispatch_kernel(
     L: tl.constexpr = J.layout
     state = pointer(local, tl.int64)
     step, healthy = tl.load(state + SENDING_STEP), tl.load(state + HALTED) == 0
-    global_scale = read_global_scale(scale_address, scale_value, tl.constexpr(J.encoding))
+    ENCODING: tl.constexpr = J.encoding
+    global_scale = read_global_scale(scale_address, scale_value, ENCODING)
     link = Link(own, local, rank, step, max_tokens, chunk_tokens)
     cargo = Tokens(Inputs(x, ids, id_bytes, weights, extras, table, global_scale), side, values)
     # Whoever posts the header must not come after a program that waits for it.
