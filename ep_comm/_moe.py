@@ -142,6 +142,7 @@ class MoE(torch.nn.Module):
             experts._check_format(self.format)
             if comm is not None:
                 _check_against(comm, experts)
+                experts._expect_layer_of(comm.config.num_experts)
             elif experts.expert_ids != self._slots:
                 raise ArgumentError(f"the layer was built for experts {self._slots}, not {experts.expert_ids}")
             if self._shard is not None and _shard_of(experts) != self._shard:
