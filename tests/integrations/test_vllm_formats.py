@@ -97,6 +97,15 @@ def test_deferred_quantization_sends_plain_rows(h):
 
 
 @on_ranks(2)
+def test_kernels_that_apply_a_static_scale_themselves_get_it_with_plain_rows(h):
+    scale = torch.tensor(0.5)
+    quantization = h.moe_config.mxfp4_w4a8_moe_quant_config(None, None, a1_scale=scale)
+    layer, (x, weights, ids) = h.Layer("all_to_all", quantization), h.Shape().tokens(4, dist.get_rank())
+    # The toy multiplies by whatever scale it gets.
+    h.assert_near(layer(x, weights, ids), h.toy_result(x * scale, weights, ids))
+
+
+@on_ranks(2)
 def test_per_tensor_scales_that_differ_between_ranks(h):
     rank, lines = dist.get_rank(), h.log_lines()
     _, weights, ids = h.Shape().tokens(6, rank)

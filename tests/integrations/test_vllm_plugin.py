@@ -1,6 +1,7 @@
 """The plugin inside vLLM's own process groups, and every way in which vLLM could go around it."""
 
 import abc
+import contextlib
 import os
 import pkgutil
 import sys
@@ -75,7 +76,7 @@ def test_every_expert_counts_once_with_tensor_parallelism(h, dp, tp, sp, pcp):
         layer = h.Layer(h.ask_vllm(moe), shape=shape, moe=moe)
     # Under sequence parallelism each rank has its own share; otherwise tensor-parallel ranks hold the same tokens.
     inputs = shape.tokens(-(-counts[parallel.dp_rank] // sp), seed=dist.get_rank() // (tp // sp))
-    with h.step(counts, sp) if dp > 1 else mock.MagicMock():
+    with h.step(counts, sp) if dp > 1 else contextlib.nullcontext():
         y = layer(*inputs).float()
     # This is the condition in vLLM's MoE runner.
     if not parallel.is_sequence_parallel and not layer.kernel.output_is_reduced():

@@ -17,7 +17,7 @@ from ep_comm.integrations.vllm._log import log_once
 _BACKEND = "allgather_reducescatter"
 
 
-def install(transport: str, options: dict[str, float]) -> None:
+def install(transport: str, options: dict[str, Any]) -> None:
     def make(original: Any, use_monolithic: bool, is_sequence_parallel: bool = False, num_dispatchers: int = 1) -> Any:
         if use_monolithic or not get_current_vllm_config().parallel_config.enable_expert_parallel:
             return original(use_monolithic, is_sequence_parallel, num_dispatchers)
