@@ -7,6 +7,7 @@ Exits non-zero if "none" is more than 0.5% away from the unsharded model's perpl
 """
 
 import argparse
+import gc
 import json
 import math
 from pathlib import Path
@@ -26,16 +27,17 @@ TOLERANCE = 0.005
 
 
 def read_prose(files: list[Path]) -> str:
-    """Paragraphs that start with a letter and end a sentence, unwrapped. That drops headings, lists and code."""
+    """Paragraphs that start with a letter and end like a sentence, unwrapped. That drops headings, lists and code."""
     paragraphs = (paragraph.rstrip() for file in files for paragraph in file.read_text().split("\n\n"))
-    return "\n\n".join(" ".join(text.split()) for text in paragraphs if text[:1].isalpha() and text.endswith("."))
+    prose = (text for text in paragraphs if text[:1].isalpha() and text.endswith((".", ":")))
+    return "\n\n".join(" ".join(text.split()) for text in prose)
 
 
 @torch.inference_mode()
-def score(model: Any, windows: torch.Tensor) -> torch.Tensor:
+def score(model: Any, windows: torch.Tensor, rank: int = 0, ranks: int = 1) -> torch.Tensor:
     """[predictions, 2]: the loss and the favourite token of each. Ranks take the windows in turn."""
     scores = torch.zeros(len(windows), windows.shape[1] - 1, 2, dtype=torch.float64)
-    for index in range(dist.get_rank(), len(windows), dist.get_world_size()):
+    for index in range(rank, len(windows), ranks):
         window = windows[index].to(model.device)
         logits = model(window[None, :-1], use_cache=False).logits[0].float()
         scores[index, :, 0] = torch.nn.functional.cross_entropy(logits, window[1:], reduction="none")
@@ -56,6 +58,16 @@ def largest_inputs(model: Any, window: torch.Tensor) -> list[float]:
     for hook in hooks:
         hook.remove()
     return largest
+
+
+def run_unsharded(name: str, dtype: str, device: str, windows: torch.Tensor) -> tuple[torch.Tensor, list[float]]:
+    """The reference scores and the calibration. Only rank 0 loads the whole model."""
+    results: list[Any] = [None, None]
+    if dist.get_rank() == 0:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, experts_implementation="eager").to(device)
+        results = [score(model, windows[1:]), largest_inputs(model, windows[0])]
+    dist.broadcast_object_list(results)
+    return results[0], results[1]
 
 
 def compare(name: str, scores: torch.Tensor, reference: torch.Tensor) -> dict[str, Any]:
@@ -95,20 +107,17 @@ def main() -> None:
         if dist.get_rank() == 0:
             print(json.dumps(row | {"dtype": args.dtype, "device": device, "ranks": dist.get_world_size()}), flush=True)
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype, experts_implementation="eager")
-    largest = torch.tensor(largest_inputs(model.to(device), windows[0]))
-    dist.broadcast(largest, 0)
-    reference = score(model, windows[1:])
-    dist.all_reduce(reference)
+    reference, largest = run_unsharded(args.model, args.dtype, device, windows)
     report(compare("unsharded", reference, reference))
 
     failed = False
     for format in args.formats:
         model = load_without_experts(args.model, dtype=args.dtype)
-        scales = (LARGEST[format] / largest).tolist() if format in LARGEST else None
+        gc.collect()  # the previous model
+        scales = [LARGEST[format] / value for value in largest] if format in LARGEST else None
         settings = {"checkpoint": args.model, "device": device, "max_tokens_per_rank": args.window_tokens}
         with expert_parallel(model, format=format, global_scale=scales, **settings):
-            scores = score(model, windows[1:])
+            scores = score(model, windows[1:], dist.get_rank(), dist.get_world_size())
         dist.all_reduce(scores)
         row = compare(format, scores, reference)
         report(row)

@@ -40,10 +40,6 @@ class Lockstep:
             torch.empty((0, config.top_k), dtype=torch.float32, device=comm.device),
         )
 
-    @property
-    def has_failed(self) -> bool:
-        return self._failure is not None
-
     def run(self, index: int, tokens: Tokens) -> torch.Tensor:
         """Layer `index` on this rank's tokens. A call that doesn't fit into the current pass starts another."""
         count = len(tokens[0])
@@ -70,7 +66,11 @@ class Lockstep:
         try:
             self._engine.all_gather(counts, torch.tensor([ours]))()
         except CollectiveFailed as error:
-            self._fail(error)
+            seconds = self._comm.config.timeout_s
+            self._fail(
+                f"a rank has exited, or has neither run the model nor called serve() or close() for {seconds:g} s "
+                f"({error})"
+            )
         self._most_tokens = int(counts.max())
         if self._most_tokens >= 0:
             self._next_layer = 0
@@ -84,20 +84,26 @@ class Lockstep:
         layer, capacity = self._layers[self._next_layer], self._comm.config.max_tokens_per_rank
         self._next_layer += 1
         if 0 < self._most_tokens <= capacity:
-            return layer(*tokens, max_tokens=self._most_tokens)
+            return self._step(layer, tokens, self._most_tokens)
         output = torch.empty_like(tokens[0])
         for start in range(0, self._most_tokens, capacity):
             piece, most = slice(start, start + capacity), min(capacity, self._most_tokens - start)
-            output[piece] = layer(*(tensor[piece] for tensor in tokens), max_tokens=most)
+            output[piece] = self._step(layer, [tensor[piece] for tensor in tokens], most)
         return output
 
-    def _fail(self, error: CollectiveFailed) -> NoReturn:
-        notes = {rank: note for rank in range(self._group.size) if (note := self._group.read_note(rank))}
-        if notes:
-            self._failure = FaultError(f"rank {min(notes)} left the model: {notes[min(notes)]}", min(notes))
-        else:
-            self._failure = FaultError(
-                f"a rank has exited, or has neither run the model nor called serve() or close() for "
-                f"{self._comm.config.timeout_s:g} s ({error})"
-            )
+    def _step(self, layer: MoE, tokens: Sequence[torch.Tensor], most_tokens: int) -> torch.Tensor:
+        try:
+            return layer(*tokens, max_tokens=most_tokens)
+        except FaultError as error:
+            if error.rank is None:
+                self._fail(str(error))
+            raise
+
+    def _fail(self, symptom: str) -> NoReturn:
+        """A broken collective can't name the rank at fault, but that rank may have left a note."""
+        self._failure = FaultError(symptom)
+        for rank in range(self._group.size):
+            if note := self._group.read_note(rank):
+                self._failure = FaultError(f"rank {rank} left the model: {note}", rank)
+                break
         raise self._failure from None

@@ -15,7 +15,7 @@ from ep_comm import _placement
 from ep_comm._communicator import Communicator
 from ep_comm._config import Config
 from ep_comm._connect import connect, resolve_device
-from ep_comm._errors import ArgumentError, CheckpointError, UnavailableError
+from ep_comm._errors import ArgumentError, CheckpointError, FaultError, UnavailableError
 from ep_comm._group import Group
 from ep_comm._init import detect_launcher, init
 from ep_comm._moe import MoE
@@ -46,6 +46,7 @@ class ExpertParallel:
 
     def serve(self) -> None:
         """Serve the other ranks' tokens until none has any. `generate` ends with this; plain forward calls don't."""
+        self._check_open()
         self._lockstep.serve(Idle.FOR_NOW)
         self.comm.check()
 
@@ -68,18 +69,21 @@ class ExpertParallel:
                 with self.comm:
                     self._lockstep.serve(Idle.FOR_GOOD)
             else:
-                if not self._lockstep.has_failed:
+                if not isinstance(error, FaultError):
                     self._group.leave_note(f"{type(error).__name__}: {error}")
                 self.comm.__exit__(kind, error, traceback)
 
     def __repr__(self) -> str:
         return f"<ExpertParallel: {self._summary}>"
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ArgumentError("the model's ExpertParallel is closed, and its experts are gone")
+
     # Passes are agreed on the host, which no graph can hold.
     @torch.compiler.disable
     def _forward(self, index: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        if self._closed:
-            raise ArgumentError("the model's ExpertParallel is closed, and its experts are gone")
+        self._check_open()
         if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
             raise ArgumentError("an expert-parallel model is for inference only; call it under torch.no_grad()")
         shards = len(self._shard_offsets)

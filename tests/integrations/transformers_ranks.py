@@ -1,0 +1,232 @@
+"""What each rank does in the tests of the transformers integration. The reference is always the unmodified model."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import ep_comm
+from ep_comm.integrations.transformers import expert_parallel, load_without_experts
+
+SMALL = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+}
+MODELS = {
+    "granitemoe": {"num_local_experts": 5, "intermediate_size": 64},
+    "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 48, "intermediate_size": 16, "mlp_only_layers": [1]},
+    "mixtral": {"num_local_experts": 4, "intermediate_size": 48, "hidden_act": "gelu"},
+    "deepseek_v3": {
+        **{"n_routed_experts": 8, "moe_intermediate_size": 48, "intermediate_size": 16, "first_k_dense_replace": 1},
+        **{"n_group": 2, "topk_group": 1, "q_lora_rank": 16, "kv_lora_rank": 16},
+    },
+    "gpt_oss": {"num_local_experts": 4, "intermediate_size": 45},
+    "nemotron_h": {"n_routed_experts": 4, "moe_intermediate_size": 48, "layers_block_type": ["attention", "moe"]},
+}
+# Import the models' code before ranks are forked.
+for _name in MODELS:
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[_name]]
+
+
+def build(model_type="granitemoe", **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **SMALL | MODELS.get(model_type, {}) | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:
+            # Biases that aren't zero, and gpt-oss's gates large enough to reach their clamps.
+            torch.nn.init.normal_(parameter, std=0.6 if model_type == "gpt_oss" and "gate_up" in name else 0.2)
+    return model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def prompt(model, length, batch=1):
+    generator = torch.Generator().manual_seed(100 * dist.get_rank() + length)
+    return torch.randint(1, model.config.vocab_size, (batch, length), generator=generator).to(model.device)
+
+
+@torch.no_grad()
+def logits(model, tokens):
+    return model(tokens, use_cache=False).logits.float()
+
+
+def distance(model, reference, length=9):
+    tokens = prompt(model, length)
+    expected = logits(reference, tokens)
+    return ((logits(model, tokens) - expected).norm() / expected.norm()).item()
+
+
+def assert_generates_alike(model, reference, tokens, new_tokens):
+    settings = {"max_new_tokens": new_tokens, "do_sample": False, "output_logits": True}
+    ours, theirs = (m.generate(tokens, return_dict_in_generate=True, **settings) for m in (model, reference))
+    assert ours.sequences.shape[1] == tokens.shape[1] + new_tokens and torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
+
+
+def expert_parameters(model):
+    return [name for name in model.state_dict() if ".experts." in name]
+
+
+def generate_unevenly(model_type, settings):
+    """Prompts of 3 to 27 tokens against a capacity of 8, and a different number of new tokens on each rank."""
+    rank, reference, model = dist.get_rank(), build(model_type), build(model_type)
+    with expert_parallel(model, max_tokens_per_rank=8, timeout_s=60, **settings) as parallel:
+        assert not expert_parameters(model)
+        assert_generates_alike(model, reference, prompt(model, 3 + 8 * rank), 5 - rank)
+        dist.barrier()  # would hang if generate had returned while another rank needed this one
+        assert_generates_alike(model, reference, prompt(model, 5, batch=1 + rank), 1 + rank)
+        return parallel.comm.local_experts, parallel.comm.expert_load.sum().item()
+
+
+def generate_different_numbers_of_times():
+    reference, model = build(), build()
+    with expert_parallel(model, timeout_s=30):
+        for length in range(4, 4 + (3, 0, 1)[dist.get_rank()]):
+            assert_generates_alike(model, reference, prompt(model, length), 2)
+    with pytest.raises(ep_comm.ArgumentError, match="closed"):
+        logits(model, prompt(model, 2))
+
+
+def call_forward_unevenly():
+    rank, reference, model = dist.get_rank(), build(), build()
+    parallel = expert_parallel(model, max_tokens_per_rank=4, timeout_s=30)
+    with pytest.raises(ep_comm.ArgumentError, match="inference only"):
+        model(prompt(model, 2))
+    if rank == 0:
+        # A pass that stops halfway, and one that starts there, must not put the ranks out of step.
+        hook = model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            logits(model, prompt(model, 3))
+        hook.remove()
+        x = torch.randn(1, 11, 64)
+        with torch.inference_mode():
+            ours, theirs = (m.model.layers[1].block_sparse_moe(x) for m in (model, reference))
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    for length in ([2], [7, 1, 9])[rank]:
+        assert distance(model, reference, length) < 1e-5
+    parallel.serve()
+    dist.barrier()
+    parallel.close()
+
+
+def distance_with(settings, dtype=torch.float32):
+    reference, model = build().to(dtype), build().to(dtype)
+    with expert_parallel(model, timeout_s=120, **settings):
+        return distance(model, reference, 9 + dist.get_rank())
+
+
+def generate_from_checkpoint(model_type, folder):
+    reference = build(model_type)
+    if dist.get_rank() == 0:
+        reference.save_pretrained(folder)
+    dist.barrier()
+    model = load_without_experts(folder)
+    assert not expert_parameters(model)
+    with pytest.raises(ep_comm.ArgumentError, match="pass checkpoint="):
+        expert_parallel(model)
+    with expert_parallel(model, checkpoint=folder, timeout_s=30):
+        assert_generates_alike(model, reference, prompt(model, 4 + dist.get_rank()), 2)
+
+
+def write_quantized(folder, scheme):
+    from examples.quantize_experts import quantize_checkpoint
+
+    build(hidden_size=128, intermediate_size=128).save_pretrained(folder / "float")
+    quantize_checkpoint(str(folder / "float"), scheme, folder / "quantized")
+
+
+def generate_from_quantized(folder):
+    """The reference is transformers' own experts, holding the dequantized weights."""
+    reference, model = build(hidden_size=128, intermediate_size=128), load_without_experts(folder)
+    for index, layer in enumerate(reference.model.layers):
+        gate, up, down = ep_comm.load_experts(folder, index).dequantize()
+        experts = layer.block_sparse_moe.experts
+        assert 0 < (down - experts.down_proj).norm() < 0.2 * down.norm()
+        experts.gate_up_proj.data, experts.down_proj.data = torch.cat((gate, up), dim=1), down
+    with expert_parallel(model, checkpoint=folder, tp_size=dist.get_world_size(), timeout_s=30):
+        assert_generates_alike(model, reference, prompt(model, 4 + dist.get_rank()), 2)
+
+
+def fail_on_one_rank(how):
+    model = build()
+    if dist.get_rank() == 1:
+        if how == "mid-pass":
+            model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+        if how == "stall":
+            expert_parallel(model, timeout_s=2)
+            time.sleep(4)
+            return None
+        with pytest.raises(ZeroDivisionError), expert_parallel(model, timeout_s=30):
+            model.generate(prompt(model, 3), max_new_tokens=1)
+            raise ZeroDivisionError("division by zero")
+        return None
+    with pytest.raises(ep_comm.FaultError) as caught, expert_parallel(model, timeout_s=2 if how == "stall" else 30):
+        for _ in range(2):
+            model.generate(prompt(model, 3), max_new_tokens=2)
+    return str(caught.value), caught.value.rank
+
+
+def refuse_bad_input(folder):
+    from safetensors.torch import load_file, save_file
+
+    def refused(model, message, **settings):
+        with pytest.raises(ep_comm.ArgumentError, match=message):
+            expert_parallel(model, **settings)
+
+    model, reference = build(), build()
+    refused(torch.nn.Linear(2, 2), "transformers model")
+    refused(build("llama", intermediate_size=8), "no experts")
+    refused(build(hidden_act="tanh"), "activation")
+    refused(model, "divides the 1 ranks", tp_size=2)
+    refused(model, "leaves out experts", placement=[[0, 1]])
+    refused(model, "has 2 entries", format="nvfp4", global_scale=[1.0, 2.0])
+    refused(model, "global_scale", format="nvfp4")
+    refused(model, "fp7", format="fp7")
+    build(num_local_experts=6).save_pretrained(folder)
+    refused(model, "num_experts 6", checkpoint=folder)
+    assert distance(model, reference) == 0, "a refusal must leave the model as it was"
+
+    twin = transformers.AutoModelForCausalLM.from_config(model.config)
+    with expert_parallel(model):
+        refused(model, "already")
+        assert distance(model, reference) < 1e-5
+        with pytest.raises(ep_comm.ArgumentError, match="share its config"):
+            logits(twin, prompt(twin, 2))
+
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"model.layers.0.self_attn.q_proj.weight_scale": torch.ones(1)}, folder / "model.safetensors")
+    with pytest.raises(ep_comm.CheckpointError, match="q_proj.weight_scale"):
+        load_without_experts(folder)
+
+
+def generate_on_the_gpu(transport):
+    reference, model = build().bfloat16(), build().bfloat16()
+    with expert_parallel(model, transport=transport, max_tokens_per_rank=8, timeout_s=120):
+        tokens = prompt(model, 3 + 8 * dist.get_rank())
+        assert model.generate(tokens, max_new_tokens=4 - dist.get_rank()).shape[1] > tokens.shape[1]
+        # One layer on equal inputs: through the whole model, bf16 noise could flip a router's choice.
+        x = torch.randn(1, 5 + 8 * dist.get_rank(), 64, dtype=torch.bfloat16, device=model.device)
+        with torch.no_grad():
+            ours, theirs = (m.model.layers[0].block_sparse_moe(x).float() for m in (model, reference))
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+def answer_with_granite(name, questions):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager")
+    inputs = tokenizer(questions[dist.get_rank()], return_tensors="pt")
+    settings = {"max_new_tokens": 4 + 4 * dist.get_rank(), "do_sample": False}
+    expected = model.generate(**inputs, **settings)
+    with expert_parallel(model, max_tokens_per_rank=8):
+        tokens = model.generate(**inputs, **settings)
+    assert torch.equal(tokens, expected)
+    return tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :])
