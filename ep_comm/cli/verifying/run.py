@@ -35,6 +35,9 @@ class _Watcher:
 
     arrived: checks.Arrived
 
+    def serving(self, comm: Communicator, layer: Any, experts: object) -> None:
+        pass
+
     def prepared(self, comm: Communicator, step: Any, batch: Batch) -> None:
         pass
 
