@@ -184,6 +184,8 @@ class MoE(torch.nn.Module):
     def _across_ranks(
         self, comm: Communicator, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, max_tokens: int | None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        for observer in comm._observers:
+            observer.serving(comm, int(self._handle), self.experts)
         arguments = (x, ids, weights, self.format, self.global_scale, self.tag)
         shared = None
         if self.shared_expert is None:

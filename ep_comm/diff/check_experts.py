@@ -57,10 +57,10 @@ class ExpertsCheck:
     def _explain(self, expected: torch.Tensor, bad: torch.Tensor) -> Cause | None:
         # Any overflow equals any other, so only finite rows are evidence.
         evidence = bad & self.actual.isfinite().all(dim=1)
-        fitting = []
+        fitting, without = [], self._errors(expected)
         for cause, predicted, rows in self._hypotheses(expected) if evidence.any() else ():
             errors = self._errors(predicted)
-            if (errors[rows] <= self.tolerance).all() and evidence[rows].any():
+            if measure.explains(errors[rows], without[rows], self.tolerance) and evidence[rows].any():
                 fitting.append((errors[rows].mean().item(), len(fitting), cause))
         if fitting:
             return min(fitting)[2]

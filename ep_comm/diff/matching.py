@@ -72,8 +72,9 @@ class Tokens:
             scores = torch.where(likeness > 0.8, likeness, 0.0) - 4 * gaps
             taken = torch.zeros(len(tokens), dtype=torch.bool)
             for position in scores.amax(dim=1).argsort(descending=True, stable=True).tolist():
-                # A row that is left over may be a second copy of a token.
-                if not taken.all() or scores[position].max() > 0.8:
-                    best = int((scores[position] - 10 * taken).argmax())
+                # A row that clearly is a token's may be its second copy. Any other takes a token that is left.
+                is_clear = scores[position].max() > 0.8
+                if is_clear or not taken.all():
+                    best = int((scores[position] - (0.002 if is_clear else 10) * taken).argmax())
                     matched[rows[position]], taken[best] = tokens[best], True
         return matched

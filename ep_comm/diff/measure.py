@@ -33,6 +33,11 @@ def row_errors(actual: torch.Tensor, expected: torch.Tensor, floor: torch.Tensor
     return torch.where(both, errors, torch.where(either, torch.inf, 0.0))
 
 
+def explains(errors: torch.Tensor, without: torch.Tensor, tolerance: torch.Tensor | float) -> bool:
+    """A hypothesis must fit every row. Tolerances can be wide, so it must also not make most rows fit worse."""
+    return bool((errors <= tolerance).all() and (errors <= without).double().mean() > 0.75)
+
+
 def underflow(dtype: torch.dtype, width: int) -> float:
     """The norm of a row below which `dtype` no longer rounds in proportion."""
     return torch.finfo(dtype).tiny * width**0.5

@@ -105,7 +105,8 @@ def _error_map(errors: ErrorMap) -> str:
         shapes.append(f'<text x="{_MARGIN + column * width:.1f}" y="15">{column * errors.tile[1]}</text>')
     return (
         "<p>The difference from what was expected, relative to the row's RMS: palest up to 0.001, darkest from 1. "
-        f"Rows run down and columns across. A cell is the worst of {errors.tile[0]} &times; {errors.tile[1]} elements.</p>"
+        "Rows run down and columns across. "
+        f"A cell is the worst of {errors.tile[0]} &times; {errors.tile[1]} elements.</p>"
         f'<div><svg id="errors" role="img" aria-label="errors by row and column" shape-rendering="crispEdges" '
         f'viewBox="0 0 1000 {26 + rows * height}">{"".join(shapes)}</svg></div>'
     )

@@ -136,12 +136,11 @@ class Recorder:
     def expectation(self, layer: int, format: str, experts: object = None) -> dict[str, Any]:
         """What is known about the experts that will read a batch labelled `format`."""
         expected = self.settings.expected_at(layer)
-        if isinstance(expected, str):
-            return {"expects": expected}
-        known = experts if expected is None else expected
+        known = expected if isinstance(expected, Experts) else experts
+        expects = expected if isinstance(expected, str) else format
         if not isinstance(known, Experts):
-            return {"expects": format}
-        expects = format if format in known.formats else known.formats[0]
+            return {"expects": expects}
+        expects = expects if isinstance(expected, str) or expects in known.formats else known.formats[0]
         shard = {"tp_rank": known.tp_rank, "tp_size": known.tp_size}
         return {"expects": expects, "intermediate_format": known._intermediate_format(expects), **shard}
 

@@ -147,7 +147,8 @@ class _Tap:
             waiting.append(takes)
             for take in takes:
                 take.info["experts"] = experts.tolist()
-                take.info["ends_only"] |= result[0].dim() != 2
+                # Batched rows, and scales packed into int32, are layouts that no format describes.
+                take.info["ends_only"] |= result[0].dim() != 2 or getattr(result[1], "dtype", None) == torch.int32
                 take.save("input", **inputs)
                 if take.info["ends_only"]:
                     warn(f"can't read what {self._name}.prepare returns, so only inputs and outputs are recorded")

@@ -1,0 +1,112 @@
+"""Traces a difference between two runs' outputs to a rank, and to a cause."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ep_comm.diff import causes, measure
+from ep_comm.diff.check_output import Shares
+from ep_comm.diff.layer import Layer
+from ep_comm.diff.recording import Rank
+from ep_comm.diff.report import Cause, Verdict
+
+
+class _Suspect(NamedTuple):
+    """A rank of the second run. The tensors have a row for each compared token."""
+
+    shares: Shares
+    rank: Rank
+    rows: torch.Tensor
+    share: torch.Tensor
+    should_be: torch.Tensor
+    bad: torch.Tensor
+
+
+@dataclasses.dataclass
+class Outputs:
+    """Both runs have passed their own checks and had the same input, so a difference here began in the experts."""
+
+    a: Layer
+    b: Layer
+    ours: torch.Tensor
+    theirs: torch.Tensor
+    floor: torch.Tensor
+    tolerances: torch.Tensor
+
+    def verdicts(self) -> Iterator[tuple[Shares, Verdict]]:
+        actual, expected = self.b.y[self.theirs], self.a.y[self.ours]
+        errors = measure.row_errors(actual, expected, self.floor)
+        bad = errors > self.tolerances
+        suspects = self._suspects(bad, expected - actual) if bad.any() else []
+        symptom = f"differ between the runs by more than {self.tolerances[bad].min() if bad.any() else 0:.2g}"
+        if not suspects:
+            symptom += ", though their inputs agree; --model shows whose experts are wrong"
+            parts = actual, expected, errors, bad
+            yield from self.b.by_owner(self.theirs, "output", parts, symptom, self._weights_twice_everywhere)
+        for suspect in suspects:
+            served, explain = suspect.rows >= 0, functools.partial(self._explain, suspect)
+            rows, share, should_be = suspect.rows[served], suspect.share[served], suspect.should_be[served]
+            outcome = errors[served], suspect.bad[served], symptom, explain
+            yield suspect.shares, Verdict("experts", suspect.rank.rank, rows, share, should_be, *outcome)
+
+    def _suspects(self, bad: torch.Tensor, gap: torch.Tensor) -> list[_Suspect]:
+        """The ranks at fault: those that differ from a rank with the same experts, or else the only one that can be."""
+
+        def holding(rank: Rank) -> tuple[object, ...]:
+            return frozenset(rank.info.experts), rank.info.tp_rank or 0, rank.info.tp_size or 1
+
+        twins = {holding(rank): share for _, rank, _, share in self.a.contributions(self.ours)}
+        comparable = len(self.a.parts) == len(self.b.parts) and len(twins) == len(self.a.ranks)
+        proven, possible, blamed = [], [], torch.zeros_like(bad)
+        for shares, rank, rows, share in self.b.contributions(self.theirs):
+            if comparable and (twin := twins.get(holding(rank))) is not None:
+                wrong = bad & (measure.row_errors(share, twin, self.floor) > self.tolerances / 2) & (rows >= 0)
+                proven += [_Suspect(shares, rank, rows, share, twin, wrong)] * bool(wrong.any())
+                blamed |= wrong
+            elif (rows[bad] >= 0).all():
+                possible.append(_Suspect(shares, rank, rows, share, share + gap, bad))
+        if proven and (torch.equal(blamed, bad) or not possible):
+            return proven
+        if len(possible) > 1:
+            possible = [suspect for suspect in possible if self._explain(suspect)]
+        return possible if len(possible) == 1 else []
+
+    def _explain(self, suspect: _Suspect) -> Cause | None:
+        rank, share, should_be = suspect.rank, suspect.share, suspect.should_be
+        served = suspect.rows >= 0
+        without = measure.row_errors(share, should_be, self.floor)
+
+        def explains(undone: torch.Tensor, rows: torch.Tensor) -> bool:
+            errors = measure.row_errors(undone, should_be, self.floor)
+            return measure.explains(errors[rows], without[rows], self.tolerances[rows])
+
+        if not share.any():
+            return causes.share(rank.rank, 0, "its experts returned zeros")
+        if explains(share / 2, served):
+            return causes.share(rank.rank, 2, "its experts returned double")
+        unweighted, single = self._unweighted(rank, share)
+        if (single & suspect.bad).sum() >= 2 and explains(unweighted, single & served):
+            return causes.weights_twice("the experts' results hold their squares")
+        return None
+
+    def _unweighted(self, rank: Rank, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A share over its router weight, and the tokens for which it has just one. Sums of picks need the model."""
+        served = rank.serves(self.b.ids[self.theirs])
+        weight = self.b.weights[self.theirs].masked_fill(~served, 0).sum(dim=1, keepdim=True)
+        return torch.where(weight != 0, share / weight, 0.0), served.sum(dim=1) <= 1
+
+    def _weights_twice_everywhere(self) -> Cause | None:
+        actual, expected = self.b.y[self.theirs], self.a.y[self.ours]
+        undone, single = torch.zeros_like(actual), torch.ones(len(actual), dtype=torch.bool)
+        for _, rank, _, share in self.b.contributions(self.theirs):
+            unweighted, has_one_pick = self._unweighted(rank, share)
+            undone, single = undone + unweighted, single & has_one_pick
+        errors, without = (measure.row_errors(rows, expected, self.floor)[single] for rows in (undone, actual))
+        if (without > self.tolerances[single]).sum() >= 2 and measure.explains(
+            errors, without, self.tolerances[single]
+        ):
+            return causes.weights_twice("the experts' results hold their squares")
+        return None
