@@ -5,6 +5,8 @@ import io
 import re
 from pathlib import Path
 
+import pytest
+
 from ep_comm.testing import run_ranks
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -23,3 +25,9 @@ def printed_by(code):
 def test_the_embedding_page(device):
     (code,) = python_blocks("embedding.md")
     assert run_ranks(printed_by, 2, code, device=device) == ["rank 0: 3 tokens match\n", "rank 1: 4 tokens match\n"]
+
+
+@pytest.mark.slow
+def test_the_transformers_page():
+    first, second = run_ranks(printed_by, 2, python_blocks("transformers.md")[0])
+    assert "Paris" in first and "four" in second, (first, second)

@@ -62,9 +62,9 @@ class Lockstep:
         if self._failure is not None:
             raise FaultError(f"the model is unusable after an earlier fault: {self._failure}", self._failure.rank)
         self._serve_until(len(self._layers))
-        counts = torch.empty(self._group.size, dtype=torch.int64)
+        counts = torch.empty(self._group.size, dtype=torch.int64, device="cpu")
         try:
-            self._engine.all_gather(counts, torch.tensor([ours]))()
+            self._engine.all_gather(counts, counts.new_tensor([ours]))()
         except CollectiveFailed as error:
             seconds = self._comm.config.timeout_s
             self._fail(

@@ -115,7 +115,9 @@ def expert_parallel(
     has one row for each such set of ranks. With `checkpoint`, experts are read from there, quantized or not.
     `global_scale` is one number, or one for each MoE layer. `device`, if given, is where the model is moved to.
     """
-    _transformers().integrations.moe.ALL_EXPERTS_FUNCTIONS.register(_NAME, _dispatch)
+    integrations = _transformers().integrations
+    integrations.moe.ALL_EXPERTS_FUNCTIONS.register(_NAME, _dispatch)
+    integrations.finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(_NAME, _dispatch)
     modules = _convertible_modules(model, needs_weights=checkpoint is None)
     scales = _per_layer(global_scale, len(modules))
     if group is None and detect_launcher():
@@ -197,6 +199,7 @@ def load_without_experts(checkpoint: str | os.PathLike[str], **options: Any) -> 
 def _transformers() -> Any:
     try:
         import transformers
+        import transformers.integrations.finegrained_fp8
         import transformers.integrations.moe
     except ImportError as error:
         raise UnavailableError("this needs transformers: install ep-comm with its 'transformers' extra") from error

@@ -64,17 +64,22 @@ def test_other_transports(on_ranks, transport):
     assert max(on_ranks(2, "distance_with", {"transport": transport})) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("settings", "bound"),
-    [({"format": "mxfp8"}, 0.2), ({"format": "fp8_tensor", "global_scale": [8.0, 16.0, 32.0]}, 0.2)],
-)
-def test_the_format_reaches_the_wire(on_ranks, settings, bound):
-    assert all(1e-3 < distance < bound for distance in on_ranks(2, "distance_with", settings))
+@pytest.mark.parametrize("settings", [{"format": "mxfp8"}, {"format": "fp8_tensor", "global_scale": [8.0, 16.0, 32.0]}])
+def test_the_format_reaches_the_wire(on_ranks, settings):
+    assert all(1e-3 < distance < 0.2 for distance in on_ranks(2, "distance_with", settings))
 
 
 @pytest.mark.parametrize("model_type", ["granitemoe", "deepseek_v3", "gpt_oss"])
 def test_experts_come_straight_from_a_checkpoint(on_ranks, model_type, tmp_path):
     on_ranks(2, "generate_from_checkpoint", model_type, tmp_path)
+
+
+def test_fp8_experts_modules_are_replaced(on_ranks, tmp_path):
+    assert on_ranks(1, "replace_fp8_experts", tmp_path)[0] < 1e-5
+
+
+def test_a_compiled_block_still_runs(on_ranks):
+    assert on_ranks(1, "distance_when_compiled")[0] < 1e-5
 
 
 @pytest.mark.parametrize("scheme", ["int4", "nvfp4"])

@@ -118,8 +118,8 @@ def call_forward_unevenly():
     parallel.close()
 
 
-def distance_with(settings, dtype=torch.float32):
-    reference, model = build().to(dtype), build().to(dtype)
+def distance_with(settings):
+    reference, model = build(), build()
     with expert_parallel(model, timeout_s=120, **settings):
         return distance(model, reference, 9 + dist.get_rank())
 
@@ -135,6 +135,26 @@ def generate_from_checkpoint(model_type, folder):
         expert_parallel(model)
     with expert_parallel(model, checkpoint=folder, timeout_s=30):
         assert_generates_alike(model, reference, prompt(model, 4 + dist.get_rank()), 2)
+
+
+def replace_fp8_experts(folder):
+    """Transformers gives an fp8 checkpoint experts of another class, which has a registry of its own."""
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    reference, model = build(), build()
+    reference.save_pretrained(folder)
+    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    replace_with_fp8_linear(model, linears, transformers.FineGrainedFP8Config(weight_block_size=(32, 32)))
+    assert type(model.model.layers[0].block_sparse_moe.experts).__name__ == "FP8Experts"
+    with expert_parallel(model, checkpoint=folder):
+        return distance(model, reference)
+
+
+def distance_when_compiled():
+    reference, model = build(num_hidden_layers=1), build(num_hidden_layers=1)
+    with expert_parallel(model):
+        model.model.layers[0].block_sparse_moe.compile(backend="eager")
+        return distance(model, reference)
 
 
 def write_quantized(folder, scheme):
