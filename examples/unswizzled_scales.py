@@ -16,7 +16,7 @@ import torch.distributed as dist
 import ep_comm
 from ep_comm.testing import recorded
 
-HIDDEN, EXPERTS, TOP_K, TOKENS, LAYERS = 512, 8, 2, 64, 4
+HIDDEN, EXPERTS, TOP_K, TOKENS, LAYERS = 1024, 8, 2, 64, 2
 
 
 def gathered(rows: torch.Tensor) -> torch.Tensor:

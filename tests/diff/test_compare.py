@@ -64,8 +64,16 @@ def test_faulty_experts_are_traced_to_their_rank(request, tmp_path, reference, f
 
 
 def test_ranks_with_the_same_experts_are_compared_row_by_row(alike, tmp_path):
-    diagnosis = diagnose(alike, Run(transport="naive", on_partial=lambda p, _: p[2].mul_(-1)).in_threads(tmp_path))
-    assert place(diagnosis) == (*FAULTY, "experts") and diagnosis.first.rows == [2]
+    spoiled = []
+
+    def negate_a_row(batch, weights):
+        partial = runs.right_experts(batch, weights)
+        spoiled.append(int((batch.source[:, 0] == 2).nonzero()[0]))
+        partial[spoiled[0]] *= -1
+        return partial
+
+    diagnosis = diagnose(alike, Run(transport="naive", experts=negate_a_row).in_threads(tmp_path))
+    assert place(diagnosis) == (*FAULTY, "experts") and diagnosis.first.rows == spoiled
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ def ep2_tp2(folder, checkpoint):
         for step in range(2):
             with ep_comm.connect(CONFIG, ep_group) as comm:
                 weights = ep_comm.load_experts(checkpoint, 0, comm.local_experts, rank % 2, 2, dtype=torch.bfloat16)
-                layer = ep_comm.MoE(comm, ep_comm.Experts(weights), "fp8_block", tp_group=tp_group)
+                layer = ep_comm.MoE(comm, ep_comm.Experts(weights), "fp8_block", tp_group=tp_group, tag=0)
                 layer(*runs.own(runs.inputs(0, step, 0, 10), (6, 4), rank // 2))
 
 
