@@ -10,6 +10,8 @@ from ep_kernels.launch import multiprocessors
 
 # Hopper hands out multiprocessors in eights.
 _GRANULE = 8
+# The driver's flag, whose enum has changed its name between releases of cuda-bindings.
+_IGNORE_COSCHEDULING = 1
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -31,9 +33,8 @@ def partition(device: torch.device, count: int) -> tuple[list[torch.cuda.Stream]
     handle = _checked(driver.cuDeviceGet(device.index))
     whole = _checked(driver.cuDeviceGetDevResource(handle, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
     # A split that respects thread-block clusters is preferred, but may not find enough parts.
-    any_multiprocessors = int(driver.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING)
     share = total // count // _GRANULE * _GRANULE
-    for flags in (0, any_multiprocessors):
+    for flags in (0, _IGNORE_COSCHEDULING):
         parts, found, _ = _checked(driver.cuDevSmResourceSplitByCount(count, whole, flags, share))
         if found >= count:
             break

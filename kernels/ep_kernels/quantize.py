@@ -11,7 +11,7 @@ from ep_kernels.dequantize import decode_e8m0_torch
 from ep_kernels.encoding import TRITON_TYPES, WHOLE_ROW, Encoding, ceil_div, round_up
 from ep_kernels.launch import INTERPRETER, Bound, architecture
 from ep_kernels.scale_layout import scale_offsets, swizzle_torch
-from ep_kernels.target import follow_previous_kernel, pointer
+from ep_kernels.target import follow_previous_kernel, pointer, row_pointers
 
 
 @triton.jit
@@ -26,23 +26,23 @@ def load_tile(
     ENCODING: tl.constexpr,
 ) -> tl.tensor:
     """One tile of the masked rows of a contiguous matrix, zero past its width, on its way to `ENCODING`."""
-    starts = pointer(source, DTYPE) + rows.to(tl.int64) * WIDTH
-    if ENCODING.is_plain:
+    starts = rows.to(tl.int64)[:, None] * WIDTH
+    if ENCODING.is_plain or DTYPE == tl.float32 or WIDTH % 8 != 0:
         columns = (tl.arange(0, COLUMNS) + tile * COLUMNS)[None, :]
-        x = tl.load(starts[:, None] + columns, mask[:, None] & (columns < WIDTH), other=0)
+        x = tl.load(pointer(source, DTYPE) + starts + columns, mask[:, None] & (columns < WIDTH), other=0)
     else:
-        # Eight elements a load, interleaved so that each thread holds a run that quantizes to 16 bytes.
+        # Eight elements a load, interleaved so that each thread holds a run that quantizes to 16 bytes. The runs
+        # must form one axis: with rows apart, Triton 3.6 picks a layout whose maxima it then computes wrongly.
         RUN: tl.constexpr = 16 * ENCODING.packing
-        columns = (tl.arange(0, COLUMNS // RUN)[:, None] * RUN + tl.arange(0, 8)[None, :] + tile * COLUMNS)[None]
-        pieces = ()
-        for first in tl.static_range(0, RUN, 8):
-            wanted = mask[:, None, None] & (columns + first < WIDTH)
-            pieces = pieces + (tl.load(starts[:, None, None] + columns + first, wanted, other=0),)  # type: ignore
-        x = tl.join(pieces[0], pieces[1])  # type: ignore[misc]
+        firsts = (tl.arange(0, COLUMNS // RUN) * RUN + tile * COLUMNS)[None, :]
+        runs = row_pointers(source + 2 * tl.ravel(starts + firsts), DTYPE) + tl.arange(0, 8)[None, :]
+        left = tl.ravel(tl.where(mask[:, None], -firsts + WIDTH, 0))[:, None]
+        x = tl.join(tl.load(runs, left > 0, other=0), tl.load(runs + 8, left > 8, other=0))
         if RUN == 32:
-            x = tl.permute(tl.join(x, tl.join(pieces[2], pieces[3])), (0, 1, 4, 3, 2))  # type: ignore[misc]
+            second_half = tl.join(tl.load(runs + 16, left > 16, other=0), tl.load(runs + 24, left > 24, other=0))
+            x = tl.permute(tl.join(x, second_half), (0, 3, 2, 1))
         else:
-            x = tl.permute(x, (0, 1, 3, 2))
+            x = tl.permute(x, (0, 2, 1))
         x = tl.reshape(x, (rows.shape[0], COLUMNS))
     return x
 
