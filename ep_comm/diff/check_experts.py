@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -57,7 +58,8 @@ class ExpertsCheck:
     def _explain(self, expected: torch.Tensor, bad: torch.Tensor) -> Cause | None:
         # Any overflow equals any other, so only finite rows are evidence.
         evidence = bad & self.actual.isfinite().all(dim=1)
-        fitting, without = [], self._errors(expected)
+        without = self._errors(expected)
+        fitting: list[tuple[float, int, Cause]] = []
         for cause, predicted, rows in self._hypotheses(expected) if evidence.any() else ():
             errors = self._errors(predicted)
             if measure.explains(errors[rows], without[rows], self.tolerance) and evidence[rows].any():
@@ -114,7 +116,7 @@ class ExpertsCheck:
             yield Cause("global_scale_inverted", text), self._run(rank.decoded * scale * scale), every
             yield from self._other_global_scale(expected, scale.item())
 
-    def _changed_weights(self, field: str, change: Callable[[torch.Tensor], torch.Tensor]) -> ExpertWeights:
+    def _changed_weights(self, field: str, change: Callable[[torch.Tensor], Any]) -> ExpertWeights:
         def changed(projection: Projection) -> Projection:
             tensor = getattr(projection, field)
             return projection if tensor is None else dataclasses.replace(projection, **{field: change(tensor)})

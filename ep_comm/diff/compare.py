@@ -21,6 +21,8 @@ class _StepState:
     owners: tuple[list[int], ...] = ()
     drift: float = 0.0
     """How far the runs have rightly moved apart in the earlier layers. Attention spreads it to every token."""
+    has_parted: bool = False
+    """The inputs have drifted so far that a fault can no longer be told from noise."""
 
 
 class Comparison:
@@ -94,14 +96,14 @@ class Comparison:
         rerouted, reweighted = (our_ids != their_ids).any(dim=1), measure.row_errors(their_weights, our_weights)
         # A different input may tip a near-tie in the router. The same input may not.
         misrouted = (moved == 0) & (rerouted | (reweighted > tolerance))
-        bad = (moved > tolerance) | misrouted
+        bad = ((moved > tolerance) & (not self._state.has_parted)) | misrouted
         if bad.any():
             symptom = f"differ between the runs by more than {tolerance:.2g}, or are routed differently"
             parts = b.x[theirs], a.x[ours], torch.where(misrouted, 1.0, moved), bad
             return self._report(b.by_owner(theirs, "input", parts, symptom, lambda: None))
 
         # Rows that reached the experts with the same bits carry no quantization noise between the runs.
-        seen = measure.row_errors(b.seen[theirs], a.seen[ours]).nan_to_num(0, 0, 0)
+        seen = measure.row_errors(b.seen[theirs], a.seen[ours]).nan_to_num(0, 0, 0) * measure.peakedness(a.x[ours])
         formats = math.hypot(*(run.noise_of(lambda rank: rank.info.format) for run in (a, b)))
         if not any(rank.info.ends_only for rank in a.ranks + b.ranks):
             formats *= seen > 0  # type: ignore[assignment]
@@ -113,10 +115,14 @@ class Comparison:
         if rerouted.any():
             message = "some tokens whose inputs differ slightly picked other experts, and were not compared"
             self._diagnosis.remarks.note("rerouted", message)
-        rightly = errors[known & (rerouted | (errors <= tolerances))].nan_to_num(0, 0, 0)
+        if (parted := noise.sqrt() > measure.LOOSEST / 2).any():
+            self._state.has_parted = True
+            self._diagnosis.remarks.note("parted", "noise moved some tokens too far apart to be compared")
+        left_out = rerouted | parted
+        rightly = errors[known & (left_out | (errors <= tolerances))].nan_to_num(0, 0, 0)
         drift = moved.max().item() + (rightly.max().item() if len(rightly) else 0.0)
         self._state.drift = max(self._state.drift, drift)
-        keep = known & ~rerouted
+        keep = known & ~left_out
         self._report(Outputs(a, b, ours[keep], theirs[keep], floor[keep], tolerances[keep]).verdicts())
 
     def _report(self, verdicts: Iterator[tuple[Shares, Verdict]]) -> None:

@@ -33,6 +33,12 @@ def row_errors(actual: torch.Tensor, expected: torch.Tensor, floor: torch.Tensor
     return torch.where(both, errors, torch.where(either, torch.inf, 0.0))
 
 
+def peakedness(rows: torch.Tensor) -> torch.Tensor:
+    """1 for Gaussian rows, and more as outliers make up their norm, which then hides the error in the other channels."""
+    gaussian_norms = rows.abs().mean(dim=1, dtype=torch.float64) * (rows.shape[1] * torch.pi / 2) ** 0.5
+    return (norms(rows) / gaussian_norms).nan_to_num(1, 1, 1).clamp(min=1)
+
+
 def explains(errors: torch.Tensor, without: torch.Tensor, tolerance: torch.Tensor | float) -> bool:
     """A hypothesis must fit every row. Tolerances can be wide, so it must also not make most rows fit worse."""
     return bool((errors <= tolerance).all() and (errors <= without).double().mean() > 0.75)

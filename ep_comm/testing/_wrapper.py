@@ -116,6 +116,7 @@ class _Tap:
         call = _named(_PREPARE, args, kwargs)
         x, ids, weights = call["a1"], call["topk_ids"], call["topk_weights"]
         group = self._group or (dist.group.WORLD if dist.is_initialized() else None)
+        place: tuple[str, int, int, dist.Store]
         if group is None:
             place = "wrapped", 0, 1, dist.HashStore()
         else:
