@@ -104,6 +104,7 @@ def to_error(fault: Fault, rank: int, config: Config, tags: Mapping[str, int], n
         case Kind.CLOSED:
             text = f"{culprit} closed its communicator while others still needed it" + (f": {note}" if note else "")
         case Kind.COLLECTIVE_FAILED:
-            text = f"a collective of {call} failed, so a rank has died or is over {config.timeout_s:g} s late: {fault.cause}"
+            late = f"over {config.timeout_s:g} s late"
+            text = f"a collective of {call} failed, so a rank has died or is {late}: {fault.cause}"
     step = f", step {fault.step}" if fault.step else ""
     return error(f"{text} [seen on rank {rank}{step}]", fault.culprit)

@@ -3,6 +3,7 @@
 import hashlib
 import numbers
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -27,17 +28,18 @@ def normalize(placement: PlacementSpec, num_experts: int) -> str | Table | None:
     rows = placement.tolist() if hasattr(placement, "tolist") else placement
     if isinstance(rows, str) or not isinstance(rows, Iterable):
         raise ArgumentError(f"placement must be one of {_SCHEMES} or a list of expert ids per rank, not {placement!r}")
-    table, owners = [], {}
+    table: list[tuple[int, ...]] = []
+    owners: dict[int, int] = {}
     for rank, row in enumerate(rows):
         if not isinstance(row, Iterable):
             raise ArgumentError(f"placement[{rank}] must be a list of expert ids, not {row!r}")
-        experts = row.tolist() if hasattr(row, "tolist") else list(row)
+        experts: list[Any] = row.tolist() if hasattr(row, "tolist") else list(row)
         for expert in experts:
             if not isinstance(expert, numbers.Integral) or not 0 <= int(expert) < num_experts:
                 raise ArgumentError(f"placement[{rank}] holds {expert!r}, but expert ids are 0 to {num_experts - 1}")
-            if expert in owners:
-                raise ArgumentError(f"placement has expert {expert} twice, on ranks {owners[expert]} and {rank}")
-            owners[expert] = rank
+            if int(expert) in owners:
+                raise ArgumentError(f"placement has expert {expert} twice, on ranks {owners[int(expert)]} and {rank}")
+            owners[int(expert)] = rank
         table.append(tuple(map(int, experts)))
     return tuple(table)
 

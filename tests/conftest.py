@@ -1,8 +1,7 @@
 import importlib.util
+import os
 import shutil
 import subprocess
-
-import os
 
 import pytest
 import torch

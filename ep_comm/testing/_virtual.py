@@ -55,7 +55,7 @@ class _Lockstep:
 
 
 class VirtualRanks(Sequence[Communicator]):
-    """The communicators of all ranks. On a GPU each rank has its own stream, on its own share of the multiprocessors."""
+    """The communicators of all ranks. On a GPU each rank has its own stream and its own multiprocessors."""
 
     def __init__(self, config: Config, count: int, transport: str, device: torch.device, first_step: int = 1) -> None:
         self.device = device

@@ -48,7 +48,7 @@ class CollectiveTransport(Transport):
 
     @abc.abstractmethod
     def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
-        """Set the transit's `received` and `work`. `hits` is bool [ranks, tokens]; there are no `headers` in capture."""
+        """Set the transit's `received` and `work`. `hits` is bool [ranks, tokens]; a capture has no `headers`."""
 
     @abc.abstractmethod
     def start_sums(self, step: Step, partial: torch.Tensor) -> None:

@@ -131,7 +131,7 @@ class Engine:
                 time.sleep(0.001)
 
     def close(self, flush: bool) -> None:
-        """NCCL's teardown blocks while a graph that uses it is alive, so it runs in a thread that may be left behind."""
+        """NCCL's teardown blocks while a graph that uses it is alive, so a thread does it, and may be left behind."""
         backend, self._backend = self._backend, None
         if backend is not None and self._is_nccl:
             teardown = threading.Thread(target=backend.shutdown if flush else backend.abort, daemon=True)

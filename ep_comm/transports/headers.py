@@ -31,7 +31,7 @@ class Headers:
         # The first messages that showed a fault, then a word that says whether there are any, and its direction.
         self._evidence = torch.zeros(self._shape[0] * self._shape[1] + 1, dtype=torch.int64, device=self._device)
         self._record = torch.zeros(self._evidence.shape, dtype=torch.int64, pin_memory=self._device.type == "cuda")
-        self._recorded = memoryview(self._record.numpy())
+        self._recorded = self._record.numpy().data
 
     def _constants(self, capturing: bool, *values: int) -> torch.Tensor:
         if capturing:

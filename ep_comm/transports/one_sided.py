@@ -1,7 +1,5 @@
 """The sender stores rows straight into the receiver's memory, and later reads their sums straight out of it."""
 
-import os
-
 import torch
 
 from ep_comm._errors import ArgumentError
@@ -37,7 +35,6 @@ class OneSided(PeerTransport):
                 PICK_ROWS=self._pick_rows,
                 UNPACK_ROWS=unpack.rows,
                 SCALE_TILE=unpack.columns,
-                ARRIVE_SCOPE=os.environ.get("EPC_SCOPE", "gpu"),
             )
         return self._dispatchers[encoding]
 

@@ -60,7 +60,7 @@ class PeerTransport(Transport):
         lanes = self.config.max_in_flight
         self._memory: Any = memory.allocate(site.group, lanes * self.layout.peer_bytes, self.device)
         self._record = torch.zeros((lanes, RECORD_WORDS), dtype=torch.int64, pin_memory=self.device.type == "cuda")
-        self._record_words = memoryview(self._record.numpy().reshape(-1))
+        self._record_words = self._record.numpy().reshape(-1).data
         self._table, self._expert_load = self.placement.memory.data_ptr(), self.placement.expert_load.data_ptr()
         self.batch_views = functools.lru_cache(maxsize=256)(self._batch_views)
         self.is_wire_form = self.rows.return_stride == self.rows.plain.value_bytes(self.rows.output)
@@ -91,9 +91,11 @@ class PeerTransport(Transport):
 
     def bind(self, kernel: Any, warps: int, **constants: Any) -> tuple[Bound, int]:
         """The loaded kernel, and how many of its programs this rank can have resident."""
-        bound = Bound(kernel, self.device, num_warps=warps, overlap=True, **constants)
-        # Lanes may run on different streams, and one lane's waiting programs must not keep another's off the GPU.
-        return bound, max(1, bound.programs_per_multiprocessor * self._sm_count // self.config.max_in_flight)
+        # Lanes may run on different streams. Neither one lane's waiting programs, nor a next kernel that launched
+        # early behind them, may keep another lane's off the GPU.
+        lanes = self.config.max_in_flight
+        bound = Bound(kernel, self.device, num_warps=warps, overlap=lanes == 1, **constants)
+        return bound, max(1, bound.programs_per_multiprocessor * self._sm_count // lanes)
 
     def tiled(self, kernel: Any, tile: Tile, **constants: Any) -> Tiled:
         bound, resident = self.bind(

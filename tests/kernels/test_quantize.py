@@ -44,7 +44,8 @@ def assert_kernel_equals_twin(x, format, device):
 
 @pytest.mark.parametrize("format", ep_comm.FORMATS)
 @pytest.mark.parametrize(
-    ("rows", "width", "dtype"), [(129, 2880, torch.bfloat16), (33, 100, torch.float16), (7, 160, torch.float32), (9, 776, torch.float16)]
+    ("rows", "width", "dtype"),
+    [(129, 2880, torch.bfloat16), (33, 100, torch.float16), (7, 160, torch.float32), (9, 776, torch.float16)],
 )
 def test_kernel_equals_twin(device, format, rows, width, dtype):
     x = activations(rows, width, dtype)

@@ -123,7 +123,6 @@ def dispatch_kernel(
     PICK_ROWS: tl.constexpr,
     UNPACK_ROWS: tl.constexpr,
     SCALE_TILE: tl.constexpr,
-    ARRIVE_SCOPE: tl.constexpr,
 ) -> None:
     """The first `senders` programs are the send half and never wait. The rest are the wait half."""
     follow_previous_kernel()
@@ -151,7 +150,7 @@ def dispatch_kernel(
             )
         # The last sender to finish has acquired all the others' stores, and its release carries them along.
         tl.debug_barrier()
-        if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope=ARRIVE_SCOPE) == senders - 1:
+        if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope="gpu") == senders - 1:
             raise_flags(flags, step, (lanes < L.rows.ranks) & healthy)
             tl.store(state + ARRIVALS, 0)
     else:
