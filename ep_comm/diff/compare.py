@@ -21,8 +21,8 @@ class _StepState:
     owners: tuple[list[int], ...] = ()
     drift: float = 0.0
     """How far the runs have rightly moved apart in the earlier layers. Attention spreads it to every token."""
-    has_parted: bool = False
-    """The inputs have drifted so far that a fault can no longer be told from noise."""
+    parted: torch.Tensor = dataclasses.field(init=False)
+    """By pair: its inputs have drifted so far that a fault can no longer be told from noise."""
 
 
 class Comparison:
@@ -87,6 +87,7 @@ class Comparison:
         if len(a.x) == len(b.x) and a.is_whole and b.is_whole:
             partner[partner == NOBODY] = _unused(partner, len(a.x))
         state.pairs, state.owners = (partner[partner != NOBODY], (partner != NOBODY).nonzero()[:, 0]), owners
+        state.parted = torch.zeros(len(state.pairs[0]), dtype=torch.bool)
         return state.pairs
 
     def _compare(self, a: Layer, b: Layer, ours: torch.Tensor, theirs: torch.Tensor) -> None:
@@ -96,7 +97,7 @@ class Comparison:
         rerouted, reweighted = (our_ids != their_ids).any(dim=1), measure.row_errors(their_weights, our_weights)
         # A different input may tip a near-tie in the router. The same input may not.
         misrouted = (moved == 0) & (rerouted | (reweighted > tolerance))
-        bad = ((moved > tolerance) & (not self._state.has_parted)) | misrouted
+        bad = ((moved > tolerance) & ~self._state.parted) | misrouted
         if bad.any():
             symptom = f"differ between the runs by more than {tolerance:.2g}, or are routed differently"
             parts = b.x[theirs], a.x[ours], torch.where(misrouted, 1.0, moved), bad
@@ -116,7 +117,7 @@ class Comparison:
             message = "some tokens whose inputs differ slightly picked other experts, and were not compared"
             self._diagnosis.remarks.note("rerouted", message)
         if (parted := noise.sqrt() > measure.LOOSEST / 2).any():
-            self._state.has_parted = True
+            self._state.parted |= parted
             self._diagnosis.remarks.note("parted", "noise moved some tokens too far apart to be compared")
         left_out = rerouted | parted
         rightly = errors[known & (left_out | (errors <= tolerances))].nan_to_num(0, 0, 0)

@@ -34,7 +34,7 @@ def row_errors(actual: torch.Tensor, expected: torch.Tensor, floor: torch.Tensor
 
 
 def peakedness(rows: torch.Tensor) -> torch.Tensor:
-    """1 for Gaussian rows, and more as outliers make up their norm, which then hides the error in the other channels."""
+    """1 for Gaussian rows, and more as outliers make up their norm, which then hides the other channels' error."""
     gaussian_norms = rows.abs().mean(dim=1, dtype=torch.float64) * (rows.shape[1] * torch.pi / 2) ** 0.5
     return (norms(rows) / gaussian_norms).nan_to_num(1, 1, 1).clamp(min=1)
 
