@@ -70,7 +70,7 @@ class Config:
     extra_bytes: int = 0
     """Room per token for `prepare(extras=...)`."""
     ring_bytes: int = 32 * 2**20
-    """The peer memory that `two_sided` may take on each rank."""
+    """The peer memory that `two_sided` may take on each rank. Its rings never shrink below one row a slot."""
 
     def __post_init__(self) -> None:
         for name, (lowest, highest) in _RANGES.items():

@@ -92,7 +92,8 @@ class LocalRouting:
         if not len(x):
             return x.new_empty(x.shape)
 
-        ids = topk_ids.long()
+        # As in `prepare`, an unsigned -1 is padding too.
+        ids = (topk_ids.view(torch.int32) if topk_ids.dtype == torch.uint32 else topk_ids).long()
         columns = ids.clamp(-2, self._end).contiguous()
         global_ids, local_ids, invalid = tables.global_ids[columns], tables.slots[columns], tables.invalid[columns]
         served = local_ids >= 0

@@ -156,6 +156,23 @@ class MoE(torch.nn.Module):
     def _run(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, max_tokens: int | None, wants_grad: bool
     ) -> torch.Tensor:
+        try:
+            routed, shared = self._before_the_sum(x, ids, weights, max_tokens, wants_grad)
+        except BaseException as error:
+            owner = self.comm or (self.experts if isinstance(self.experts, Experts) else x)
+            device = getattr(owner, "device", None)
+            self._tensor_parallel.skip_sum(error, on_gpu=isinstance(device, torch.device) and device.type == "cuda")
+            raise
+        total = self._tensor_parallel.sum(routed)
+        if shared is not None:
+            total = torch.add(shared, total.float(), alpha=self.routed_scaling_factor)
+        elif self.routed_scaling_factor != 1:
+            total = total * self.routed_scaling_factor
+        return total.to(x.dtype).contiguous()
+
+    def _before_the_sum(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, max_tokens: int | None, wants_grad: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         comm = self.comm
         try:
             if wants_grad:
@@ -170,16 +187,9 @@ class MoE(torch.nn.Module):
                 raise
             comm._check_usable()
             comm._refuse(error)
-        if comm is not None:
-            routed, shared = self._across_ranks(comm, x, ids, weights, max_tokens)
-        else:
-            routed, shared = self._on_this_rank(x, ids, weights)
-        total = self._tensor_parallel.sum(routed)
-        if shared is not None:
-            total = torch.add(shared, total.float(), alpha=self.routed_scaling_factor)
-        elif self.routed_scaling_factor != 1:
-            total = total * self.routed_scaling_factor
-        return total.to(x.dtype).contiguous()
+        if comm is None:
+            return self._on_this_rank(x, ids, weights)
+        return self._across_ranks(comm, x, ids, weights, max_tokens)
 
     def _across_ranks(
         self, comm: Communicator, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, max_tokens: int | None
@@ -194,16 +204,16 @@ class MoE(torch.nn.Module):
             pending = comm.prepare_async(*arguments, max_tokens=max_tokens)
             try:
                 shared = self._shared(x, comm.config.output_size)
-            except Exception as error:
+            except BaseException as error:
                 _give_up(comm, pending.wait(), "shared expert", error)
                 raise
             batch = pending.wait()
         try:
-            partial = self.experts(batch)
-        except Exception as error:
-            _give_up(comm, batch, "experts", error)
+            return comm.finalize(self.experts(batch), batch), shared
+        except BaseException as error:
+            if comm._death is None and batch in comm._open:
+                _give_up(comm, batch, "experts", error)
             raise
-        return comm.finalize(partial, batch), shared
 
     def _on_this_rank(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
@@ -253,7 +263,7 @@ def _check_against(comm: Communicator, experts: Experts) -> None:
         raise ArgumentError(f"the experts are on {experts.device}, but the communicator is on {comm.device}")
 
 
-def _give_up(comm: Communicator, batch: Batch, culprit: str, error: Exception) -> None:
+def _give_up(comm: Communicator, batch: Batch, culprit: str, error: BaseException) -> None:
     """Close a batch that will get no result, so that the peers raise instead of waiting. A lone rank stays usable."""
     if comm.size == 1:
         comm.finalize(batch.expert_output, batch)

@@ -31,9 +31,10 @@ def normalize(placement: PlacementSpec, num_experts: int) -> str | Table | None:
     table: list[tuple[int, ...]] = []
     owners: dict[int, int] = {}
     for rank, row in enumerate(rows):
-        if not isinstance(row, Iterable):
+        listed = row.tolist() if hasattr(row, "tolist") else row
+        if not isinstance(listed, Iterable):
             raise ArgumentError(f"placement[{rank}] must be a list of expert ids, not {row!r}")
-        experts: list[Any] = row.tolist() if hasattr(row, "tolist") else list(row)
+        experts: list[Any] = list(listed)
         for expert in experts:
             if not isinstance(expert, numbers.Integral) or not 0 <= int(expert) < num_experts:
                 raise ArgumentError(f"placement[{rank}] holds {expert!r}, but expert ids are 0 to {num_experts - 1}")

@@ -29,7 +29,10 @@ class Quantized:
     """One fp32 element on the values' device, for the formats that need it."""
 
     def __post_init__(self) -> None:
-        encoding, values, scales = self._encoding, self.values, self.scales
+        values, scales = self.values, self.scales
+        if not isinstance(values, torch.Tensor) or not (scales is None or isinstance(scales, torch.Tensor)):
+            raise ArgumentError(f"values and scales must be tensors, not {describe(values)} and {describe(scales)}")
+        encoding = self._encoding
         if values.dim() != 2 or values.dtype != encoding.value_dtype:
             raise ArgumentError(f"{self.format} values must be a 2-D {encoding.value_dtype}, not {describe(values)}")
         if not encoding.has_scales:
@@ -110,6 +113,8 @@ def quantize(x: torch.Tensor, format: str, global_scale: GlobalScale = None) -> 
     """Quantize the rows of `x`, which is [rows, width] in bf16, fp16 or fp32."""
     if not isinstance(x, torch.Tensor) or x.dim() != 2 or x.dtype not in PLAIN_ELEMENTS or not x.shape[1]:
         raise ArgumentError(f"x must be [rows, width] in bfloat16, float16 or float32, not {describe(x)}")
+    if x.layout != torch.strided:
+        raise ArgumentError(f"x must be a dense tensor, not {x.layout}")
     check_format(format, x.shape[1], x.device)
     scale = global_scale_tensor(global_scale, format, x.device)
     if scale is not None and not scale.is_cuda:

@@ -50,6 +50,8 @@ def check_tensor(
     if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype not in dtypes:
         wanted = " or ".join(map(str, dtypes))
         raise ArgumentError(f"{name} must be {wanted} of shape {list(shape)}, not {describe(value)}")
+    if value.layout != torch.strided:
+        raise ArgumentError(f"{name} must be a dense tensor, not {value.layout}")
     if value.device != on:
         raise ArgumentError(f"{name} is on {value.device}, but the communicator is on {on}")
     if value.requires_grad and torch.is_grad_enabled():

@@ -1,6 +1,7 @@
 """The ranks that hold the same tokens and sum their results, and the check that this counts each expert once."""
 
 import contextlib
+import weakref
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -8,6 +9,11 @@ import torch.distributed as dist
 
 from ep_comm._errors import ArgumentError, Error, FaultError, MismatchError
 from ep_comm._group import Group
+
+_NOTE_BYTES = 256
+_FAILED = "failed: "
+# By group, not by layer: any layer's next all-reduce would meet the one that this rank missed.
+_OUT_OF_STEP: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
 
 
 class Share(NamedTuple):
@@ -65,21 +71,47 @@ class TensorParallel:
                 raise ArgumentError(f"each expert must count once, but {where} expert {expert}'s {held}")
         return set(holders)
 
+    def skip_sum(self, error: BaseException, on_gpu: bool) -> None:
+        """Stand in for `sum` after `error`, so that no peer adds this step to a later one. Never waits."""
+        if self._group is None:
+            return
+        cause = f"{type(error).__name__}: {error}"
+        if on_gpu:
+            _OUT_OF_STEP.setdefault(self._group, cause)
+        else:
+            with contextlib.suppress(RuntimeError):
+                self._gather_notes(_FAILED + cause)
+
     def sum(self, result: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks, in fp32 if there are several. May overwrite `result`."""
         if self._group is None:
             return result
-        if not result.is_cuda:  # on a GPU this would cost every layer a sync
-            self._check_same_shape(result)
+        if cause := _OUT_OF_STEP.get(self._group):
+            raise FaultError(f"this rank missed a sum over tp_group, so use a new group: {cause}", self._group.rank())
         total = result.float().contiguous()
-        if total.numel():
-            dist.all_reduce(total, group=self._group)
+        try:
+            if not result.is_cuda:  # on a GPU this would cost every layer a sync
+                self._check_same_step(result)
+            if total.numel():
+                dist.all_reduce(total, group=self._group)
+        except Error:
+            raise
+        except RuntimeError as error:
+            raise FaultError(f"the sum over tp_group failed, so a rank has died or is late: {error}") from error
         return total
 
-    def _check_same_shape(self, result: torch.Tensor) -> None:
-        own = torch.tensor(result.shape, device="cpu")
+    def _gather_notes(self, note: str) -> tuple[list[torch.Tensor], dist.Work]:
+        own = torch.frombuffer(bytearray(note.encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES)), dtype=torch.uint8)
         gathered = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(gathered, own, group=self._group)
-        shapes = [shape.tolist() for shape in gathered]
-        if any(shape != shapes[0] for shape in shapes):
+        return gathered, dist.all_gather(gathered, own, group=self._group, async_op=True)
+
+    def _check_same_step(self, result: torch.Tensor) -> None:
+        gathered, work = self._gather_notes(str(list(result.shape)))
+        work.wait()
+        notes = [note.numpy().tobytes().decode(errors="ignore").rstrip() for note in gathered]
+        for rank, note in enumerate(notes):
+            if note.startswith(_FAILED):
+                raise FaultError(f"rank {rank} of tp_group {note}", rank)
+        if len(set(notes)) > 1:
+            shapes = ", ".join(notes)
             raise MismatchError(f"the ranks of tp_group must pass the same tokens, but theirs have shapes {shapes}")

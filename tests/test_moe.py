@@ -258,3 +258,39 @@ def test_an_int4_shard_replays_in_a_graph_with_new_routing(inner, tp_size, tp_ra
     with pytest.raises(ep_comm.FaultError, match="expert id 9"):
         layer.check()
     assert y[3].isnan().all() and y[4:].isfinite().all()
+
+
+def test_a_lone_rank_survives_an_interrupt_and_a_bad_partial(cpu_comm):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    tokens = routed_tokens(3, HIDDEN, 4)
+    expected = MoE(cpu_comm, toy_experts)(*tokens)
+    for broken, error in (
+        (MoE(cpu_comm, interrupted), KeyboardInterrupt),
+        (MoE(cpu_comm, toy_experts, shared_expert=interrupted), KeyboardInterrupt),
+        (MoE(cpu_comm, lambda batch: None), ArgumentError),
+    ):
+        with pytest.raises(error):
+            broken(*tokens)
+        assert torch.equal(MoE(cpu_comm, toy_experts)(*tokens), expected)
+
+
+def test_unsigned_ids_have_padding_too(comm, device):
+    x, ids, shares = routed_tokens(3, HIDDEN, 4, device=device)
+    ids[0, 1] = -1
+    layer = MoE(comm, toy_experts, num_experts=4)
+    assert torch.equal(layer(x, ids.int().view(torch.uint32), shares), layer(x, ids, shares))
+
+
+def test_sparse_tensors_and_other_wrong_types_get_our_errors(cpu_comm):
+    x, ids, shares = routed_tokens(3, HIDDEN, 4)
+    for call, message in (
+        (lambda: MoE(cpu_comm, toy_experts)(x.to_sparse(), ids, shares), "x must be a dense"),
+        (lambda: MoE(None, toy_experts)(x.to_sparse(), ids, shares), "x must be a dense"),
+        (lambda: ep_comm.Quantized("none", None), "must be tensors"),
+        (lambda: ep_comm.Quantized("int8_token", x.to(torch.int8), [1.0] * 3), "must be tensors"),
+        (lambda: config(placement=list(torch.arange(2))), r"placement\[0\] must be a list"),
+    ):
+        with pytest.raises(ArgumentError, match=message):
+            call()

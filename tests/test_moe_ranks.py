@@ -1,5 +1,7 @@
 """The layer across processes: expert parallelism, tensor parallelism, and both."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -109,6 +111,30 @@ def _mistakes():
 
 def test_a_mistake_on_one_rank_raises_on_all():
     assert run_ranks(_mistakes, 2, device="cpu") == [True] * 2
+
+
+def _a_tp_rank_fails_and_carries_on():
+    rank = dist.get_rank()
+    x, ids, shares = torch.ones(3, 128), torch.zeros(3, 2, dtype=torch.int64), torch.ones(3, 2)
+    layer, other = (MoE(None, lambda batch: batch.activations.values, tp_group=dist.group.WORLD) for _ in range(2))
+    with pytest.raises(ArgumentError if rank else ep_comm.FaultError, match="topk_weights must be"):
+        layer(x, ids, shares.double() if rank else shares)
+    assert torch.equal(layer(10 * x, ids, shares), 20 * x)
+
+    spare = MoE(None, layer.experts, tp_group=dist.new_group())
+    layer._tensor_parallel.skip_sum(MemoryError("full"), on_gpu=True)
+    with pytest.raises(ep_comm.FaultError, match="missed a sum.*full"):
+        other(x, ids, shares)
+    assert torch.equal(spare(x, ids, shares), 2 * x)
+    if rank:
+        os._exit(0)
+    with pytest.raises(ep_comm.FaultError, match="sum over tp_group failed"):
+        spare(x, ids, shares)
+    return True
+
+
+def test_a_failed_step_is_never_summed_with_the_next():
+    assert run_ranks(_a_tp_rank_fails_and_carries_on, 2, device="cpu", timeout_s=60, may_die=[1])[0]
 
 
 def _errors(folders, tp_sizes, layer_number=0, dtype=None):
