@@ -114,10 +114,9 @@ def init(*, device: str | None = None) -> None:
     readers = {"torchrun": _from_torchrun, "mpirun": _from_mpirun, "slurm": _from_slurm}
     launcher = detect_launcher()
     launch = readers[launcher]() if launcher else Launch(0, 1, 0, dist.HashStore())
-    backend = "gloo"
     if on_gpu:
-        backend, gpus = "cpu:gloo,cuda:nccl", torch.cuda.device_count()
-        torch.cuda.set_device(launch.local_rank % gpus)
+        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
+    backend = _machine.default_backend(on_gpu)
     dist.init_process_group(backend, store=launch.store, rank=launch.rank, world_size=launch.size)
     if on_gpu:
         # Ask rather than count: a launcher may show each rank only its own GPU.

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -42,17 +43,20 @@ def _rank_main(
     os.environ.clear()
     os.environ.update(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)})
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    faulthandler.enable()
     try:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // size))
         if on_gpu:
             if size > torch.cuda.device_count():
                 _machine.allow_sharing_a_gpu(rank)
+                # Virtual ranks ask for many hardware queues, which all processes on a GPU take from one pool.
+                os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
             torch.cuda.set_device(rank % torch.cuda.device_count())
         else:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # A file outlives any one rank, so survivors can still form a new group.
         store = dist.FileStore(os.path.join(folder, "store"), -1)
-        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        backend = _machine.default_backend(on_gpu)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=datetime.timedelta(minutes=10)
         )

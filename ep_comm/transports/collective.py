@@ -117,7 +117,9 @@ class CollectiveTransport(Transport):
             transit.work()
         source, places, weights, extras, scale_bytes, values = transit.received.split(transit.widths, dim=1)
         places, source = from_bytes(places, torch.int32), from_bytes(source, torch.int32)
-        served = (places >> RANK_SHIFT.value) == self.rank
+        # An aborted NCCL collective leaves garbage, which nothing may use as an index.
+        genuine = self.placement.places[(places & ID_MASK.value).clamp(max=self.rows.experts - 1)] == places
+        served = genuine & ((places >> RANK_SHIFT.value) == self.rank)
         transit.live = live = served.any(dim=1, keepdim=True)
         if self.has_dead_rows:
             source, extras, scale_bytes = source.masked_fill(~live, -1), extras * live, scale_bytes * live
