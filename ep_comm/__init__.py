@@ -5,7 +5,7 @@ Everything else is private.
 """
 
 from ep_comm._batch import Batch
-from ep_comm._communicator import Communicator
+from ep_comm._communicator import Communicator, Pending
 from ep_comm._config import TRANSPORTS, Config
 from ep_comm._connect import connect
 from ep_comm._errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
@@ -33,6 +33,7 @@ __all__ = [
     "FaultError",
     "MismatchError",
     "MoE",
+    "Pending",
     "Quantized",
     "UnavailableError",
     "connect",

@@ -15,7 +15,7 @@ from ep_comm._fault import Fault, Kind, StepFailed, to_error
 from ep_comm._formats import FORMATS, check_format, encoding_of
 from ep_comm._group import Group
 from ep_comm._observers import Observer
-from ep_comm._quantized import GlobalScale, check_global_scale
+from ep_comm._quantized import GlobalScale, check_global_scale, describe
 from ep_comm._step import Step, Tag
 from ep_comm.transports.base import Arrival, Transport
 from ep_kernels.encoding import Encoding
@@ -58,6 +58,7 @@ class Communicator:
         self._open: dict[Batch, Step] = {}
         self._formats: dict[str, tuple[int, Encoding]] = {}
         self._tags: dict[str, int] = {}
+        self._history = 0
         self._death: Error | None = None
         self._closed = False
 
@@ -86,6 +87,8 @@ class Communicator:
     def warm_up(self, formats: Iterable[str] = ("none",)) -> None:
         """Compile and load the kernels of `formats`, so that no step has to. Talks to no other rank."""
         self._check_usable()
+        if not isinstance(formats, Iterable):
+            raise ArgumentError(f"formats must be names of formats, not {describe(formats)}")
         for format in [formats] if isinstance(formats, str) else formats:
             self._transport.warm_up(self._format(format)[1])
 
@@ -159,7 +162,10 @@ class Communicator:
         self._run(self._transport.synchronize)
 
     def close(self) -> None:
-        """Release the buffers. Waits for no other rank, and raises no fault: call `check` first for that."""
+        """Release the buffers. Raises no fault: call `check` first for that.
+
+        Waits for no other rank, except that a collective transport gives its last messages `timeout_s` to arrive.
+        """
         if not self._closed:
             self._closed = True
             self._open.clear()
@@ -223,28 +229,33 @@ class Communicator:
                 global_scale = check_global_scale(global_scale, format, self.device)
             tag_code, max_tokens = self._tag_code(tag), _step.check_max_tokens(config, max_tokens, tokens)
             packed, layout = None, ()
-            if extras is not None and extras != {}:
+            if extras is not None and not (isinstance(extras, Mapping) and not extras):
                 packed, layout = _step.pack_extras(config, self.device, extras, tokens)  # type: ignore[assignment]
-        except Error as error:
+            if not isinstance(zero_dead_rows, int):
+                raise ArgumentError(f"zero_dead_rows must be a bool, not {describe(zero_dead_rows)}")
+            # Every rank takes the lowest free lane, so they agree on it without talking.
+            step = Step(
+                *(self._lanes.index(None), format, format_code, self._history, encoding),
+                *(aligned(x), topk_ids.contiguous(), topk_weights.float().contiguous()),
+                *(global_scale, tag, tag_code, tokens, max_tokens, bool(zero_dead_rows)),
+                *(packed, layout, _placement.fingerprint(layout) if layout else 0),
+            )
+        except Exception as error:
             self._refuse(error, None)
-        # Every rank takes the lowest free lane, so they agree on it without talking.
-        lane = self._lanes.index(None)
-        step = self._lanes[lane] = Step(
-            *(
-                lane,
-                format,
-                format_code,
-                encoding,
-                aligned(x),
-                topk_ids.contiguous(),
-                topk_weights.float().contiguous(),
-            ),
-            *(global_scale, tag, tag_code, tokens, max_tokens, bool(zero_dead_rows)),
-            *(packed, layout, _placement.fingerprint(layout) if layout else 0),
-        )
+        self._lanes[step.lane] = step
+        self._note_half(step, 0)
         return step
 
+    def _note_half(self, step: Step, half: int) -> None:
+        """Hash the halves since all lanes were last free. Ranks that order them differently would mix up their lanes.
+
+        The hash travels in the next header. It restarts at rest, so that a graph's replay agrees with an eager step.
+        """
+        busy = any(self._lanes)
+        self._history = (self._history * 37 + 4 * step.lane + half + 1) % _step.HISTORY_MODULUS if busy else 0
+
     def _open_batch(self, step: Step, arrival: Arrival) -> Batch:
+        self._note_half(step, 1)
         extras = {} if step.extras is None else _step.unpack_extras(arrival.extras, step.extras_layout)
         batch = Batch(*arrival[:-1], extras)  # type: ignore[call-arg]
         self._open[batch] = step
@@ -265,18 +276,22 @@ class Communicator:
             _step.check_tensor("partial", partial, rows, (config.dtype, torch.float32), self.device)
             if out is not None:
                 _step.check_tensor("out", out, shape, (config.dtype,), self.device)
+                _step.check_writable(out)
                 self._transport.check_output(step, out)
-        except Error as error:
+            if out is None or not out.is_contiguous() or out.data_ptr() % 16:
+                out = torch.empty(shape, dtype=config.dtype, device=self.device)
+            partial = aligned(partial)
+        except Exception as error:
             self._refuse(error, step)
         del self._open[batch]
+        self._note_half(step, 2)
         for observer in self._observers:
             observer.finalizing(self, step, batch, partial)
-        if out is None or not out.is_contiguous() or out.data_ptr() % 16:
-            out = torch.empty(shape, dtype=config.dtype, device=self.device)
-        return step, aligned(partial), out
+        return step, partial, out
 
     def _end(self, step: Step, target: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
         self._lanes[step.lane] = step.transit = None
+        self._note_half(step, 3)
         output = target if out is None or out is target else out.copy_(target)
         for observer in self._observers:
             observer.finalized(self, step, output)
@@ -312,18 +327,18 @@ class Communicator:
         self._transport.abandon(fault)
         raise error from None
 
-    def _refuse(self, error: Error, step: Step | None = None) -> NoReturn:
+    def _refuse(self, error: Exception, step: Step | None = None) -> NoReturn:
         """Raise `error` in place of a `prepare`, or of `step`'s `finalize`. A lone rank stays usable."""
         if self.size > 1:
-            self._abort(error, step)
+            self._abort(error, step, between_halves=True)
         raise error
 
-    def _abort(self, error: BaseException, step: Step | None) -> None:
+    def _abort(self, error: BaseException, step: Step | None, between_halves: bool = False) -> None:
         cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         self._death = FaultError(f"the communicator is dead after this rank aborted a step: {cause}", self.rank)
         self._group.leave_note(cause)
         fault = Fault(Kind.REFUSED, self.rank, self.rank, returning=step is not None)
-        if isinstance(error, Error):
+        if between_halves or isinstance(error, Error):
             self._transport.refuse(fault, step)
         else:
             self._transport.abandon(fault)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ep_comm import _machine, _placement
 from ep_comm._communicator import Communicator
 from ep_comm._config import TRANSPORTS, Config, check_ranks
-from ep_comm._errors import ArgumentError, MismatchError, UnavailableError
+from ep_comm._errors import ArgumentError, Error, FaultError, MismatchError, UnavailableError
 from ep_comm._formats import FORMATS, check_format
 from ep_comm._group import Group
 from ep_comm._observers import PROCESS_OBSERVERS
@@ -30,20 +30,29 @@ def connect(
     `device` defaults to the current CUDA device, or else the CPU. The result's `transport` and `transport_reason`
     say what "auto" chose and why.
     """
-    if not isinstance(config, Config):
-        raise ArgumentError(f"config must be an ep_comm.Config, not a {type(config).__name__}")
-    where = resolve_device(device)
+    try:
+        if not isinstance(config, Config):
+            raise ArgumentError(f"config must be an ep_comm.Config, not a {type(config).__name__}")
+        where = resolve_device(device)
+    except Error as error:
+        Group.of(group, 0).post({"refused": str(error)})
+        raise
     return connect_group(config, Group.of(group, config.timeout_s), transport, where, multiprocessors(where))
 
 
 def resolve_device(device: torch.device | str | None) -> torch.device:
-    chosen = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        chosen = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}") from error
     if chosen.type == "cpu":
         return torch.device("cpu")
     if chosen.type != "cuda":
         raise ArgumentError(f"ep_comm runs on CUDA devices and the CPU, not on {chosen}")
     if not torch.cuda.is_available():
         raise UnavailableError(f"{chosen} was asked for, but this process sees no CUDA device")
+    if (chosen.index or 0) >= torch.cuda.device_count():
+        raise UnavailableError(f"{chosen} was asked for, but this process sees {torch.cuda.device_count()} devices")
     return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
@@ -60,6 +69,9 @@ def connect_group(
         "free": _machine.free_bytes(device),
     }
     ranks = group.exchange(facts)
+    for rank, theirs in enumerate(ranks):
+        if "refused" in theirs:
+            raise FaultError(f"rank {rank} aborted connect: {theirs['refused']}", rank)
     _check_agreement([facts["settings"] for facts in ranks], group.rank)
     check_ranks(group.size)
     check_format(FORMATS[0], config.padded_size, device)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from ep_comm._config import Config
 from ep_comm._errors import ArgumentError, FaultError, MismatchError
 from ep_comm._formats import FORMATS
-from ep_comm._step import decode_tag
+from ep_comm._step import FORMAT_BITS, decode_tag
 from ep_kernels.comm import faults
 from ep_kernels.comm.layout import HEADER_FIELDS
 
@@ -64,8 +64,8 @@ def _as_float(bits: int) -> str:
 
 
 def _show_field(field: str, value: int, tags: Mapping[str, int]) -> str:
-    if field == "format" and 0 <= value < len(FORMATS):
-        return repr(FORMATS[value])
+    if field == "format" and value % 2**FORMAT_BITS < len(FORMATS):
+        return repr(FORMATS[value % 2**FORMAT_BITS])
     if field == "global_scale":
         return _as_float(value)
     if field == "tag":
@@ -86,8 +86,16 @@ def to_error(fault: Fault, rank: int, config: Config, tags: Mapping[str, int], n
             text = f"timed out: {culprit} did not reach {call} within {config.timeout_s:g} s{waiter}"
         case Kind.MISMATCH:
             error, field = MismatchError, HEADER_FIELDS[fault.detail]
-            text = f"rank {fault.culprit} and rank {fault.reporter} disagree about {field} in prepare"
-            if fault.reporter == rank:
+            text = f"rank {fault.culprit} and rank {fault.reporter} disagree about {field} in {call}"
+            if (
+                field == "format"
+                and (fault.theirs ^ fault.ours) >> FORMAT_BITS
+                or (field == "step" and fault.returning)
+            ):
+                text = f"rank {fault.culprit} and rank {fault.reporter} made their calls and waits in different orders"
+            elif field == "format" and fault.reporter != rank and config.max_in_flight > 1:
+                text += ", or about the order of their calls"
+            elif fault.reporter == rank:
                 theirs, ours = (_show_field(field, value, tags) for value in (fault.theirs, fault.ours))
                 text += f": rank {fault.culprit} has {theirs}, rank {rank} has {ours}"
         case Kind.BAD_ID:

@@ -43,11 +43,15 @@ class Group:
         neighbours: dict[int, Any] | None = {} if group.size() == 1 else None
         return cls(group.rank(), group.size(), group.get_group_store(), timeout_s, group, neighbours)
 
+    def post(self, value: Any) -> None:
+        """Take part in an exchange without waiting for its result."""
+        self._exchanges += 1
+        self.store.set(f"{self._exchanges}/{self.rank}", json.dumps(value))
+
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, as JSON. Names the ranks that don't show up."""
-        self._exchanges += 1
+        self.post(value)
         keys = [f"{self._exchanges}/{rank}" for rank in range(self.size)]
-        self.store.set(keys[self.rank], json.dumps(value))
         deadline = time.monotonic() + self.setup_timeout.total_seconds()
         while not self.store.check(keys):
             if time.monotonic() > deadline:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+from typing import Any
 
 import torch
 
@@ -86,11 +87,11 @@ def check_global_scale(global_scale: GlobalScale, format: str, device: torch.dev
         return global_scale.detach().reshape(1).float()
     if not isinstance(global_scale, numbers.Real) or isinstance(global_scale, bool):
         raise ArgumentError(f"global_scale must be a float or a one-element tensor, not {describe(global_scale)}")
-    _check_range(float(global_scale))
+    _check_range(global_scale)
     return float(global_scale)
 
 
-def _check_range(global_scale: float) -> None:
+def _check_range(global_scale: Any) -> None:
     if not SMALLEST_GLOBAL_SCALE <= global_scale <= LARGEST_GLOBAL_SCALE:
         raise ArgumentError(f"global_scale must be positive and finite in fp32, not {global_scale}")
 

@@ -20,6 +20,9 @@ ExtrasLayout = tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]
 _ID_DTYPES = (torch.int32, torch.int64, torch.uint32)
 _WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NO_TAG = -(2**63)
+FORMAT_BITS = 8
+# The largest prime that fits beside a format's code in an int32.
+HISTORY_MODULUS = 2**23 - 15
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -27,6 +30,7 @@ class Step:
     lane: int
     format: str
     format_code: int
+    history: int
     encoding: Encoding
     x: torch.Tensor
     topk_ids: torch.Tensor
@@ -43,6 +47,11 @@ class Step:
     transit: Any = None
     """Whatever the transport keeps between its halves."""
 
+    @property
+    def format_field(self) -> int:
+        """The header's format field, which also carries the hash of the calls that led up to this step."""
+        return self.history << FORMAT_BITS | self.format_code
+
 
 def check_tensor(
     name: str, value: Any, shape: tuple[int, int], dtypes: tuple[torch.dtype, ...], on: torch.device
@@ -56,6 +65,15 @@ def check_tensor(
         raise ArgumentError(f"{name} is on {value.device}, but the communicator is on {on}")
     if value.requires_grad and torch.is_grad_enabled():
         raise ArgumentError(f"{name} requires grad, but ep_comm is for inference only; use torch.no_grad()")
+
+
+def check_writable(out: torch.Tensor) -> None:
+    if not out.is_contiguous() and any(
+        size > 1 and not stride for size, stride in zip(out.shape, out.stride(), strict=True)
+    ):
+        raise ArgumentError("out is an expanded tensor, whose elements share memory")
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ArgumentError("out was made under torch.inference_mode, and can't be written outside it")
 
 
 def check_inputs(config: Config, device: torch.device, x: Any, topk_ids: Any, topk_weights: Any) -> int:

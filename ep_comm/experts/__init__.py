@@ -39,7 +39,7 @@ class Experts:
             raise ArgumentError(f"weights must come from load_experts, not be {describe(weights)}")
         if backend == "auto":
             backend = "triton" if weights.device.type == "cuda" else "torch"
-        if backend not in _BACKENDS:
+        if not isinstance(backend, str) or backend not in _BACKENDS:
             raise ArgumentError(f"unknown backend {backend!r}; the backends are auto, {', '.join(_BACKENDS)}")
         implementation = _implementation(backend)
         if reason := implementation.unavailable(weights.device):

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from ep_comm import _machine
 from ep_comm._config import check_ranks
 from ep_comm._connect import resolve_device
-from ep_comm._errors import Error, FaultError
+from ep_comm._errors import ArgumentError, Error, FaultError
 
 _Result = TypeVar("_Result")
 # After one rank has failed, the others get this long to report their own view.
@@ -91,7 +91,10 @@ def run_ranks(
     # Forking from a server that has already imported torch makes a rank start in milliseconds.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["ep_comm.testing"])
-    job = pickle.dumps((function, args))
+    try:
+        job = pickle.dumps((function, args))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ArgumentError(f"run_ranks needs a module-level function and picklable arguments: {error}") from error
     with tempfile.TemporaryDirectory(prefix="ep-comm-") as folder:
         pipes, processes = [], []
         try:

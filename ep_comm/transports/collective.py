@@ -45,6 +45,8 @@ class CollectiveTransport(Transport):
         self.engine = Engine(site.group, self.device, self.config.timeout_s)
         self._headers = Headers(site, self.engine)
         self._last_words: list[Work] = []
+        # gloo ends the process if ranks return different batches. On NCCL, asking first would cost a second sync.
+        self._asks_before_sums = self.config.max_in_flight > 1 and not self.engine.can_be_captured
 
     @abc.abstractmethod
     def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
@@ -157,6 +159,10 @@ class CollectiveTransport(Transport):
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
         transit = step.transit
         with self._collectives(returning=True):
+            if self._asks_before_sums:
+                messages, work = self._headers.gather(transit.header)
+                work()
+                self._headers.read(messages, returning=True)
             self.start_sums(step, partial)
             # After the sums, so that its arrival vouches for theirs.
             transit.statuses, transit.status_work = self._headers.gather(transit.header)
@@ -180,7 +186,7 @@ class CollectiveTransport(Transport):
             return
         with contextlib.suppress(CollectiveFailed):
             # The peers have already started the sums' collective, which only ends if this rank joins it.
-            if step is not None:
+            if step is not None and not self._asks_before_sums:
                 self.start_sums(step, self.new_partial(len(step.transit.live)).zero_())
                 self._last_words.append(step.transit.work)
             self._last_words.append(self._headers.gather(self._headers.abort_message(fault))[1])

@@ -44,7 +44,7 @@ class Headers:
         """`bad_id` is one element, -1 if all ids are good."""
         fields = (
             0,
-            step.format_code,
+            step.format_field,
             _bits(1.0),
             step.max_tokens,
             step.tag_code,
@@ -69,11 +69,11 @@ class Headers:
         messages = message.new_full(self._shape, _NEVER_ARRIVED)
         return messages, self._engine.all_gather(messages, message)
 
-    def read(self, messages: torch.Tensor) -> list[list[int]]:
+    def read(self, messages: torch.Tensor, returning: bool = False) -> list[list[int]]:
         """The one sync of a step. Raises if any rank objects or disagrees."""
         self._engine.wait_for_stream()
         rows = messages.tolist()
-        if fault := self._first_fault(rows, returning=False):
+        if fault := self._first_fault(rows, returning):
             raise StepFailed(fault)
         return rows
 
@@ -109,5 +109,5 @@ class Headers:
         for field in range(TOKENS):
             for sender, theirs in enumerate(messages):
                 if theirs[field] != ours[field]:
-                    return Fault(Kind.MISMATCH, sender, rank, False, field, step, theirs[field], ours[field])
+                    return Fault(Kind.MISMATCH, sender, rank, returning, field, step, theirs[field], ours[field])
         return None

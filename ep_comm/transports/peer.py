@@ -116,7 +116,7 @@ class PeerTransport(Transport):
             *self.lanes[step.lane].addresses,
             *(step.x.data_ptr(), ids.data_ptr(), ids.element_size(), step.topk_weights.data_ptr()),
             *(0 if step.extras is None else step.extras.data_ptr(), self._table, *scale_arguments),
-            *(step.format_code, step.tag_code, step.extras_code, step.token_count, step.max_tokens),
+            *(step.format_field, step.tag_code, step.extras_code, step.token_count, step.max_tokens),
         )
 
     @torch.inference_mode(False)

@@ -62,6 +62,9 @@ def test_too_little_memory_is_refused_with_the_size(device, transport):
         (lambda a: {"format": "fp4"}, "unknown format 'fp4'"),
         (lambda a: {"format": "nvfp4"}, "needs a global_scale"),
         (lambda a: {"global_scale": 2.0}, "takes no global_scale"),
+        (lambda a: {"format": "nvfp4", "global_scale": 10**400}, "positive and finite"),
+        (lambda a: {"zero_dead_rows": torch.ones(2)}, "zero_dead_rows must be a bool"),
+        (lambda a: {"extras": torch.ones(3).numpy()}, "extras must map names"),
         (lambda a: {"max_tokens": 2}, "max_tokens is 2"),
         (lambda a: {"max_tokens": 9}, "max_tokens is 9"),
         (lambda a: {"tag": 1.5}, "tag must be"),
@@ -77,6 +80,16 @@ def test_a_lone_rank_survives_its_bad_arguments(change, message):
         checked_round_trip(comm, [3])
     with pytest.raises(ep_comm.Error, match="closed"):
         comm.check()
+
+
+def test_an_output_that_cannot_be_written_is_refused():
+    with torch.inference_mode():
+        frozen = torch.empty(3, 128, dtype=torch.bfloat16)
+    with ep_comm.connect(SMALL, device="cpu") as comm:
+        batch = comm.prepare(*inputs(comm, 3))
+        for out, message in ((frozen, "inference_mode"), (frozen.clone()[:1].expand(3, -1), "expanded")):
+            with pytest.raises(ep_comm.ArgumentError, match=message):
+                comm.finalize(batch.expert_output, batch, out=out)
 
 
 def test_an_output_in_memory_that_peers_use_is_refused():

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
-from ep_comm import _connect, memory
+from ep_comm import _communicator, _connect, memory
 from ep_comm.testing import run_ranks
 from tests.transports.common import (
     PEER_TRANSPORTS,
@@ -117,7 +117,18 @@ def wrong_partial(comm):
     assert y is None or y.isnan().all()
 
 
+def out_of_memory(comm):
+    def fail(tensor):
+        raise torch.OutOfMemoryError("no room for a copy")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if comm.rank == 1:
+            patch.setattr(_communicator, "aligned", fail)
+        assert_faults(comm, "no room for a copy", [ep_comm.FaultError, torch.OutOfMemoryError][comm.rank])
+
+
 CASES = [
+    out_of_memory,
     other_format,
     other_global_scale,
     skipped_layer,
@@ -139,8 +150,39 @@ def test_a_disagreement_or_a_bad_argument_raises_on_both_ranks(device, transport
     run_cases(CASES, 2, transport, device)
 
 
+def one_rank_waits_later(comm):
+    """The ranks' next two batches then lie in opposite lanes, and have equal headers but for the order of calls."""
+    batch, outputs = comm.prepare(*inputs(comm, 3)), []
+    returning = comm.finalize_async(toy_experts(batch), batch)
+    with pytest.raises(ep_comm.FaultError, match="order"):
+        if comm.rank == 0:
+            returning.wait()
+        first = comm.prepare_async(*inputs(comm, 3, seed=1))
+        returning.wait()
+        second = comm.prepare_async(*inputs(comm, 3, seed=2))
+        for pending in (first, second) if comm.rank == 0 else (second, first):
+            batch = pending.wait()
+            outputs.append(comm.finalize(toy_experts(batch), batch))
+        comm.check()
+    assert all(y.isnan().all() for y in outputs)
+
+
+def opposite_finalizes(comm):
+    batches = [comm.prepare(*inputs(comm, 2 + 3 * seed, seed)) for seed in range(2)]
+    with pytest.raises(ep_comm.MismatchError, match="different orders"):
+        comm.finalize(toy_experts(batches[comm.rank]), batches[comm.rank])
+
+
+@every_transport
+def test_calls_in_different_orders_never_mix_batches(device, transport):
+    on_gloo = device.type == "cpu" and transport not in PEER_TRANSPORTS
+    run_cases([one_rank_waits_later, *[opposite_finalizes] * on_gloo], 2, transport, device, small(max_in_flight=2))
+
+
 def connect_with_other_settings():
     rank = dist.get_rank()
+    with pytest.raises(ep_comm.Error, match=["rank 1 aborted connect: ", ""][rank] + "device must be"):
+        ep_comm.connect(SMALL, device=[None, "gpu"][rank])
     for field, values in {
         "hidden_size": (128, 256),
         "max_tokens_per_rank": (8, 16),
