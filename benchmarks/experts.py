@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 from benchmarks.experts_problem import MODELS, Case, Contender, Model, Step, make_cases, make_weights
+from benchmarks.limits import copy_bytes_per_us
 from benchmarks.peers.grouped_mm import GroupedMm, GroupedMmAlone
 from benchmarks.peers.marlin import Marlin
 from benchmarks.peers.vllm_triton import VllmTriton
@@ -133,11 +134,9 @@ def _median_us(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
 @functools.cache
 def hardware_limits(device: torch.device) -> dict[str, float]:
     """What a large copy (bytes read and written) and a large bf16 matrix product reach on this card."""
-    source, target = torch.zeros(2, 2**28, dtype=torch.bfloat16, device=device)
     matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
-    graphs = [_capture(run, 2)[0] for run in (lambda: target.copy_(source), lambda: matrix @ matrix.T)]
-    copy_us, product_us = (us / 2 for us in _median_us(graphs))
-    return {"bytes_per_us": 2 * source.nbytes / copy_us, "flops_per_us": 2 * 8192**3 / product_us}
+    [product_us] = _median_us([_capture(lambda: matrix @ matrix.T, 1)[0]])
+    return {"bytes_per_us": copy_bytes_per_us(device), "flops_per_us": 2 * 8192**3 / product_us}
 
 
 def _limit(model: Model, weights: ExpertWeights, case: Case) -> Row:

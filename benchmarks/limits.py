@@ -24,9 +24,10 @@ def _empty_kernel(unused: tl.int64) -> None:
 @functools.cache
 def copy_bytes_per_us(device: torch.device) -> float:
     """Counting bytes read and bytes written, on the whole GPU."""
-    source = torch.randint(256, (_COPY_BYTES,), dtype=torch.uint8, device=device)
-    target = torch.empty_like(source)
-    samples = GraphDriver({0: torch.cuda.Stream(device)}).time(lambda _: target.copy_(source), rounds=4, repeats=5)
+    source = torch.randn(_COPY_BYTES // 4, device=device)
+    target, driver = torch.empty_like(source), GraphDriver({0: torch.cuda.Stream(device)})
+    # A kernel, because `copy_` in a graph reaches a fifth less.
+    samples = driver.time(lambda _: torch.neg(source, out=target), rounds=4, repeats=5)
     return 2 * _COPY_BYTES / statistics.median(samples)
 
 
