@@ -112,11 +112,23 @@ def _block_factors(
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """Of `FACTOR * x`. Triton's own exp and division spend more on subnormals than on the work."""
+    power = x * (-1.4426950408889634 * FACTOR)
+    if sm() == 0:
+        y = 1 / (1 + tl.exp2(power))
+    else:
+        STEPS: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+        y = tl.inline_asm_elementwise(STEPS, "=f,f", [power], tl.float32, is_pure=True, pack=1)
+    return y
+
+
+@triton.jit
 def _function(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION.function == "silu":
-        y = x / (1 + tl.exp(x * -ACTIVATION.alpha))
+        y = x * _sigmoid(x, ACTIVATION.alpha)
     elif ACTIVATION.function == "gelu_tanh":
-        y = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+        y = x * _sigmoid(x + 0.044715 * x * x * x, 1.5957691216057308)
     elif ACTIVATION.function == "gelu":
         y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     else:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ep_kernels import narrow
 from ep_kernels.dequantize import dequantize_tile
-from ep_kernels.quantize import quantize_tile
+from ep_kernels.quantize import load_tile, quantize_tile
 from ep_kernels.scale_layout import scale_offsets
 from ep_kernels.target import follow_previous_kernel, pointer
 
@@ -121,11 +121,11 @@ def requantize_kernel(
     row_count = tl.sum(tl.load(pointer(counts, tl.int32) + slots, slots < experts, other=0), 0)
     tile = tl.program_id(0)
     while tile // TILES * ROWS < row_count:
-        rows = (tile // TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-        columns = tile % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        mask = (rows < row_count) & (columns < X.width)
-        x = tl.load(pointer(hidden, DTYPE) + rows * X.width + columns, mask, other=0)
+        indices = (tile // TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+        x = load_tile(hidden, indices, indices < row_count, tile % TILES, DTYPE, X.width, COLUMNS, ENCODING)
         value_tile, scale_tile = quantize_tile(x, 1.0, ENCODING)
+        rows, columns = indices[:, None], tile % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        mask = (rows < row_count) & (columns < X.width)
         tl.store(pointer(values, tl.uint8) + rows * X.width + columns, value_tile, mask)
         blocks = tile % TILES * BLOCKS + tl.arange(0, BLOCKS)[None, :]
         pointers = pointer(scales, tl.float32) + scale_offsets(rows, blocks, X.scale_columns, ENCODING)
