@@ -8,7 +8,7 @@ from ep_comm.transports.base import Arrival, Site
 from ep_comm.transports.peer import PeerTransport, Tiled, typed_view
 from ep_kernels.comm.combine import ready_kernel
 from ep_kernels.comm.dispatch import dispatch_kernel
-from ep_kernels.comm.tiles import pick_rows, row_tile, unpack_tile
+from ep_kernels.comm.tiles import pick_rows, row_tile, unpacking
 from ep_kernels.encoding import Encoding, ceil_div
 from ep_kernels.launch import INTERPRETER
 
@@ -27,14 +27,12 @@ class OneSided(PeerTransport):
 
     def dispatch_kernels(self, encoding: Encoding) -> Tiled:
         if encoding not in self._dispatchers:
-            unpack = unpack_tile(encoding, self.rows.padded, self.sm)
             self._dispatchers[encoding] = self.tiled(
                 dispatch_kernel,
                 row_tile(encoding, self.rows.padded, self.sm),
                 ENCODING=encoding,
                 PICK_ROWS=self._pick_rows,
-                UNPACK_ROWS=unpack.rows,
-                SCALE_TILE=unpack.columns,
+                U=unpacking(encoding, self.rows, self.sm),
             )
         return self._dispatchers[encoding]
 
@@ -63,8 +61,8 @@ class OneSided(PeerTransport):
 
     def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:
         dispatcher, waiters, arrival = self._plan(step)
-        pickers = 0 if self.sm == INTERPRETER else ceil_div(step.token_count, self._pick_rows)
-        senders = dispatcher.programs(step.token_count, self.rows.padded, pickers) if send else 0
+        for_picks_and_header = 0 if self.sm == INTERPRETER else ceil_div(step.token_count, self._pick_rows) + 1
+        senders = dispatcher.programs(step.token_count, self.rows.padded, for_picks_and_header) if send else 0
         arguments = (*self.dispatch_arguments(step), self._expert_load, int(step.zero_dead_rows), senders)
         dispatcher.kernel(senders + waiters * wait, *arguments)
         return arrival

@@ -17,8 +17,8 @@ from ep_comm.transports.base import Arrival, Site, Transport
 from ep_kernels.comm import layout as words
 from ep_kernels.comm.combine import combine_kernel, stage_kernel
 from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel
-from ep_kernels.comm.tiles import Tile, row_tile, unpack_tile
-from ep_kernels.encoding import TRITON_TYPES, Encoding, ceil_div, round_up
+from ep_kernels.comm.tiles import Tile, combine_tile, row_tile, unpacking
+from ep_kernels.encoding import TRITON_TYPES, Encoding
 from ep_kernels.launch import Bound, architecture
 
 
@@ -72,7 +72,7 @@ class PeerTransport(Transport):
     def _set_up(self, first_step: int) -> None:
         self.lanes = [self._new_lane(index, first_step) for index in range(self.config.max_in_flight)]
         self._farewell = Bound(farewell_kernel, self.device, L=self.layout)
-        tile = row_tile(self.rows.returned, self.rows.output, self.sm)
+        tile = combine_tile(self.rows.returned, self.rows.output, self.sm)
         self._combine = self.tiled(combine_kernel, tile, PULL=not self.uses_rings)
         self._wait_for_stream()
 
@@ -99,14 +99,12 @@ class PeerTransport(Transport):
 
     def tiled(self, kernel: Any, tile: Tile, **constants: Any) -> Tiled:
         bound, resident = self.bind(
-            kernel, tile.warps, L=self.layout, ROWS=tile.rows, COLUMNS=tile.columns, **constants
+            kernel, tile.warps, maxnreg=tile.registers, L=self.layout, ROWS=tile.rows, COLUMNS=tile.columns, **constants
         )
         return Tiled(bound, tile, resident)
 
     def unpack_tiles(self, step: Step) -> int:
-        rows = self.size * step.max_tokens
-        covered = round_up(rows, 128) if step.encoding.swizzled else rows
-        return ceil_div(covered, unpack_tile(step.encoding, self.rows.padded, self.sm).rows)
+        return unpacking(step.encoding, self.rows, self.sm).count(step.encoding, self.size * step.max_tokens)
 
     def dispatch_arguments(self, step: Step) -> tuple[int | float, ...]:
         """The leading arguments of both dispatch kernels."""

@@ -8,7 +8,7 @@ from ep_comm._step import Step
 from ep_comm.transports.base import Arrival, Site
 from ep_comm.transports.peer import PeerTransport
 from ep_kernels.comm.ring import ring_dispatch_kernel, ring_return_kernel
-from ep_kernels.comm.tiles import ring_job, unpack_tile
+from ep_kernels.comm.tiles import ring_job, unpacking
 from ep_kernels.comm.unpack import unpack_kernel
 from ep_kernels.encoding import Encoding, ceil_div
 from ep_kernels.launch import Bound
@@ -36,9 +36,8 @@ class TwoSided(PeerTransport):
 
     def dispatch_kernels(self, encoding: Encoding) -> tuple[_Ring, Bound, int]:
         if encoding not in self._dispatchers:
-            tile = unpack_tile(encoding, self.rows.padded, self.sm)
-            constants = {"L": self.layout, "ENCODING": encoding, "ROWS": tile.rows, "SCALE_TILE": tile.columns}
-            self._dispatchers[encoding] = (self._ring(encoding), *self.bind(unpack_kernel, tile.warps, **constants))
+            constants = {"L": self.layout, "ENCODING": encoding, "U": unpacking(encoding, self.rows, self.sm)}
+            self._dispatchers[encoding] = (self._ring(encoding), *self.bind(unpack_kernel, 4, **constants))
         return self._dispatchers[encoding]
 
     def _launch(self, ring: _Ring, step: Step, arguments: tuple[int | float, ...], send: bool, wait: bool) -> None:
@@ -46,7 +45,7 @@ class TwoSided(PeerTransport):
         channels = self.layout.channels
         chunk_tokens = max(1, min(ring.slot_tokens, ceil_div(step.max_tokens, channels)))
         pairs = self.size * max(1, min(channels, ceil_div(step.max_tokens, chunk_tokens)))
-        ring.kernel(min(pairs, ring.resident), *arguments, chunk_tokens, pairs, int(send), int(wait))
+        ring.kernel(min(pairs + 1, ring.resident), *arguments, chunk_tokens, pairs, int(send), int(wait))
 
     def _new_rows(self, step: Step, stride: int) -> torch.Tensor:
         return torch.empty((self.size * step.max_tokens, stride), dtype=torch.uint8, device=self.device)

@@ -10,11 +10,10 @@ import triton.language as tl
 
 from ep_kernels import narrow
 from ep_kernels.comm.copy import load_rows
-from ep_kernels.comm.faults import peer_bases, raise_on_all_ranks, wait_for_all_ranks
+from ep_kernels.comm.faults import raise_on_all_ranks, wait_for_all_ranks
 from ep_kernels.comm.layout import FAULT, HALTED, RETURNING_STEP, SENDING_STEP
 from ep_kernels.comm.pack import store_quantized
-from ep_kernels.comm.routing import base_of, next_destination, prefetch_bases, route_pointers, segment
-from ep_kernels.comm.signals import raise_flags, rank_lanes
+from ep_kernels.comm.routing import base_of, next_destination, prefetch_bases, route_pointers, row_addresses, segment
 from ep_kernels.dequantize import dequantize_tile
 from ep_kernels.quantize import load_tile, quantize_tile
 from ep_kernels.target import follow_previous_kernel, pointer
@@ -92,14 +91,13 @@ def combine_kernel(
     step, healthy = tl.load(state + RETURNING_STEP), tl.load(state + FAULT) == 0
     TILES: tl.constexpr = (L.rows.output + COLUMNS - 1) // COLUMNS
     item = tl.program_id(0)
+    if PULL and (item == 0) & (signal != 0):
+        raise_on_all_ranks(local, rank, L.ready, step, healthy, L)
     tokens = _item_tokens(item, TILES, ROWS)
     # Each route is fetched one item ahead: the first one during the wait.
     route = tl.load(route_pointers(local, tokens, 0, L), tokens < token_count, other=0)
     if PULL:
-        known_bases, lanes = prefetch_bases(local, L), rank_lanes(L.rows.rank_lanes)
-        flags = peer_bases(local, lanes, L) + L.ready + 8 * rank
-        if (item == 0) & (signal != 0):
-            raise_flags(flags, step, (lanes < L.rows.ranks) & healthy)
+        known_bases = prefetch_bases(local, L)
         healthy = wait_for_all_ranks(own, local, rank, step, healthy, 1, L)
 
     while item // TILES * ROWS < token_count:
@@ -117,7 +115,7 @@ def combine_kernel(
                     base, run = base_of(local, known_bases, holder, index, L) + L.outbox, segment(rank, holder, L)
                 else:
                     base, run = returned, segment(holder, rank, L)
-                rows = base + (run * max_tokens + tokens).to(tl.int64) * L.rows.return_stride
+                rows = row_addresses(base, run, max_tokens, tokens, L.rows.return_stride)
                 total += _load_partial(rows, hit & healthy, tile, L, COLUMNS)
         sums = narrow.round_to(tl.where(healthy, total, float("nan")), L.rows.plain.value_type)
         columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]

@@ -10,21 +10,52 @@ import triton.language as tl
 from ep_kernels.comm.faults import peer_bases, wait_for_all_ranks
 from ep_kernels.comm.header import check_headers, post_header, read_global_scale
 from ep_kernels.comm.layout import ARRIVALS, HALTED, SENDING_STEP
-from ep_kernels.comm.pack import keep_routes, load_weights, store_picks, store_quantized
+from ep_kernels.comm.pack import keep_routes, load_weights, store_picks, store_scales, store_values
 from ep_kernels.comm.routing import (
     Inputs,
     base_of,
     check_picks,
+    load_ids,
     load_picks,
+    look_up,
     next_destination,
     prefetch_bases,
     route_bits,
+    row_addresses,
     segment,
 )
 from ep_kernels.comm.signals import raise_flags, rank_lanes
-from ep_kernels.comm.unpack import unpack
+from ep_kernels.comm.unpack import Inbox, unpack
 from ep_kernels.quantize import load_tile, quantize_tile
 from ep_kernels.target import follow_previous_kernel, pointer
+
+
+@triton.jit
+def _side_rows(
+    bases: tl.tensor, rank: tl.tensor, max_tokens: tl.tensor, tokens: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
+    """For each token in turn, its side row on every rank. `bases` is [1, rank lanes]."""
+    runs = segment(rank, tl.arange(0, L.rows.rank_lanes)[None, :], L)
+    return tl.ravel(row_addresses(bases + L.side, runs, max_tokens, tokens[:, None], L.rows.side_stride))
+
+
+@triton.jit
+def _fetch(
+    inputs: Inputs,
+    token_count: tl.tensor,
+    item: tl.tensor,
+    L: tl.constexpr,
+    ENCODING: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An item's tile of `x`, and the two halves of its ids."""
+    TILES: tl.constexpr = (L.rows.padded + COLUMNS - 1) // COLUMNS
+    tokens = item // TILES * ROWS + tl.arange(0, ROWS)
+    present = tokens < token_count
+    low, high = load_ids(inputs, tokens, present, L)
+    x = load_tile(inputs.x, tokens, present, item % TILES, L.rows.plain.value_type, L.rows.hidden, COLUMNS, ENCODING)
+    return x, low, high
 
 
 @triton.jit
@@ -47,23 +78,31 @@ def _send_values(
     A token's row is its index within its rank's segment, so no program needs a count from another.
     """
     TILES: tl.constexpr = (L.rows.padded + COLUMNS - 1) // COLUMNS
-    known_bases = prefetch_bases(local, L)
+    STRIDE: tl.constexpr = L.rows.value_stride(ENCODING)
+    # Each item is fetched one turn ahead, so that its loads don't wait for each other.
+    next_x, low, high = _fetch(inputs, token_count, item, L, ENCODING, ROWS, COLUMNS)
+    ranks = tl.arange(0, L.rows.rank_lanes)[None, :]
+    known_bases, bases = prefetch_bases(local, L), peer_bases(local, ranks, L)
     while item // TILES * ROWS < token_count:
         tile, tokens = item % TILES, item // TILES * ROWS + tl.arange(0, ROWS)
-        present = tokens < token_count
-        rows = load_tile(inputs.x, tokens, present, tile, L.rows.plain.value_type, L.rows.hidden, COLUMNS, ENCODING)
-        _, places = load_picks(inputs, tokens, present & healthy, L)
-        values, scales = quantize_tile(rows, inputs.global_scale, ENCODING)
+        _, places = look_up(inputs, low, high, L)
+        x = next_x
+        item += programs
+        next_x, low, high = _fetch(inputs, token_count, item, L, ENCODING, ROWS, COLUMNS)
+        values, scales = quantize_tile(x, inputs.global_scale, ENCODING)
+        hits = tl.zeros((ROWS, ranks.shape[1]), tl.int1)
         for word in tl.static_range(tl.constexpr(L.rows.rank_words)):
-            bits = route_bits(places, word)
+            bits = tl.where(healthy, route_bits(places, word), 0)
+            hits |= ((ranks >> 5) == word) & (((bits[:, None] >> (ranks & 31)) & 1) != 0)
             for index in tl.static_range(tl.constexpr(L.rows.fanout)):
                 destination, hit, bits = next_destination(bits, word, index, L)
-                base = base_of(local, known_bases, destination, index, L)
-                row = (segment(rank, destination, L) * max_tokens + tokens).to(tl.int64)
-                value_rows = base + L.values + row * L.rows.value_stride(ENCODING)
-                scale_rows = base + L.side + row * L.rows.side_stride + L.rows.side_scales
-                store_quantized(value_rows, scale_rows, hit, values, scales, tile, L.rows.padded, ENCODING)
-        item += programs
+                start = base_of(local, known_bases, destination, index, L) + L.values
+                value_rows = row_addresses(start, segment(rank, destination, L), max_tokens, tokens, STRIDE)
+                store_values(value_rows, hit, values, tile, L.rows.padded, ENCODING)
+        if ENCODING.has_scales:
+            # A tile's scales are few, so one store takes them to all destinations.
+            scale_rows = _side_rows(bases, rank, max_tokens, tokens, L) + L.rows.side_scales
+            store_scales(scale_rows, tl.ravel(hits), scales, tile, L.rows.padded, ENCODING)
 
 
 @triton.jit
@@ -84,8 +123,7 @@ def _send_picks(
     while item * ROWS < token_count:
         tokens, ranks = item * ROWS + tl.arange(0, ROWS), tl.arange(0, L.rows.rank_lanes)[None, :]
         present = tokens < token_count
-        rows = (segment(rank, ranks, L) * max_tokens + tokens[:, None]).to(tl.int64)
-        side_rows = tl.ravel(peer_bases(local, ranks, L) + L.side + rows * L.rows.side_stride)
+        side_rows = _side_rows(peer_bases(local, ranks, L), rank, max_tokens, tokens, L)
         weights = load_weights(inputs.weights, tokens, present, L)
         experts, places = load_picks(inputs, tokens, present, L)
         mask = tl.ravel(present[:, None] & (ranks < L.rows.ranks) & healthy)
@@ -121,8 +159,7 @@ def dispatch_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PICK_ROWS: tl.constexpr,
-    UNPACK_ROWS: tl.constexpr,
-    SCALE_TILE: tl.constexpr,
+    U: tl.constexpr,
 ) -> None:
     """The first `senders` programs are the send half and never wait. The rest are the wait half."""
     follow_previous_kernel()
@@ -135,13 +172,13 @@ def dispatch_kernel(
         lanes = rank_lanes(L.rows.rank_lanes)
         flags = peer_bases(local, lanes, L) + L.arrived + 8 * rank
         inputs = Inputs(x, ids, id_bytes, weights, extras, table, global_scale)
-        # Values start at the first program and picks at the last, so a small batch does both side by side.
+        # The header goes from the last program, picks from those before it, and values from the first on. So a
+        # small batch does all three side by side.
         _send_values(
             local, rank, healthy, inputs, token_count, max_tokens, program, senders, L, ENCODING, ROWS, COLUMNS
         )
-        _send_picks(
-            local, rank, healthy, step, inputs, token_count, max_tokens, senders - 1 - program, senders, L, PICK_ROWS
-        )
+        first_picks = tl.where(program == senders - 1, senders - 1, senders - 2 - program)
+        _send_picks(local, rank, healthy, step, inputs, token_count, max_tokens, first_picks, senders, L, PICK_ROWS)
         if program == senders - 1:
             post_header(
                 *(local, rank, healthy, step, format_code, global_scale, max_tokens, tag, extras_code, placement),
@@ -155,14 +192,7 @@ def dispatch_kernel(
             tl.store(state + ARRIVALS, 0)
     else:
         arrived = wait_for_all_ranks(own, local, rank, step, healthy, 0, L)
-        unpack(
-            *(own, local, rank, own + L.side, own + L.values, expert_load, max_tokens, zero_dead_rows, arrived),
-            program - senders,
-            tl.num_programs(0) - senders,
-            L,
-            ENCODING,
-            UNPACK_ROWS,
-            SCALE_TILE,
-        )
+        inbox = Inbox(own, local, rank, own + L.side, own + L.values, max_tokens, arrived)
+        unpack(inbox, expert_load, zero_dead_rows, program - senders, tl.num_programs(0) - senders, L, ENCODING, U)
         if arrived & (program == tl.num_programs(0) - 1):
             check_headers(own, local, rank, step, L)

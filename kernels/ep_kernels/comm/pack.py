@@ -8,6 +8,33 @@ from ep_kernels.comm.routing import route_bits, route_pointers
 
 
 @triton.jit
+def _repeat_rows(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    if TIMES > 1:
+        repeated = tl.broadcast_to(tile[:, None, :], (tile.shape[0], TIMES, tile.shape[1]))
+        tile = tl.reshape(repeated, (tile.shape[0] * TIMES, tile.shape[1]))
+    return tile
+
+
+@triton.jit
+def store_values(
+    rows: tl.tensor, mask: tl.tensor, values: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr, ENCODING: tl.constexpr
+) -> None:
+    STORED: tl.constexpr = (ENCODING.value_bytes(WIDTH) + 15) // 16 * 128 // values.dtype.primitive_bitwidth
+    store_wide(rows, mask, values, tile * values.shape[1], STORED)
+
+
+@triton.jit
+def store_scales(
+    rows: tl.tensor, mask: tl.tensor, scales: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr, ENCODING: tl.constexpr
+) -> None:
+    """`rows` holds an equal run of rows for each row of `scales`."""
+    if ENCODING.block < 0:
+        scales = tl.broadcast_to(scales, (scales.shape[0], 4))
+    STORED: tl.constexpr = (ENCODING.scale_bytes(WIDTH) + 15) // 16 * 128 // scales.dtype.primitive_bitwidth
+    store_wide(rows, mask, _repeat_rows(scales, rows.shape[0] // scales.shape[0]), tile * scales.shape[1], STORED)
+
+
+@triton.jit
 def store_quantized(
     value_rows: tl.tensor,
     scale_rows: tl.tensor,
@@ -19,13 +46,9 @@ def store_quantized(
     ENCODING: tl.constexpr,
 ) -> None:
     """Store one quantized tile into rows of `WIDTH` elements, with the padding to 16 bytes."""
-    VALUES: tl.constexpr = (ENCODING.value_bytes(WIDTH) + 15) // 16 * 128 // values.dtype.primitive_bitwidth
-    store_wide(value_rows, mask, values, tile * values.shape[1], VALUES)
+    store_values(value_rows, mask, values, tile, WIDTH, ENCODING)
     if ENCODING.has_scales:
-        if ENCODING.block < 0:
-            scales = tl.broadcast_to(scales, (scales.shape[0], 4))
-        SCALES: tl.constexpr = (ENCODING.scale_bytes(WIDTH) + 15) // 16 * 128 // scales.dtype.primitive_bitwidth
-        store_wide(scale_rows, mask, scales, tile * scales.shape[1], SCALES)
+        store_scales(scale_rows, mask, scales, tile, WIDTH, ENCODING)
 
 
 @triton.jit
@@ -33,14 +56,6 @@ def load_weights(weights: tl.tensor, tokens: tl.tensor, mask: tl.tensor, L: tl.c
     picks = tl.arange(0, L.rows.pick_lanes)[None, :]
     pointers = weights.to(tl.pointer_type(tl.float32)) + tokens[:, None] * L.rows.top_k + picks
     return tl.load(pointers, mask[:, None] & (picks < L.rows.top_k), other=0.0)
-
-
-@triton.jit
-def _repeat_rows(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    if TIMES > 1:
-        repeated = tl.broadcast_to(tile[:, None, :], (tile.shape[0], TIMES, tile.shape[1]))
-        tile = tl.reshape(repeated, (tile.shape[0] * TIMES, tile.shape[1]))
-    return tile
 
 
 @triton.jit

@@ -178,10 +178,16 @@ def _token_count(link: Link, owner: tl.tensor, ours: tl.tensor, FROM_US: tl.cons
 
 
 @triton.jit
+def _first_pair() -> tl.tensor:
+    """Program 0 raises the step's flag, so it comes last. In a small batch it gets no pair at all."""
+    return tl.where(tl.program_id(0) == 0, tl.num_programs(0), tl.program_id(0)) - 1
+
+
+@triton.jit
 def _post_what_fits(
     link: Link, cargo: tl.tuple, token_count: tl.tensor, pairs: tl.tensor, healthy: tl.tensor, J: tl.constexpr
 ) -> None:
-    pair = tl.program_id(0)
+    pair = _first_pair()
     while pair < pairs:
         target = (link.rank + pair) % J.layout.rows.ranks
         outgoing = _token_count(link, target, token_count, not J.returning, J)
@@ -202,7 +208,7 @@ def _move_the_rest(
     running on every rank, however many programs each has.
     """
     RANKS: tl.constexpr = J.layout.rows.ranks
-    pair = tl.program_id(0)
+    pair = _first_pair()
     while healthy & (pair < pairs):
         target, source = (link.rank + pair) % RANKS, (link.rank + RANKS - pair % RANKS) % RANKS
         outgoing = _token_count(link, target, token_count, not J.returning, J)

@@ -23,18 +23,27 @@ class Inputs(NamedTuple):
 
 
 @triton.jit
-def load_picks(inputs: Inputs, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The expert ids (int64) and places of `tokens`. The place is -1 for padding, unserved experts and bad ids."""
-    ids, id_bytes, table = inputs.ids, inputs.id_bytes, inputs.table
+def load_ids(inputs: Inputs, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The expert ids of `tokens` in 32-bit halves, so that one compiled kernel reads every integer type."""
     picks = tl.arange(0, L.rows.pick_lanes)[None, :]
     mask = present[:, None] & (picks < L.rows.top_k)
-    # 32-bit halves, so that one compiled kernel reads every integer type.
-    words = ids.to(tl.pointer_type(tl.int32)) + (tokens[:, None] * L.rows.top_k + picks) * (id_bytes >> 2)
-    low = tl.load(words, mask, other=-1)
-    high = tl.load(words + 1, mask & (id_bytes == 8), other=-1)
-    experts = tl.where(id_bytes == 8, (high.to(tl.int64) << 32) | low.to(tl.uint32).to(tl.int64), low.to(tl.int64))
+    words = inputs.ids.to(tl.pointer_type(tl.int32)) + (tokens[:, None] * L.rows.top_k + picks) * (inputs.id_bytes >> 2)
+    return tl.load(words, mask, other=-1), tl.load(words + 1, mask & (inputs.id_bytes == 8), other=-1)
+
+
+@triton.jit
+def look_up(inputs: Inputs, low: tl.tensor, high: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The whole ids (int64), and their places. The place is -1 for padding, unserved experts and bad ids."""
+    wide = (high.to(tl.int64) << 32) | low.to(tl.uint32).to(tl.int64)
+    experts = tl.where(inputs.id_bytes == 8, wide, low.to(tl.int64))
     known = (experts >= 0) & (experts < L.rows.experts)
-    return experts, tl.load(pointer(table + TABLE_START, tl.int32) + low, known, other=-1)
+    return experts, tl.load(pointer(inputs.table + TABLE_START, tl.int32) + low, known, other=-1)
+
+
+@triton.jit
+def load_picks(inputs: Inputs, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    low, high = load_ids(inputs, tokens, present, L)
+    return look_up(inputs, low, high, L)
 
 
 @triton.jit
@@ -108,3 +117,11 @@ def segment(source: tl.tensor, holder: tl.tensor, L: tl.constexpr) -> tl.tensor:
     reads.
     """
     return tl.where(source >= holder, source - holder, source - holder + L.rows.ranks)
+
+
+@triton.jit
+def row_addresses(
+    start: tl.tensor, run: tl.tensor, max_tokens: tl.tensor, tokens: tl.tensor, STRIDE: tl.constexpr
+) -> tl.tensor:
+    """Where `tokens` lie in segment `run` of a buffer. The first sum stays the same throughout a kernel's loop."""
+    return (start + (run * max_tokens).to(tl.int64) * STRIDE) + tokens.to(tl.int64) * STRIDE

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from ep_kernels.comm.layout import Layout
-from ep_kernels.encoding import Encoding, ceil_div, power_of_two_above
+from ep_kernels.comm.layout import Layout, Rows
+from ep_kernels.encoding import Encoding, ceil_div, power_of_two_above, round_up
 from ep_kernels.launch import INTERPRETER
 
 # The interpreter pays for each operation and hardly for its size, so it gets few, large tiles.
@@ -15,6 +15,8 @@ class Tile:
     rows: int
     columns: int
     warps: int = 4
+    registers: int | None = None
+    """A thread's allowance. Without one, the assembler saves registers by making loads wait for each other."""
 
     def count(self, rows: int, width: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(width, self.columns)
@@ -36,10 +38,32 @@ def pick_rows(rank_lanes: int, sm: int) -> int:
     return 64 if sm == INTERPRETER else max(1, 64 // rank_lanes)
 
 
-def unpack_tile(encoding: Encoding, width: int, sm: int) -> Tile:
-    """Rows of the batch, and scales (words of four, if swizzled) at a time."""
-    units = ceil_div(encoding.scale_columns(width), 4 if encoding.swizzled else 1)
-    return Tile(128 if sm == INTERPRETER else 8, min(power_of_two_above(max(units, 4)), 256))
+def combine_tile(encoding: Encoding, width: int, sm: int) -> Tile:
+    """With room for a token's partial sums from eight ranks to be on their way at once."""
+    return dataclasses.replace(row_tile(encoding, width, sm), registers=64 if encoding.is_plain else 96)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unpacking:
+    """The receiver's tiles. A *unit* is one scale, or a word of four if they are swizzled."""
+
+    pick_rows: int
+    scale_rows: int
+    scale_units: int
+    scale_tiles: int
+    """How many tiles a row's scales take."""
+
+    def count(self, encoding: Encoding, rows: int) -> int:
+        covered = round_up(rows, 128) if encoding.swizzled else rows
+        return ceil_div(rows, self.pick_rows) + ceil_div(covered, self.scale_rows) * self.scale_tiles
+
+
+def unpacking(encoding: Encoding, rows: Rows, sm: int) -> Unpacking:
+    units = ceil_div(encoding.scale_columns(rows.padded), 4 if encoding.swizzled else 1)
+    widest = 1024 if sm == INTERPRETER else 32 if encoding.swizzled else 128 // encoding.scale_dtype.itemsize
+    width = min(power_of_two_above(max(units, 4)), widest)
+    heights = (128, 128) if sm == INTERPRETER else (max(4, 256 // rows.pick_lanes), 32)
+    return Unpacking(*heights, width, ceil_div(units, width))
 
 
 def ring_channels(ranks: int, sm: int) -> int:

@@ -1,5 +1,7 @@
 """The receiver's part: side rows become the batch's ids, weights, sources, extras and laid-out scales."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -18,44 +20,42 @@ from ep_kernels.scale_layout import scale_offsets
 from ep_kernels.target import follow_previous_kernel, pointer
 
 
-@triton.jit
-def _tile_rows(tile: tl.tensor, ENCODING: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    rows = tile * ROWS + tl.arange(0, ROWS)
-    if ENCODING.swizzled:
-        # Visit rows in the order that their scales are stored, so that neighbouring threads fill whole sectors.
-        rows = (rows & -128) + (rows & 3) * 32 + ((rows & 127) >> 2)
-    return rows
+class Inbox(NamedTuple):
+    """What has arrived, and on which rank."""
+
+    own: tl.tensor
+    local: tl.tensor
+    rank: tl.tensor
+    side: tl.tensor
+    value_rows: tl.tensor
+    max_tokens: tl.tensor
+    healthy: tl.tensor
 
 
 @triton.jit
-def _load_scales(
-    side_rows: tl.tensor, mask: tl.tensor, first: tl.tensor, L: tl.constexpr, ENCODING: tl.constexpr, N: tl.constexpr
-) -> tl.tensor:
-    """Swizzled scales move as words: the four columns of a word stay together."""
-    DTYPE: tl.constexpr = tl.int32 if ENCODING.swizzled else ENCODING.scale_type
-    LIMIT: tl.constexpr = (L.rows.side_bytes(ENCODING) - L.rows.side_scales) * 8 // DTYPE.primitive_bitwidth
-    return load_rows(side_rows + L.rows.side_scales, mask, DTYPE, first, N, LIMIT)
+def _origins(inbox: Inbox, rows: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rank and the token of each row."""
+    run = rows.to(tl.uint32) // inbox.max_tokens.to(tl.uint32)
+    return ((run + inbox.rank) % L.rows.ranks).to(tl.int32), rows - run.to(tl.int32) * inbox.max_tokens
 
 
 @triton.jit
-def _store_scales(
-    local: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    exists: tl.tensor,
-    first: tl.tensor,
-    L: tl.constexpr,
-    ENCODING: tl.constexpr,
-) -> None:
-    COLUMNS: tl.constexpr = ENCODING.scale_columns(L.rows.padded)
-    columns = first + tl.arange(0, scales.shape[1])
-    target = pointer(local + L.scales, scales.dtype)
-    if ENCODING.swizzled:
-        offsets = scale_offsets(rows[None, :], 4 * columns[:, None], COLUMNS, ENCODING) >> 2
-        tl.store(target + offsets, tl.trans(scales), 4 * columns[:, None] < COLUMNS)
-    else:
-        offsets = scale_offsets(rows[:, None], columns[None, :], COLUMNS, ENCODING)
-        tl.store(target + offsets, scales, exists[:, None] & (columns[None, :] < COLUMNS))
+def _load_places(inbox: Inbox, rows: tl.tensor, exists: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The places of `rows`, and which of them this rank serves in this step.
+
+    No load here depends on another, so they share one trip to memory with the caller's.
+    """
+    sources, tokens = _origins(inbox, rows, L)
+    theirs = pointer(inbox.own + L.headers, tl.int64) + sources * HEADER_WORDS
+    ours = pointer(inbox.own + L.headers, tl.int64) + inbox.rank * HEADER_WORDS
+    count, their_max = tl.load(theirs + TOKENS_FIELD), tl.load(theirs + MAX_TOKENS_FIELD)
+    their_placement, our_placement = tl.load(theirs + PLACEMENT_FIELD), tl.load(ours + PLACEMENT_FIELD)
+    PICKS: tl.constexpr = L.rows.pick_lanes
+    places = load_rows(inbox.side + rows.to(tl.int64) * L.rows.side_stride, exists, tl.int32, 0, PICKS, PICKS)
+    # Rows from a rank that disagrees are dead, so that the experts never index with its slots.
+    agrees = (their_max == inbox.max_tokens) & (their_placement == our_placement)
+    fresh = inbox.healthy & exists & (tokens < count) & agrees
+    return places, fresh[:, None] & ((places >> RANK_SHIFT) == inbox.rank)
 
 
 @triton.jit
@@ -67,60 +67,35 @@ def _zero_rows(values: tl.tensor, rows: tl.tensor, mask: tl.tensor, STRIDE: tl.c
 
 
 @triton.jit
-def _unpack_tile(
-    own: tl.tensor,
-    local: tl.tensor,
-    rank: tl.tensor,
-    side: tl.tensor,
-    values: tl.tensor,
+def _unpack_picks(
+    inbox: Inbox,
     expert_load: tl.tensor,
-    max_tokens: tl.tensor,
     zero_dead_rows: tl.tensor,
-    healthy: tl.tensor,
-    tile: tl.tensor,
+    item: tl.tensor,
     L: tl.constexpr,
     ENCODING: tl.constexpr,
     ROWS: tl.constexpr,
-    SCALE_TILE: tl.constexpr,
 ) -> None:
-    index = _tile_rows(tile, ENCODING, ROWS)
-    exists = index < L.rows.ranks * max_tokens
-    tokens, sources = index % max_tokens, (index // max_tokens + rank) % L.rows.ranks
-    rows = index.to(tl.int64)
-    side_rows = side + rows * L.rows.side_stride
-
-    # No load here depends on another, so they share one trip to memory. What is stale is dropped below.
-    theirs = pointer(own + L.headers, tl.int64) + sources * HEADER_WORDS
-    ours = pointer(own + L.headers, tl.int64) + rank * HEADER_WORDS
-    count, their_max = tl.load(theirs + TOKENS_FIELD), tl.load(theirs + MAX_TOKENS_FIELD)
-    their_placement, our_placement = tl.load(theirs + PLACEMENT_FIELD), tl.load(ours + PLACEMENT_FIELD)
+    local, index = inbox.local, item * ROWS + tl.arange(0, ROWS)
+    exists, rows = index < L.rows.ranks * inbox.max_tokens, index.to(tl.int64)
+    side_rows = inbox.side + rows * L.rows.side_stride
     PICKS: tl.constexpr = L.rows.pick_lanes
-    places = load_rows(side_rows, exists, tl.int32, 0, PICKS, PICKS)
     weights = load_rows(side_rows + L.rows.side_weights, exists, tl.float32, 0, PICKS, PICKS)
-    if ENCODING.has_scales:
-        scales = _load_scales(side_rows, exists, 0, L, ENCODING, SCALE_TILE)
+    places, served = _load_places(inbox, index, exists, L)
 
-    # Rows from a rank that disagrees are dead, so that the experts never index with its slots.
-    fresh = healthy & exists & (tokens < count) & (their_max == max_tokens) & (their_placement == our_placement)
-    served = fresh[:, None] & ((places >> RANK_SHIFT) == rank)
-    live = tl.max(served.to(tl.int32), axis=1) != 0
     picks = tl.arange(0, PICKS)[None, :]
     offsets, mask = rows[:, None] * L.rows.top_k + picks, exists[:, None] & (picks < L.rows.top_k)
     tl.store(pointer(local + L.topk_ids, tl.int32) + offsets, tl.where(served, places & ID_MASK, -1), mask)
     slots = tl.where(served, (places >> SLOT_SHIFT) & ID_MASK, -1)
     tl.store(pointer(local + L.local_ids, tl.int32) + offsets, slots, mask)
     tl.store(pointer(local + L.topk_weights, tl.float32) + offsets, tl.where(served, weights, 0.0), mask)
-    tl.store(pointer(local + L.source, tl.int32) + 2 * rows, tl.where(live, sources, -1), exists)
-    tl.store(pointer(local + L.source, tl.int32) + 2 * rows + 1, tl.where(live, tokens, -1), exists)
-    tl.store(pointer(local + L.live, tl.int8) + rows, live.to(tl.int8), exists)
     tl.atomic_add(pointer(expert_load, tl.int64) + (places & ID_MASK), 1, served, sem="relaxed")
 
-    if ENCODING.has_scales:
-        _store_scales(local, tl.where(live[:, None], scales, 0).to(scales.dtype), rows, exists, 0, L, ENCODING)
-        UNITS: tl.constexpr = (ENCODING.scale_columns(L.rows.padded) + 3 * ENCODING.swizzled) >> 2 * ENCODING.swizzled
-        for first in range(SCALE_TILE, UNITS, SCALE_TILE):
-            more = _load_scales(side_rows, live, first, L, ENCODING, SCALE_TILE)
-            _store_scales(local, more, rows, exists, first, L, ENCODING)
+    live = tl.max(served.to(tl.int32), axis=1) != 0
+    sources, tokens = _origins(inbox, index, L)
+    origins = tl.where(live, sources.to(tl.int64) | (tokens.to(tl.int64) << 32), -1)
+    tl.store(pointer(local + L.source, tl.int64) + rows, origins, exists)
+    tl.store(pointer(local + L.live, tl.int8) + rows, live.to(tl.int8), exists)
     WORDS: tl.constexpr = (L.rows.side_scales - L.rows.side_extras) // 4
     if WORDS > 0:
         extras = load_rows(side_rows + L.rows.side_extras, live, tl.int32, 0, triton.next_power_of_2(WORDS), WORDS)
@@ -128,40 +103,60 @@ def _unpack_tile(
         targets = pointer(local + L.extras, tl.int32) + rows[:, None] * WORDS + words
         tl.store(targets, extras, exists[:, None] & (words < WORDS))
     if zero_dead_rows != 0:
-        _zero_rows(values, rows, exists & ~live, L.rows.value_stride(ENCODING))
+        _zero_rows(inbox.value_rows, rows, exists & ~live, L.rows.value_stride(ENCODING))
+
+
+@triton.jit
+def _unpack_scales(inbox: Inbox, item: tl.tensor, L: tl.constexpr, ENCODING: tl.constexpr, U: tl.constexpr) -> None:
+    """Swizzled scales move as words: the four columns of a word stay together."""
+    DTYPE: tl.constexpr = tl.int32 if ENCODING.swizzled else ENCODING.scale_type
+    COLUMNS: tl.constexpr = ENCODING.scale_columns(L.rows.padded)
+    STORED: tl.constexpr = (L.rows.side_bytes(ENCODING) - L.rows.side_scales) * 8 // DTYPE.primitive_bitwidth
+    first_position, first = item // U.scale_tiles * U.scale_rows, item % U.scale_tiles * U.scale_units
+    rows = first_position + tl.arange(0, U.scale_rows)
+    if ENCODING.swizzled:
+        # Take rows in the order that their scales are stored, so that a tile fills whole lines.
+        rows = (rows & -128) + (rows & 3) * 32 + ((rows & 127) >> 2)
+    exists = rows < L.rows.ranks * inbox.max_tokens
+    scale_rows = inbox.side + rows.to(tl.int64) * L.rows.side_stride + L.rows.side_scales
+    scales = load_rows(scale_rows, exists, DTYPE, first, U.scale_units, STORED)
+    _, served = _load_places(inbox, rows, exists, L)
+    scales = tl.where(tl.max(served.to(tl.int32), axis=1)[:, None] != 0, scales, 0).to(DTYPE)
+
+    target, units = pointer(inbox.local + L.scales, DTYPE), first + tl.arange(0, U.scale_units)
+    if ENCODING.swizzled:
+        corners = scale_offsets((first_position & -128).to(tl.int64), 4 * units, COLUMNS, ENCODING) >> 2
+        offsets = tl.multiple_of(corners + (first_position & 127), 4)[:, None] + tl.arange(0, U.scale_rows)
+        tl.store(target + offsets, tl.trans(scales), 4 * units[:, None] < COLUMNS)
+    else:
+        offsets = scale_offsets(rows.to(tl.int64)[:, None], units[None, :], COLUMNS, ENCODING)
+        tl.store(target + offsets, scales, exists[:, None] & (units[None, :] < COLUMNS))
 
 
 @triton.jit
 def unpack(
-    own: tl.tensor,
-    local: tl.tensor,
-    rank: tl.tensor,
-    side: tl.tensor,
-    values: tl.tensor,
+    inbox: Inbox,
     expert_load: tl.tensor,
-    max_tokens: tl.tensor,
     zero_dead_rows: tl.tensor,
-    healthy: tl.tensor,
-    program: tl.tensor,
+    item: tl.tensor,
     programs: tl.tensor,
     L: tl.constexpr,
     ENCODING: tl.constexpr,
-    ROWS: tl.constexpr,
-    SCALE_TILE: tl.constexpr,
+    U: tl.constexpr,
 ) -> None:
-    """This program's share of the batch. After a fault every row is dead."""
-    covered = L.rows.ranks * max_tokens
-    if ENCODING.swizzled:
-        covered = (covered + 127) & -128
-    while program * ROWS < covered:
-        _unpack_tile(
-            *(own, local, rank, side, values, expert_load, max_tokens, zero_dead_rows, healthy, program),
-            L,
-            ENCODING,
-            ROWS,
-            SCALE_TILE,
-        )
-        program += programs
+    """One program's share of the batch: tiles of picks, and then tiles of scales. After a fault every row is dead."""
+    row_count = L.rows.ranks * inbox.max_tokens
+    pick_items = (row_count + (U.pick_rows - 1)) // U.pick_rows
+    while item < pick_items:
+        _unpack_picks(inbox, expert_load, zero_dead_rows, item, L, ENCODING, U.pick_rows)
+        item += programs
+    if ENCODING.has_scales:
+        if ENCODING.swizzled:
+            row_count = (row_count + 127) & -128
+        item -= pick_items
+        while item // U.scale_tiles * U.scale_rows < row_count:
+            _unpack_scales(inbox, item, L, ENCODING, U)
+            item += programs
 
 
 @triton.jit
@@ -176,18 +171,9 @@ def unpack_kernel(
     zero_dead_rows: tl.int32,
     L: tl.constexpr,
     ENCODING: tl.constexpr,
-    ROWS: tl.constexpr,
-    SCALE_TILE: tl.constexpr,
+    U: tl.constexpr,
 ) -> None:
     """`unpack` for rows that an earlier launch has brought in."""
     follow_previous_kernel()
-    healthy = tl.load(pointer(local, tl.int64) + FAULT) == 0
-    unpack(
-        *(own, local, rank, side, values, expert_load, max_tokens, zero_dead_rows, healthy),
-        tl.program_id(0),
-        tl.num_programs(0),
-        L,
-        ENCODING,
-        ROWS,
-        SCALE_TILE,
-    )
+    inbox = Inbox(own, local, rank, side, values, max_tokens, tl.load(pointer(local, tl.int64) + FAULT) == 0)
+    unpack(inbox, expert_load, zero_dead_rows, tl.program_id(0), tl.num_programs(0), L, ENCODING, U)
