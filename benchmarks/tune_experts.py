@@ -1,4 +1,4 @@
-"""Time candidate tiles of the Triton experts on an H100, and write the table of winners.
+"""Time candidate tiles of the Triton experts on a Hopper GPU, and write the table of winners.
 
     python -m benchmarks.tune_experts --json tiles.json --table tuned.py
 
@@ -56,7 +56,7 @@ CANDIDATES = {
         Tile(16, 128, 128, 4, 4),
         Tile(64, 128, 128, 4, 3, 0, swap=False, registers=168),
         Tile(128, 128, 128, 8, 4, 64),
-        Tile(16, 64, 128, 4, 5),
+        Tile(16, 64, 256, 4, 4),
         Tile(128, 128, 256, 8, 3, 0, swap=False),
         Tile(32, 64, 256, 4, 3, 16),
         Tile(64, 128, 128, 4, 4, 32),
@@ -69,10 +69,10 @@ CANDIDATES = {
     ),
     "fragments": (
         Tile(16, 64, 128, 4, 4),
-        Tile(64, 128, 64, 4, 4, registers=168),
+        Tile(64, 128, 128, 4, 3, 32),
         Tile(16, 128, 128, 8, 4),
         Tile(128, 128, 64, 4, 5, 64),
-        Tile(16, 128, 128, 4, 5, registers=168),
+        Tile(16, 128, 128, 4, 4, registers=128),
         Tile(32, 64, 128, 4, 4, registers=128),
         Tile(16, 128, 64, 4, 6),
         Tile(16, 64, 256, 4, 3),

@@ -235,10 +235,23 @@ class Communicator:
                 raise ArgumentError(f"zero_dead_rows must be a bool, not {describe(zero_dead_rows)}")
             # Every rank takes the lowest free lane, so they agree on it without talking.
             step = Step(
-                *(self._lanes.index(None), format, format_code, self._history, encoding),
-                *(aligned(x), topk_ids.contiguous(), topk_weights.float().contiguous()),
-                *(global_scale, tag, tag_code, tokens, max_tokens, bool(zero_dead_rows)),
-                *(packed, layout, _placement.fingerprint(layout) if layout else 0),
+                lane=self._lanes.index(None),
+                format=format,
+                format_code=format_code,
+                history=self._history,
+                encoding=encoding,
+                x=aligned(x),
+                topk_ids=topk_ids.contiguous(),
+                topk_weights=topk_weights.float().contiguous(),
+                global_scale=global_scale,
+                tag=tag,
+                tag_code=tag_code,
+                token_count=tokens,
+                max_tokens=max_tokens,
+                zero_dead_rows=bool(zero_dead_rows),
+                extras=packed,
+                extras_layout=layout,
+                extras_code=_placement.fingerprint(layout) if layout else 0,
             )
         except Exception as error:
             self._refuse(error, None)

@@ -8,11 +8,13 @@ from ep_comm.transports.base import Arrival, Site
 from ep_comm.transports.peer import PeerTransport, Tiled, typed_view
 from ep_kernels.comm.combine import ready_kernel
 from ep_kernels.comm.dispatch import dispatch_kernel
-from ep_kernels.comm.tiles import pick_rows, row_tile, unpacking
+from ep_kernels.comm.tiles import dispatch_tile, pick_rows, unpacking
 from ep_kernels.encoding import Encoding, ceil_div
 from ep_kernels.launch import INTERPRETER
 
 _MOST_CACHED_SHAPES = 256
+# Senders never wait, so a long batch gets many short ones, which the GPU hands to whichever multiprocessor is free.
+_LARGEST_SHARE = 8
 
 
 class OneSided(PeerTransport):
@@ -29,7 +31,7 @@ class OneSided(PeerTransport):
         if encoding not in self._dispatchers:
             self._dispatchers[encoding] = self.tiled(
                 dispatch_kernel,
-                row_tile(encoding, self.rows.padded, self.sm),
+                dispatch_tile(encoding, self.rows.padded, self.sm),
                 ENCODING=encoding,
                 PICK_ROWS=self._pick_rows,
                 U=unpacking(encoding, self.rows, self.sm),
@@ -45,7 +47,7 @@ class OneSided(PeerTransport):
             dispatcher, encoding = self.dispatch_kernels(step.encoding), step.encoding
             # On a GPU, one more program compares the headers while the others unpack.
             waiters = self.unpack_tiles(step) + (self.sm != INTERPRETER)
-            waiters = max(1, min(waiters, dispatcher.resident // 2))
+            waiters = max(1, min(waiters, dispatcher.resident * 7 // 8))
             fixed = self.is_wire_form and encoding.value_bytes(self.rows.padded) % 16 == 0
             self._plans[key] = dispatcher, waiters, self._arrival(step) if fixed else None
         return self._plans[key]
@@ -61,9 +63,11 @@ class OneSided(PeerTransport):
 
     def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:
         dispatcher, waiters, arrival = self._plan(step)
-        for_picks_and_header = 0 if self.sm == INTERPRETER else ceil_div(step.token_count, self._pick_rows) + 1
-        senders = dispatcher.programs(step.token_count, self.rows.padded, for_picks_and_header) if send else 0
-        arguments = (*self.dispatch_arguments(step), self._expert_load, int(step.zero_dead_rows), senders)
+        tokens = step.token_count
+        items = 1 + ceil_div(tokens, self._pick_rows) + dispatcher.tile.count(tokens, self.rows.padded)
+        share = min(ceil_div(items, dispatcher.resident), _LARGEST_SHARE)
+        senders = ceil_div(items, share) if send else 0
+        arguments = (*self.dispatch_arguments(step), self._expert_load, int(step.zero_dead_rows), senders, share)
         dispatcher.kernel(senders + waiters * wait, *arguments)
         return arrival
 

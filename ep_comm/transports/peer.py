@@ -45,8 +45,8 @@ class Tiled:
     resident: int
     """How many of its programs can run at once."""
 
-    def programs(self, rows: int, width: int, more: int = 0) -> int:
-        return max(1, min(self.tile.count(rows, width) + more, self.resident))
+    def programs(self, rows: int, width: int) -> int:
+        return max(1, min(self.tile.count(rows, width), self.resident))
 
 
 class PeerTransport(Transport):

@@ -55,18 +55,21 @@ def _scale_blocks(blocks: tl.tensor, global_scale: tl.tensor, ENCODING: tl.const
     amax = amax_bits.to(tl.float32, bitcast=True)
     if ENCODING.amax_floor > 0:
         amax = tl.where(amax < ENCODING.amax_floor, ENCODING.amax_floor, amax)
-    exact = tl.div_rn(amax, tl.full(amax.shape, ENCODING.largest, tl.float32))
+    # Dividing zero, or by it, takes a slow path, and a tile that overhangs its row is full of zeros.
+    is_zero = amax == 0
+    exact = tl.div_rn(tl.where(is_zero, 1.0, amax), tl.full(amax.shape, ENCODING.largest, tl.float32))
     if ENCODING.scale == "e8m0":
-        scales = narrow.encode_e8m0_up(exact)
+        scales = narrow.encode_e8m0_up(tl.where(is_zero, 0.0, exact))
         usable = amax_bits <= 0x7F800000
         scaled = blocks * narrow.decode_e8m0(254 - scales.to(tl.int32))[:, :, None]
     elif ENCODING.scale == "e4m3":
         # This order of operations is torchao's. Any other moves about 0.1% of the values.
         inverse = tl.div_rn(tl.full((), 1.0, tl.float32), global_scale)
-        scales = narrow.encode_e4m3(tl.div_rn(exact, inverse))
+        scales = narrow.encode_e4m3(tl.where(is_zero, 0.0, tl.div_rn(exact, inverse)))
         rounded = narrow.decode_e4m3(scales)
         usable = rounded > 0
-        scaled = blocks * tl.div_rn(tl.div_rn(tl.full((), 1.0, tl.float32), inverse), rounded)[:, :, None]
+        factors = tl.div_rn(tl.div_rn(tl.full((), 1.0, tl.float32), inverse), tl.where(usable, rounded, 1.0))
+        scaled = blocks * factors[:, :, None]
     else:
         usable = amax_bits < 0x7F800000
         scales = exact

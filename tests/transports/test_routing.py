@@ -5,6 +5,7 @@ import torch
 
 import ep_comm
 from ep_comm.testing import run_ranks, virtual_ranks
+from ep_comm.transports import one_sided
 from tests.transports.common import (
     SMALL,
     assert_batch,
@@ -231,6 +232,13 @@ def test_a_single_rank_needs_no_process_group(device, transport):
     with ep_comm.connect(SMALL, transport=transport, device=device) as comm:
         assert (comm.rank, comm.size, comm.local_experts) == (0, 1, [0, 1, 2, 3])
         checked_round_trip(comm, [5], "mxfp8_swizzled")
+
+
+@pytest.mark.parametrize("share", [1, 2, 3])
+def test_any_split_of_the_sending_between_programs(monkeypatch, share):
+    monkeypatch.setattr(one_sided, "_LARGEST_SHARE", share)
+    with virtual_ranks(small(max_tokens_per_rank=130), 2, device="cpu") as ranks:
+        ranks.run(checked_round_trip, [130, 65], "mxfp8_swizzled")
 
 
 @peer_transports

@@ -44,6 +44,7 @@ def _fetch(
     inputs: Inputs,
     token_count: tl.tensor,
     item: tl.tensor,
+    end: tl.tensor,
     L: tl.constexpr,
     ENCODING: tl.constexpr,
     ROWS: tl.constexpr,
@@ -52,7 +53,7 @@ def _fetch(
     """An item's tile of `x`, and the two halves of its ids."""
     TILES: tl.constexpr = (L.rows.padded + COLUMNS - 1) // COLUMNS
     tokens = item // TILES * ROWS + tl.arange(0, ROWS)
-    present = tokens < token_count
+    present = (tokens < token_count) & (item < end)
     low, high = load_ids(inputs, tokens, present, L)
     x = load_tile(inputs.x, tokens, present, item % TILES, L.rows.plain.value_type, L.rows.hidden, COLUMNS, ENCODING)
     return x, low, high
@@ -67,7 +68,7 @@ def _send_values(
     token_count: tl.tensor,
     max_tokens: tl.tensor,
     item: tl.tensor,
-    programs: tl.tensor,
+    end: tl.tensor,
     L: tl.constexpr,
     ENCODING: tl.constexpr,
     ROWS: tl.constexpr,
@@ -80,15 +81,15 @@ def _send_values(
     TILES: tl.constexpr = (L.rows.padded + COLUMNS - 1) // COLUMNS
     STRIDE: tl.constexpr = L.rows.value_stride(ENCODING)
     # Each item is fetched one turn ahead, so that its loads don't wait for each other.
-    next_x, low, high = _fetch(inputs, token_count, item, L, ENCODING, ROWS, COLUMNS)
+    next_x, low, high = _fetch(inputs, token_count, item, end, L, ENCODING, ROWS, COLUMNS)
     ranks = tl.arange(0, L.rows.rank_lanes)[None, :]
     known_bases, bases = prefetch_bases(local, L), peer_bases(local, ranks, L)
-    while item // TILES * ROWS < token_count:
+    while (item < end) & (item // TILES * ROWS < token_count):
         tile, tokens = item % TILES, item // TILES * ROWS + tl.arange(0, ROWS)
         _, places = look_up(inputs, low, high, L)
         x = next_x
-        item += programs
-        next_x, low, high = _fetch(inputs, token_count, item, L, ENCODING, ROWS, COLUMNS)
+        item += 1
+        next_x, low, high = _fetch(inputs, token_count, item, end, L, ENCODING, ROWS, COLUMNS)
         values, scales = quantize_tile(x, inputs.global_scale, ENCODING)
         hits = tl.zeros((ROWS, ranks.shape[1]), tl.int1)
         for word in tl.static_range(tl.constexpr(L.rows.rank_words)):
@@ -115,12 +116,12 @@ def _send_picks(
     token_count: tl.tensor,
     max_tokens: tl.tensor,
     item: tl.tensor,
-    programs: tl.tensor,
+    end: tl.tensor,
     L: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Every rank gets every token's picks: that is how it learns which rows are dead."""
-    while item * ROWS < token_count:
+    while item < end:
         tokens, ranks = item * ROWS + tl.arange(0, ROWS), tl.arange(0, L.rows.rank_lanes)[None, :]
         present = tokens < token_count
         side_rows = _side_rows(peer_bases(local, ranks, L), rank, max_tokens, tokens, L)
@@ -130,7 +131,7 @@ def _send_picks(
         store_picks(side_rows, mask, places, weights, inputs.extras, tokens, present, L)
         keep_routes(local, places, tokens, present, L)
         check_picks(local, rank, step, experts, L)
-        item += programs
+        item += 1
 
 
 @triton.jit
@@ -154,6 +155,7 @@ def dispatch_kernel(
     expert_load: tl.int64,
     zero_dead_rows: tl.int32,
     senders: tl.int32,
+    share: tl.int32,
     L: tl.constexpr,
     ENCODING: tl.constexpr,
     ROWS: tl.constexpr,
@@ -172,19 +174,19 @@ def dispatch_kernel(
         lanes = rank_lanes(L.rows.rank_lanes)
         flags = peer_bases(local, lanes, L) + L.arrived + 8 * rank
         inputs = Inputs(x, ids, id_bytes, weights, extras, table, global_scale)
-        # The header goes from the last program, picks from those before it, and values from the first on. So a
-        # small batch does all three side by side.
-        _send_values(
-            local, rank, healthy, inputs, token_count, max_tokens, program, senders, L, ENCODING, ROWS, COLUMNS
-        )
-        first_picks = tl.where(program == senders - 1, senders - 1, senders - 2 - program)
-        _send_picks(local, rank, healthy, step, inputs, token_count, max_tokens, first_picks, senders, L, PICK_ROWS)
-        if program == senders - 1:
+        # Each sender takes `share` items in a row from one list: the header, tiles of picks, and tiles of values.
+        first, end, values_start = program * share, (program + 1) * share, 1 + tl.cdiv(token_count, PICK_ROWS)
+        if program == 0:
             post_header(
                 *(local, rank, healthy, step, format_code, global_scale, max_tokens, tag, extras_code, placement),
                 token_count,
                 L,
             )
+        item, last = tl.maximum(first, 1) - 1, tl.minimum(end, values_start) - 1
+        _send_picks(local, rank, healthy, step, inputs, token_count, max_tokens, item, last, L, PICK_ROWS)
+        if end > values_start:
+            item, last = tl.maximum(first - values_start, 0), end - values_start
+            _send_values(local, rank, healthy, inputs, token_count, max_tokens, item, last, L, ENCODING, ROWS, COLUMNS)
         # The last sender to finish has acquired all the others' stores, and its release carries them along.
         tl.debug_barrier()
         if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope="gpu") == senders - 1:

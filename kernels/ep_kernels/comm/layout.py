@@ -141,7 +141,8 @@ class Layout:
 def _pack(start: int, **sizes: int) -> tuple[dict[str, int], int]:
     offsets = {}
     for name, size in sizes.items():
-        offsets[name] = start
+        # A batch's rows start where a program's tile does, so that no two programs share a block of memory.
+        offsets[name] = start = round_up(start, 2048) if size and name in ("values", "outbox") else start
         start += round_up(size, 128)
     return offsets, start
 

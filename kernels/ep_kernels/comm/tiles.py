@@ -33,9 +33,15 @@ def row_tile(encoding: Encoding, width: int, sm: int, stores_per_thread: int = 1
     return Tile(1, columns, min(16, max(warps, columns // (32 * 32 * stores_per_thread))))
 
 
+def dispatch_tile(encoding: Encoding, width: int, sm: int) -> Tile:
+    """Block formats would take up to 128 registers, which leaves too few programs to unpack their scales."""
+    registers = (96 if encoding.packing == 2 else 80) if encoding.block > 0 else None
+    return dataclasses.replace(row_tile(encoding, width, sm), registers=registers)
+
+
 def pick_rows(rank_lanes: int, sm: int) -> int:
     """How many tokens' picks one program sends to all ranks at a time."""
-    return 64 if sm == INTERPRETER else max(1, 64 // rank_lanes)
+    return 64 if sm == INTERPRETER else max(1, 32 // rank_lanes)
 
 
 def combine_tile(encoding: Encoding, width: int, sm: int) -> Tile:
@@ -62,7 +68,7 @@ def unpacking(encoding: Encoding, rows: Rows, sm: int) -> Unpacking:
     units = ceil_div(encoding.scale_columns(rows.padded), 4 if encoding.swizzled else 1)
     widest = 1024 if sm == INTERPRETER else 32 if encoding.swizzled else 128 // encoding.scale_dtype.itemsize
     width = min(power_of_two_above(max(units, 4)), widest)
-    heights = (128, 128) if sm == INTERPRETER else (max(4, 256 // rows.pick_lanes), 32)
+    heights = (128, 128) if sm == INTERPRETER else (max(4, 128 // rows.pick_lanes), 32)
     return Unpacking(*heights, width, ceil_div(units, width))
 
 
