@@ -32,14 +32,15 @@ def threads(_semantic: Any = None) -> tl.constexpr:
 
 @triton.jit
 def pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """A pointer from a scalar address that is a multiple of 16. Without the hint every access would be narrow."""
-    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
+    """A pointer from an address that is a multiple of 16. Without the hint every access would be narrow."""
+    # The hint goes on a second cast, since Triton 3.9 drops one on the first when the address is a sum.
+    return tl.multiple_of(address.to(tl.pointer_type(tl.float64)).to(tl.pointer_type(DTYPE)), 16)
 
 
 @triton.jit
 def row_pointers(addresses: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """[rows, 1] pointers from [rows] addresses that are multiples of 16."""
-    return tl.multiple_of(addresses.to(tl.pointer_type(DTYPE)), 16)[:, None]
+    return pointer(addresses, DTYPE)[:, None]
 
 
 @triton.jit

@@ -106,7 +106,7 @@ def combine_kernel(
         upcoming = _item_tokens(item, TILES, ROWS)
         route = tl.load(route_pointers(local, upcoming, 0, L), upcoming < token_count, other=0)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for word in tl.static_range(tl.constexpr(L.rows.rank_words)):
+        for word in range(L.rows.rank_words):
             if word > 0:
                 bits = tl.load(route_pointers(local, tokens, word, L), tokens < token_count, other=0)
             for index in tl.static_range(tl.constexpr(L.rows.fanout)):

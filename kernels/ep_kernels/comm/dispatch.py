@@ -92,7 +92,7 @@ def _send_values(
         next_x, low, high = _fetch(inputs, token_count, item, end, L, ENCODING, ROWS, COLUMNS)
         values, scales = quantize_tile(x, inputs.global_scale, ENCODING)
         hits = tl.zeros((ROWS, ranks.shape[1]), tl.int1)
-        for word in tl.static_range(tl.constexpr(L.rows.rank_words)):
+        for word in range(L.rows.rank_words):
             bits = tl.where(healthy, route_bits(places, word), 0)
             hits |= ((ranks >> 5) == word) & (((bits[:, None] >> (ranks & 31)) & 1) != 0)
             for index in tl.static_range(tl.constexpr(L.rows.fanout)):

@@ -62,10 +62,10 @@ def goes_to(places: tl.tensor, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def route_bits(places: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
-    """A token's *route* has one bit per destination. This is its word for ranks 32 * WORD onwards."""
+def route_bits(places: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """A token's *route* has one bit per destination. This is its word for ranks 32 * word onwards."""
     ranks = places >> RANK_SHIFT
-    return or_columns(tl.where((ranks >> 5) == WORD, 1 << (ranks & 31), 0))
+    return or_columns(tl.where((ranks >> 5) == word, 1 << (ranks & 31), 0))
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def route_pointers(local: tl.tensor, tokens: tl.tensor, word: tl.tensor, L: tl.c
 
 @triton.jit
 def next_destination(
-    bits: tl.tensor, WORD: tl.constexpr, INDEX: tl.constexpr, L: tl.constexpr
+    bits: tl.tensor, word: tl.tensor, INDEX: tl.constexpr, L: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Call this `fanout` times to visit a route word in rank order: (rank, whether it is one, remaining bits)."""
     if L.rows.fanout == L.rows.ranks:
@@ -84,7 +84,7 @@ def next_destination(
     else:
         lowest = bits & -bits
         exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF
-        destination, hit, bits = 32 * WORD + tl.maximum(exponent - 127, 0), bits != 0, bits ^ lowest
+        destination, hit, bits = 32 * word + tl.maximum(exponent - 127, 0), bits != 0, bits ^ lowest
     return destination, hit, bits
 
 
