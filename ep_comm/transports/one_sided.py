@@ -46,8 +46,9 @@ class OneSided(PeerTransport):
                 self._plans.clear()
             dispatcher, encoding = self.dispatch_kernels(step.encoding), step.encoding
             # On a GPU, one more program compares the headers while the others unpack.
-            waiters = self.unpack_tiles(step) + (self.sm != INTERPRETER)
-            waiters = max(1, min(waiters, dispatcher.resident * 7 // 8))
+            tiles = unpacking(encoding, self.rows, self.sm).count(encoding, self.size * step.max_tokens)
+            # Waiters leave room for senders, whichever of them the GPU starts first.
+            waiters = max(1, min(tiles + (self.sm != INTERPRETER), dispatcher.resident * 7 // 8))
             fixed = self.is_wire_form and encoding.value_bytes(self.rows.padded) % 16 == 0
             self._plans[key] = dispatcher, waiters, self._arrival(step) if fixed else None
         return self._plans[key]

@@ -17,7 +17,7 @@ from ep_comm.transports.base import Arrival, Site, Transport
 from ep_kernels.comm import layout as words
 from ep_kernels.comm.combine import combine_kernel, stage_kernel
 from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel
-from ep_kernels.comm.tiles import Tile, combine_tile, row_tile, unpacking
+from ep_kernels.comm.tiles import Tile, combine_tile, row_tile
 from ep_kernels.encoding import TRITON_TYPES, Encoding
 from ep_kernels.launch import Bound, architecture
 
@@ -103,9 +103,6 @@ class PeerTransport(Transport):
         )
         return Tiled(bound, tile, resident)
 
-    def unpack_tiles(self, step: Step) -> int:
-        return unpacking(step.encoding, self.rows, self.sm).count(step.encoding, self.size * step.max_tokens)
-
     def dispatch_arguments(self, step: Step) -> tuple[int | float, ...]:
         """The leading arguments of both dispatch kernels."""
         scale, ids = step.global_scale, step.topk_ids
@@ -138,9 +135,11 @@ class PeerTransport(Transport):
         """`value_rows` is the received values as uint8 [rows, stride]. They are copied only if rows are padded."""
         encoding = step.encoding
         scales, global_scale, ids, weights, slots, source, extras = self.batch_views(
-            step.lane, encoding, len(value_rows)
+            step.lane, encoding, value_rows.shape[0]
         )
-        values = value_rows.view(encoding.value_dtype)[:, : self.rows.padded // encoding.packing].contiguous()
+        values, width = value_rows.view(encoding.value_dtype), self.rows.padded // encoding.packing
+        if values.shape[1] != width:
+            values = values[:, :width].contiguous()
         activations = Quantized(step.format, values, scales, global_scale)
         return Arrival(activations, ids, weights, slots, source, expert_output, extras)
 

@@ -8,7 +8,7 @@ from ep_comm._step import Step
 from ep_comm.transports.base import Arrival, Site
 from ep_comm.transports.peer import PeerTransport
 from ep_kernels.comm.ring import ring_dispatch_kernel, ring_return_kernel
-from ep_kernels.comm.tiles import ring_job, unpacking
+from ep_kernels.comm.tiles import Unpacking, ring_job, unpacking
 from ep_kernels.comm.unpack import unpack_kernel
 from ep_kernels.encoding import Encoding, ceil_div
 from ep_kernels.launch import Bound
@@ -21,23 +21,31 @@ class _Ring:
     slot_tokens: int
 
 
+@dataclasses.dataclass(frozen=True)
+class _Unpacker:
+    kernel: Bound
+    resident: int
+    tiles: Unpacking
+
+
 class TwoSided(PeerTransport):
     uses_rings = True
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self._return = self._ring(None)
-        self._dispatchers: dict[Encoding, tuple[_Ring, Bound, int]] = {}
+        self._dispatchers: dict[Encoding, tuple[_Ring, _Unpacker]] = {}
 
     def _ring(self, encoding: Encoding | None) -> _Ring:
         job, warps = ring_job(self.layout, encoding, self.sm)
         kernel = ring_return_kernel if encoding is None else ring_dispatch_kernel
         return _Ring(*self.bind(kernel, warps, J=job), self.layout.slot_bytes // job.row_bytes)
 
-    def dispatch_kernels(self, encoding: Encoding) -> tuple[_Ring, Bound, int]:
+    def dispatch_kernels(self, encoding: Encoding) -> tuple[_Ring, _Unpacker]:
         if encoding not in self._dispatchers:
-            constants = {"L": self.layout, "ENCODING": encoding, "U": unpacking(encoding, self.rows, self.sm)}
-            self._dispatchers[encoding] = (self._ring(encoding), *self.bind(unpack_kernel, 4, **constants))
+            tiles = unpacking(encoding, self.rows, self.sm)
+            unpack = _Unpacker(*self.bind(unpack_kernel, 4, L=self.layout, ENCODING=encoding, U=tiles), tiles)
+            self._dispatchers[encoding] = self._ring(encoding), unpack
         return self._dispatchers[encoding]
 
     def _launch(self, ring: _Ring, step: Step, arguments: tuple[int | float, ...], send: bool, wait: bool) -> None:
@@ -51,7 +59,7 @@ class TwoSided(PeerTransport):
         return torch.empty((self.size * step.max_tokens, stride), dtype=torch.uint8, device=self.device)
 
     def send(self, step: Step) -> None:
-        ring, _, _ = self.dispatch_kernels(step.encoding)
+        ring, _ = self.dispatch_kernels(step.encoding)
         self._launch(ring, step, (*self.dispatch_arguments(step), 0, 0), send=True, wait=False)
 
     def wait(self, step: Step) -> Arrival:
@@ -61,14 +69,16 @@ class TwoSided(PeerTransport):
         return self._receive(step, send=True)
 
     def _receive(self, step: Step, send: bool) -> Arrival:
-        ring, unpack, resident = self.dispatch_kernels(step.encoding)
+        ring, unpack = self.dispatch_kernels(step.encoding)
         side = self._new_rows(step, self.rows.side_stride)
         values = self._new_rows(step, self.rows.value_stride(step.encoding))
         inbox = (side.data_ptr(), values.data_ptr())
         self._launch(ring, step, (*self.dispatch_arguments(step), *inbox), send, wait=True)
         arguments = (*inbox, self._expert_load, step.max_tokens, int(step.zero_dead_rows))
-        unpack(max(1, min(self.unpack_tiles(step), resident)), *self.lanes[step.lane].addresses, *arguments)
-        return self.arrival(step, values, self.new_partial(len(values)))
+        rows = self.size * step.max_tokens
+        programs = max(1, min(unpack.tiles.count(step.encoding, rows), unpack.resident))
+        unpack.kernel(programs, *self.lanes[step.lane].addresses, *arguments)
+        return self.arrival(step, values, self.new_partial(rows))
 
     def _fill_outbox(self, step: Step, partial: torch.Tensor) -> None:
         if partial.dtype == self.config.dtype and self.is_wire_form:

@@ -222,7 +222,7 @@ def _scale_blocks_torch(
     elif encoding.scale == "e4m3":
         assert global_scale is not None
         inverse = 1 / global_scale
-        scales = _e4m3_torch(exact / inverse)
+        scales = _e4m3_torch((exact / inverse).masked_fill(amax == 0, 0))
         usable, scaled = scales.float() > 0, blocks * ((1 / inverse) / scales.float())
     else:
         usable, scales = amax.isfinite(), exact

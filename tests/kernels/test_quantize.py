@@ -151,3 +151,11 @@ def test_the_quantizer_compiles(sm):
             quantize_triton(activations(4, 1024), torch.ones(1), encoding)
     assert len(kernels) == len(encodings)
     assert all("ld.global.v4" in kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.parametrize("global_scale", [float("inf"), float("nan")])
+def test_zeros_get_zero_scales_whatever_the_global_scale(device, global_scale):
+    """A scale computed from an all-zero tensor is infinite, and on a GPU nobody reads it to refuse it."""
+    x, scale = torch.zeros(2, 32, dtype=torch.bfloat16, device=device), torch.full((1,), global_scale, device=device)
+    for quantizer in (quantize_triton, quantize_torch):
+        assert not any(part.view(torch.uint8).any() for part in quantizer(x, scale, encoding_of("nvfp4_swizzled")))
