@@ -37,6 +37,7 @@ class Marlin:
             params_dtype=weights.dtype,
         )
         global1 = global2 = None
+        bias2 = second.bias
         if first.element == "int4":
             (w1, scales1), (w2, scales2) = _repack_int4(first), _repack_int4(second)
         elif first.multiplier is None:
@@ -54,6 +55,9 @@ class Marlin:
                 second.multiplier,
                 True,
             )
+            if model.bias:
+                # The kernel folds this scale, about 2**100, into the routing weight, which it applies after the bias.
+                bias2 = (bias2 / global2.float().view(-1, 1)).to(bias2.dtype)
         self._constants = {
             "w1": w1,
             "w2": w2,
@@ -62,7 +66,7 @@ class Marlin:
             "global_scale1": global1,
             "global_scale2": global2,
             "bias1": marlin_utils.marlin_permute_bias(first.bias) if model.bias else None,
-            "bias2": marlin_utils.marlin_permute_bias(second.bias) if model.bias else None,
+            "bias2": marlin_utils.marlin_permute_bias(bias2) if model.bias else None,
             "quant_type_id": (scalar_types.uint4b8 if first.element == "int4" else scalar_types.float4_e2m1f).id,
             "global_num_experts": model.experts,
             "expert_map": expert_map(model, weights.device),
