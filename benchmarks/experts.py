@@ -2,7 +2,8 @@
 
     python -m benchmarks.experts --peers DIR --json experts.json
 
-DIR holds vLLM 0.26 and what it imports, unless that is installed. A peer that is missing or wrong is skipped by name.
+DIR holds vLLM 0.26, humming-kernels 0.1.21 and what they import, unless they are installed. A peer that is missing or
+wrong is skipped by name.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import os
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,9 @@ import torch
 from benchmarks.experts_problem import MODELS, Case, Contender, Model, Step, make_cases, make_weights
 from benchmarks.limits import copy_bytes_per_us
 from benchmarks.peers.grouped_mm import GroupedMm, GroupedMmAlone
+from benchmarks.peers.humming import Humming
 from benchmarks.peers.marlin import Marlin
+from benchmarks.peers.triton_kernels_peer import TritonKernels
 from benchmarks.peers.vllm_triton import VllmTriton
 from ep_comm._weights import ExpertWeights
 from ep_comm.experts import Experts
@@ -52,16 +56,18 @@ CONTENDERS: dict[str, Callable[[Model, ExpertWeights], Contender]] = {
     "grouped_mm": GroupedMm,
     "grouped_mm_alone": GroupedMmAlone,
     "marlin": Marlin,
+    "humming": Humming,
+    "triton_kernels": TritonKernels,
 }
 FORMATS = {
-    "bf16": (OURS, "vllm_triton", "grouped_mm", "grouped_mm_alone", "ep_comm_cutlass"),
+    "bf16": (OURS, "vllm_triton", "grouped_mm", "grouped_mm_alone", "ep_comm_cutlass", "triton_kernels"),
     "fp8_block": (OURS, "vllm_triton"),
-    "int4": (OURS, "marlin"),
-    "mxfp4": (OURS, "marlin"),
-    "nvfp4": (OURS, "marlin"),
+    "int4": (OURS, "marlin", "humming"),
+    "mxfp4": (OURS, "marlin", "humming", "triton_kernels"),
+    "nvfp4": (OURS, "marlin", "humming"),
 }
 TOKENS = (16, 128, 1024, 8192)
-_COMPILED_BY_TRITON = (OURS, "vllm_triton")
+_COMPILED_AHEAD = (OURS, "vllm_triton", "humming", "triton_kernels")
 _ROUNDS = 7
 _BYTES_PER_WORKER = 5 * 2**30
 
@@ -72,11 +78,13 @@ def _tolerance(weights: ExpertWeights) -> float:
 
 
 def _reason(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"[:400]
+    """With the place, since the peers' assertions often have no message."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {error}"[:400]
 
 
 def _compile(task: tuple[str, str, str, int]) -> None:
-    """Run one case once, which leaves its kernels in Triton's cache on disk."""
+    """Run one case once, which leaves its kernels in its compiler's cache on disk."""
     name, model, format, tokens = task
     try:
         weights = make_weights(MODELS[model], format, torch.device("cuda", torch.cuda.current_device()))
@@ -166,16 +174,21 @@ def _measure(
             continue
         results[name] = {}
         try:
-            for variant, step in contender.steps(case).items():
+            steps = contender.steps(case)
+        except Exception as error:
+            results[name], steps = {"skipped": _reason(error)}, {}
+        for variant, step in steps.items():
+            try:
                 graph, result = _capture(step.run, calls)
                 error = worst_row_error(step.finish(result), expected, case.batch)
-                if error < tolerance:
-                    # The step owns memory that its graph uses.
-                    timed.append((name, variant, error, graph, step))
-                else:
-                    results[name] = {"skipped": f"wrong output ({variant}): a row is off by {error:.3g}"}
-        except Exception as error:
-            results[name] = {"skipped": _reason(error)}
+            except Exception as failure:
+                results[name] = {"skipped": f"failed ({variant}): {_reason(failure)}"}
+                continue
+            if error < tolerance:
+                # The step owns memory that its graph uses.
+                timed.append((name, variant, error, graph, step))
+            else:
+                results[name] = {"skipped": f"wrong output ({variant}): a row is off by {error:.3g}"}
     for (name, variant, error, *_), us in zip(timed, _median_us([entry[3] for entry in timed]), strict=True):
         if us / calls < results[name].get("us", float("inf")):
             failure = results[name].pop("skipped", None)
@@ -234,7 +247,7 @@ def run(
     tasks = [
         (name, model, format, count)
         for count in tokens
-        for name in _COMPILED_BY_TRITON
+        for name in _COMPILED_AHEAD
         for model, format in settings
         if name in names[format]
     ]
@@ -266,6 +279,8 @@ def table(rows: Sequence[Row]) -> str:
                 (row["contender"], row["skipped"]), f"skipped: {' '.join(label.split())}: {row['skipped']}"
             )
             continue
+        if failure := row.get("failed_variant"):
+            skipped.setdefault((row["contender"], failure), f"one variant of {' '.join(label.split())}: {failure}")
         ratio = f"{row['speedup']:.2f}x" if "speedup" in row and row["contender"] != OURS else ""
         lines.setdefault(label, {})[row["tokens"]] = f"{row['us']:.0f} {row['of_limit']:4.0%} {ratio:>6}"
     header = f"{'us, of limit, peer / ours; tokens:':43}" + "".join(f"{count:>19}" for count in counts)

@@ -19,6 +19,7 @@ _LAYER_TARGETS = {16: 1.2, 1024: 1.1}
 _FOUR_BIT_TARGETS = (1.0, 1.0, 1.2, 1.4)
 _EXPERT_TARGETS = {"bf16": (1.1, 1.1, 1.0, 1.0), "fp8_block": (1.1, 1.1, 1.1, 1.1)}
 _EXPERT_PEERS = ("vllm_triton", "grouped_mm", "marlin")
+_FURTHER_EXPERT_PEERS = ("humming", "triton_kernels")
 _COMPARISONS = {
     "main": "Round trip",
     "gpt_oss": "Round trip, gpt-oss shape",
@@ -142,6 +143,21 @@ def _experts(rows: Sequence[Row]) -> Iterator[Row]:
         yield case | _against(row["us"], best.get("us"), targets.get(row["tokens"])) | limit
 
 
+def _further_experts(rows: Sequence[Row]) -> Iterator[Row]:
+    measured = [row for row in rows if "contender" in row and "us" in row]
+    for row in (row for row in measured if row["contender"] == OURS):
+        case = {name: row[name] for name in ("format", "model", "tokens")}
+        for peer in measured:
+            if peer["contender"] in _FURTHER_EXPERT_PEERS and case.items() <= peer.items():
+                ratio = peer["us"] / row["us"]
+                yield case | {
+                    "peer": peer["contender"],
+                    "ours, µs": _us(row["us"]),
+                    "peer, µs": _us(peer["us"]),
+                    "peer / ours": f"{ratio:.2f}×" if ratio >= 1 else f"**{ratio:.2f}×**",
+                }
+
+
 def _layer(rows: Sequence[Row]) -> Iterator[Row]:
     for row in timed(rows, suite="layer", implementation=OURS):
         case = {"model": row["model"], "weights": row["format"], "tokens": row["tokens"]}
@@ -155,6 +171,7 @@ _OTHERS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
     "Host time of an eager prepare and finalize": _host,
     "The standalone quantizer": _quantizer,
     "Experts": _experts,
+    "Experts against further peers, with no target and losses in bold": _further_experts,
     "The whole layer": _layer,
 }
 
