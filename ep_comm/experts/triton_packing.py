@@ -26,6 +26,12 @@ def _scale_kind(parts: list[Projection], fragments: bool, group: int, groups: in
     return "half"
 
 
+def _chunk(element: str, padded_inputs: int) -> int:
+    """Requests for half a cache line read memory a seventh slower, so 8-bit rows pad a little more to avoid them."""
+    is_cheap = padded_inputs % (2 * CHUNK) == 0 or padded_inputs > 8 * CHUNK
+    return 2 * CHUNK if element in ("e4m3", "int8") and is_cheap else CHUNK
+
+
 def _layout(parts: list[Projection], dtype: torch.dtype) -> Layout:
     part = parts[0]
     _, outputs, inputs = part.shape
@@ -50,6 +56,7 @@ def _layout(parts: list[Projection], dtype: torch.dtype) -> Layout:
         has_group_index=act_order,
         has_multiplier=part.element != "float" or any(p.scales is not None or p.multiplier is not None for p in parts),
         has_bias=any(p.bias is not None for p in parts),
+        chunk=_chunk(part.element, padded_inputs),
     )
 
 
@@ -117,7 +124,7 @@ def _fragment_scales(scales: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 def _pack_some(parts: list[Projection], layout: Layout) -> list[torch.Tensor | None]:
     stored = [p.values.to(layout.dtype) if p.element == "float" else p.values.view(torch.uint8) for p in parts]
-    values = _merge(stored, layout.padded_inputs // layout.packing, layout)
+    values = _merge(stored, layout.stored_inputs // layout.packing, layout)
     scales, multipliers = _split_scales(parts, layout)
     zeros = group_index = biases = None
     if layout.has_zeros:
@@ -135,7 +142,7 @@ def _pack_some(parts: list[Projection], layout: Layout) -> list[torch.Tensor | N
         if zeros is not None:
             zeros = _fragment_halves(-(zeros.to(torch.int16) + layout.integer_base).view(layout.dtype))
     else:
-        values = values.unflatten(1, (-1, STRIPE)).unflatten(3, (-1, CHUNK // layout.packing)).transpose(2, 3)
+        values = values.unflatten(1, (-1, STRIPE)).unflatten(3, (-1, layout.chunk // layout.packing)).transpose(2, 3)
         scales = scales[:, :: layout.scale_rows]
         zeros = None if zeros is None else zeros[:, :: layout.scale_rows]
     kept_scales = None if layout.scale == "none" else scales

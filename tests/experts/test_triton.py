@@ -112,6 +112,15 @@ def test_block_fp8_at_any_tile_depth(monkeypatch, device, depth):
     assert_matches(weights, random_batch(weights, format="fp8_block"))
 
 
+@pytest.mark.parametrize(("format", "depth"), [("fp8_block", 64), ("fp8_block", 256), ("int8_zeros", 32)])
+def test_8_bit_rows_that_end_in_the_middle_of_a_chunk(monkeypatch, device, format, depth):
+    weights = random_weights(format, 2, 560, 32, device=device)
+    force(monkeypatch, Tile(16, 64, depth, stages=2))
+    experts = Experts(weights, "triton")
+    assert [part.layout.chunk for part in experts._backend._packed] == [128, 64]
+    assert_matches(weights, random_batch(weights, format=weights.format), experts)
+
+
 def test_long_batches_run_in_pieces(monkeypatch, device):
     monkeypatch.setattr(pipeline, "MOST_ROWS", 128)
     weights = random_weights("float", 1, 160, 128, dtype=torch.float16, device=device)

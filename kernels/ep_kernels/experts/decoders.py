@@ -21,18 +21,18 @@ def load_values(
     TYPE: tl.constexpr,
     W: tl.constexpr,
 ) -> tl.tensor:
-    CHUNK: tl.constexpr = 64 // W.packing
-    LENGTH: tl.constexpr = W.padded_inputs // W.packing
+    CHUNK: tl.constexpr = W.chunk // W.packing
+    LENGTH: tl.constexpr = W.stored_inputs // W.packing
     start, columns = first_input // W.packing, tl.arange(0, DEPTH // W.packing)[None, :]
     origin = pointer(address, TYPE) + rows[0] * LENGTH
-    if DEPTH >= 64:
+    if DEPTH >= W.chunk:
         origin += start * 16
     else:
         origin += start // CHUNK * (16 * CHUNK) + start % CHUNK
     by_row = rows[1] // 16 * (16 * LENGTH) + rows[1] % 16 * CHUNK
     pointers = origin + (by_row[:, None] + (columns // CHUNK * (16 * CHUNK) + columns % CHUNK))
     if OVERHANGS:
-        values = tl.load(pointers, columns < LENGTH - start, other=0.0)
+        values = tl.load(pointers, columns < W.padded_inputs // W.packing - start, other=0.0)
     else:
         values = tl.load(pointers)
     return values

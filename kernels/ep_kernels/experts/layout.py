@@ -1,6 +1,6 @@
 """How the GEMM finds the weights of one projection.
 
-Weights are stored in stripes of 16 outputs, each a run of chunks of 64 inputs, so a tile streams whole stripes.
+Weights are stored in stripes of 16 outputs, each a run of chunks of 64 or 128 inputs, so a tile streams stripes.
 With a gate, a stripe holds 8 gate rows and then the same 8 up rows: tensor cores leave both results in one thread.
 """
 
@@ -46,10 +46,16 @@ class Layout:
     has_group_index: bool
     has_multiplier: bool
     has_bias: bool
+    chunk: int = CHUNK
+    """The inputs of a row that lie together."""
 
     @property
     def padded_inputs(self) -> int:
         return round_up(self.inputs, CHUNK)
+
+    @property
+    def stored_inputs(self) -> int:
+        return round_up(self.inputs, self.chunk)
 
     @property
     def channels(self) -> int:
