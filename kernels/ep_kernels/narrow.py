@@ -13,7 +13,8 @@ from ep_kernels.target import sm
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """bf16, fp16 or fp32 to fp32."""
-    if sm() == 0 and x.dtype == tl.bfloat16:
+    if x.dtype == tl.bfloat16:
+        # On a GPU too, where Triton's own conversion spends two instructions on the upper half of a word.
         wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
         wide = x.to(tl.float32)
@@ -65,13 +66,43 @@ def decode_e4m3(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_e2m1(x: tl.tensor) -> tl.tensor:
+def _e2m1_code(x: tl.tensor) -> tl.tensor:
     """One code in the low byte of each int32. e2m1 has no NaN, so that gives any code."""
     # The code is the lowest of four lines in |x|. Each is computed on top of 2^23, which rounds it to an integer.
     size = tl.abs(x)
     below_4 = tl.minimum(tl.fma(size, 2.0, 2.0**23), size + (2.0**23 + 2))
     code = tl.minimum(below_4, tl.minimum(tl.fma(size, 0.5, 2.0**23 + 4), 2.0**23 + 7))
     return code.to(tl.int32, bitcast=True) | ((x.to(tl.int32, bitcast=True) >> 28) & 8)
+
+
+def _eight_e2m1() -> str:
+    """The code of |x| is 4, 2 and 1 times three ramps that each saturate, which spares the slower integer unit.
+
+    At most one ramp is between its ends, and adding it to a subnormal rounds it to the integer in its bits.
+    """
+    lines = ["{ .reg .f32 size, ramp, sum; .reg .b32 code, codes, signs, bits;", "mov.b32 codes, 0; mov.b32 signs, 0;"]
+    for operand in (8, 4, 7, 3, 6, 2, 5, 1):
+        lines += [
+            f"abs.f32 size, ${operand}; mov.b32 bits, ${operand}; shf.l.wrap.b32 signs, bits, signs, 4;",
+            "mul.rn.sat.f32 ramp, size, 0.5; mul.rn.f32 sum, ramp, 0f00000004;",
+            "fma.rn.sat.f32 ramp, size, 0.5, -1.0; fma.rn.f32 sum, ramp, 0f00000002, sum;",
+            "fma.rn.sat.f32 ramp, size, 0.5, -2.0; fma.rn.f32 sum, ramp, 0f00000001, sum;",
+            "mov.b32 code, sum; mad.lo.u32 codes, codes, 16, code;",
+        ]
+    return "\n".join([*lines, "and.b32 signs, signs, 0x88888888; or.b32 $0, codes, signs; }"])
+
+
+_EIGHT_E2M1 = tl.constexpr(_eight_e2m1())
+
+
+@triton.jit
+def pack_e2m1(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """Two codes a byte, with `even` in the low half."""
+    if sm() == 0:
+        pairs = (_e2m1_code(even) | (_e2m1_code(odd) << 4)).to(tl.uint8)
+    else:
+        pairs = tl.inline_asm_elementwise(_EIGHT_E2M1, "=r,f,f,f,f,f,f,f,f", [even, odd], tl.uint8, True, pack=4)
+    return pairs
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from ep_kernels.dequantize import decode_e8m0_torch
 from ep_kernels.encoding import TRITON_TYPES, WHOLE_ROW, Encoding, ceil_div, round_up
 from ep_kernels.launch import INTERPRETER, Bound, architecture
 from ep_kernels.scale_layout import scale_offsets, swizzle_torch
-from ep_kernels.target import follow_previous_kernel, pointer, row_pointers
+from ep_kernels.target import follow_previous_kernel, pointer, row_pointers, sm
 
 
 @triton.jit
@@ -48,6 +48,21 @@ def load_tile(
 
 
 @triton.jit
+def _divide(blocks: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Each block over its scale, which is far from both ends of fp32, rounded as a division would."""
+    if sm() == 0:
+        quotients = tl.div_rn(blocks, scales[:, :, None])
+    else:
+        # One fused correction of the product with a rounded reciprocal is exact.
+        # The signs are arranged so that -0 stays -0.
+        inverses = tl.div_rn(tl.full(scales.shape, 1.0, tl.float32), scales)[:, :, None]
+        guesses = blocks * inverses
+        excess = tl.fma(guesses, tl.broadcast_to(scales[:, :, None], blocks.shape), blocks * -1.0)
+        quotients = tl.fma(excess, tl.broadcast_to(inverses * -1.0, blocks.shape), guesses)
+    return quotients
+
+
+@triton.jit
 def _scale_blocks(blocks: tl.tensor, global_scale: tl.tensor, ENCODING: tl.constexpr) -> tuple[tl.tensor, ...]:
     """fp32 [rows, n, block] over their scales; the stored scales [rows, n]; and which are neither zero nor NaN."""
     # Comparing bits keeps a NaN, which then reaches the scale even when the elements can't express it.
@@ -75,8 +90,19 @@ def _scale_blocks(blocks: tl.tensor, global_scale: tl.tensor, ENCODING: tl.const
         scales = exact
         if ENCODING.scale == "fp32_pow2":
             scales = tl.where(usable, narrow.decode_e8m0(narrow.encode_e8m0_up(exact)), exact)
-        scaled = tl.div_rn(blocks, scales[:, :, None])
+        scaled = _divide(blocks, scales)
     return scaled, scales, usable
+
+
+@triton.jit
+def _zero_unless(kept: tl.tensor, codes: tl.tensor) -> tl.tensor:
+    if sm() == 0:
+        codes = tl.where(kept, codes, 0)
+    else:
+        # Four bytes at a time. `tl.where` would take each word apart and put it together again.
+        masks = tl.where(kept, 0xFF, 0).to(tl.uint8)
+        codes = tl.inline_asm_elementwise("and.b32 $0, $1, $2;", "=r,r,r", [codes, masks], tl.uint8, True, pack=4)
+    return codes
 
 
 @triton.jit
@@ -94,8 +120,8 @@ def quantize_tile(x: tl.tensor, global_scale: tl.tensor, ENCODING: tl.constexpr)
         scaled = narrow.widen(x) * global_scale if ENCODING.has_global_scale else x
 
     if ENCODING.element == "e2m1":
-        even, odd = tl.split(tl.reshape(narrow.encode_e2m1(scaled), (ROWS, COLUMNS // 2, 2)))
-        values = (even | (odd << 4)).to(tl.uint8)
+        even, odd = tl.split(tl.reshape(scaled, (ROWS, COLUMNS // 2, 2)))
+        values = narrow.pack_e2m1(even, odd)
     elif ENCODING.element == "e4m3":
         values = narrow.encode_e4m3(scaled)
     elif ENCODING.element == "int8":
@@ -106,7 +132,7 @@ def quantize_tile(x: tl.tensor, global_scale: tl.tensor, ENCODING: tl.constexpr)
         values = narrow.round_to(narrow.widen(scaled), ENCODING.value_type)
     if ENCODING.has_scales:
         by_block = tl.reshape(values, (ROWS, COLUMNS // BLOCK, BLOCK // ENCODING.packing))
-        values = tl.reshape(tl.where(usable[:, :, None], by_block, 0), values.shape)
+        values = tl.reshape(_zero_unless(usable[:, :, None], by_block), values.shape)
     return values, scales
 
 

@@ -20,6 +20,11 @@ def _to_fp16(x):
 
 
 @triton.jit
+def _pack_with_negation(x):
+    return narrow.pack_e2m1(x, x * -1.0)
+
+
+@triton.jit
 def _map_kernel(source, result, count, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(result + index, FUNCTION(tl.load(source + index, index < count, other=0)), index < count)
@@ -64,7 +69,8 @@ def test_e2m1(device):
     x = x[~x.isnan()]
     even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
     nearest = even_first[(x.abs().clamp(max=6).double()[:, None] - E2M1[even_first]).abs().argmin(dim=1)]
-    assert torch.equal(apply(narrow.encode_e2m1, x, torch.uint8, device), (nearest + 8 * x.signbit()).byte())
+    codes = (nearest + 8 * x.signbit()).byte()
+    assert torch.equal(apply(_pack_with_negation, x, torch.uint8, device), codes | (codes ^ 8) << 4)
     decoded = apply(narrow.decode_e2m1, torch.arange(16).to(torch.uint8), torch.float32, device)
     assert_same_floats(decoded, torch.cat((E2M1, -E2M1)))
 

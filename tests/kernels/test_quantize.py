@@ -55,6 +55,19 @@ def test_kernel_equals_twin(device, format, rows, width, dtype):
     assert_kernel_equals_twin(x, format, device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8_token", "int8_token"])
+def test_quotients_next_to_a_tie_round_as_a_division_does(format):
+    """The GPU multiplies by a reciprocal and corrects the product. The last bit of that decides these elements."""
+    generator, largest = torch.Generator().manual_seed(0), encoding_of(format).largest
+    levels = torch.arange(127).byte().view(torch.float8_e4m3fn).float() if "fp8" in format else torch.arange(128.0)
+    amax = torch.exp2(torch.rand(8192, 1, generator=generator, dtype=torch.float64) * 157 - 30).float()
+    ties = (amax / largest * ((levels[1:] + levels[:-1]) / 2)).view(torch.int32)
+    near = torch.cat([ties + step for step in (-2, -1, 0, 1, 2)], dim=1).view(torch.float32)
+    x = torch.cat((amax, near, amax * 0), dim=1)
+    assert_kernel_equals_twin(torch.cat((x, -x), dim=1), format, torch.device("cuda"))
+
+
 @given(st.sampled_from(ep_comm.FORMATS), st.integers(0, 140), st.integers(1, 300), st.integers(0, 2**16))
 def test_kernel_equals_twin_on_any_shape(format, rows, half_width, seed):
     assert_kernel_equals_twin(activations(rows, 2 * half_width, seed=seed), format, torch.device("cpu"))
