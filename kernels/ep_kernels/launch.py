@@ -110,6 +110,7 @@ class Bound:
         if device.type == "cuda":
             with torch.cuda.device(device):
                 self._compiled._init_handles()
+            self._run, self._handles = self._compiled.run, (self._compiled.function, self._compiled.packed_metadata)
             self.programs_per_multiprocessor = _occupancy(self._compiled, num_warps, _properties(device))
 
     def __call__(self, programs: int, *args: int | float) -> None:
@@ -120,7 +121,8 @@ class Bound:
             return
         elif torch._C._cuda_getDevice() == index:
             stream = torch._C._cuda_getCurrentRawStream(index)
-            self._compiled[programs, 1, 1](*args, *self._constants, stream=stream)
+            # `compiled[grid]` would spend more on describing the launch to Triton's hooks than on the launch.
+            self._run(programs, 1, 1, stream, *self._handles, None, None, None, *args, *self._constants)
         else:
             with torch.cuda.device(index):
                 self(programs, *args)
@@ -129,11 +131,12 @@ class Bound:
 def _occupancy(compiled: CompiledKernel, num_warps: int, properties: Any) -> int:
     """How many programs fit on one multiprocessor at once."""
     threads = 32 * num_warps
-    registers = threads * -(-compiled.n_regs // 8) * 8
+    # Each of the four schedulers has its own registers, for whole warps.
+    warps_that_fit = 4 * (properties.regs_per_multiprocessor // 4 // (32 * -(-compiled.n_regs // 8) * 8))
     reserved_shared = 1024
     return min(
         16,
         properties.max_threads_per_multi_processor // threads,
-        properties.regs_per_multiprocessor // registers,
+        warps_that_fit // num_warps,
         properties.shared_memory_per_multiprocessor // (compiled.metadata.shared + reserved_shared),
     )
