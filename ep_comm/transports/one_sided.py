@@ -1,5 +1,7 @@
 """The sender stores rows straight into the receiver's memory, and later reads their sums straight out of it."""
 
+from typing import NamedTuple
+
 import torch
 
 from ep_comm._errors import ArgumentError
@@ -8,13 +10,29 @@ from ep_comm.transports.base import Arrival, Site
 from ep_comm.transports.peer import PeerTransport, Tiled, typed_view
 from ep_kernels.comm.combine import ready_kernel
 from ep_kernels.comm.dispatch import dispatch_kernel
-from ep_kernels.comm.tiles import dispatch_tile, pick_rows, unpacking
+from ep_kernels.comm.tiles import Unpacking, dispatch_tile, pick_rows, unpacking
 from ep_kernels.encoding import Encoding, ceil_div
-from ep_kernels.launch import INTERPRETER
+from ep_kernels.launch import INTERPRETER, Bound
 
 _MOST_CACHED_SHAPES = 256
 # Senders never wait, so a long batch gets many short ones, which the GPU hands to whichever multiprocessor is free.
 _LARGEST_SHARE = 8
+
+
+class _Dispatcher(NamedTuple):
+    tiled: Tiled
+    unpacking: Unpacking
+
+
+class _Plan(NamedTuple):
+    """What a step's shape decides."""
+
+    kernel: Bound
+    senders: int
+    share: int
+    waiters: int
+    arrival: Arrival | None
+    """The batch, if it is nothing but views of fixed memory."""
 
 
 class OneSided(PeerTransport):
@@ -24,34 +42,32 @@ class OneSided(PeerTransport):
         super().__init__(site)
         self._ready, _ = self.bind(ready_kernel, 4, L=self.layout)
         self._pick_rows = pick_rows(self.rows.rank_lanes, self.sm)
-        self._dispatchers: dict[Encoding, Tiled] = {}
-        self._plans: dict[tuple[int, int, int], tuple[Tiled, int, Arrival | None]] = {}
+        self._dispatchers: dict[Encoding, list[_Dispatcher]] = {}
+        self._plans: dict[tuple[int, int, int, int], _Plan] = {}
 
-    def dispatch_kernels(self, encoding: Encoding) -> Tiled:
+    def _dispatcher(self, encoding: Encoding, is_long: bool) -> _Dispatcher:
+        tile = dispatch_tile(encoding, self.rows, self.sm, is_long)
+        tiles = unpacking(encoding, self.rows, self.sm, tile.warps, is_long)
+        return _Dispatcher(
+            self.tiled(dispatch_kernel, tile, ENCODING=encoding, PICK_ROWS=self._pick_rows, U=tiles), tiles
+        )
+
+    def dispatch_kernels(self, encoding: Encoding) -> list[_Dispatcher]:
         if encoding not in self._dispatchers:
-            self._dispatchers[encoding] = self.tiled(
-                dispatch_kernel,
-                dispatch_tile(encoding, self.rows.padded, self.sm),
-                ENCODING=encoding,
-                PICK_ROWS=self._pick_rows,
-                U=unpacking(encoding, self.rows, self.sm),
-            )
+            self._dispatchers[encoding] = [self._dispatcher(encoding, is_long) for is_long in self.lengths]
         return self._dispatchers[encoding]
 
-    def _plan(self, step: Step) -> tuple[Tiled, int, Arrival | None]:
-        """The kernel, its waiting programs, and the batch if it is nothing but views of fixed memory."""
-        key = (step.lane, step.format_code, step.max_tokens)
-        if key not in self._plans:
-            if len(self._plans) >= _MOST_CACHED_SHAPES:
-                self._plans.clear()
-            dispatcher, encoding = self.dispatch_kernels(step.encoding), step.encoding
-            # On a GPU, one more program compares the headers while the others unpack.
-            tiles = unpacking(encoding, self.rows, self.sm).count(encoding, self.size * step.max_tokens)
-            # Waiters leave room for senders, whichever of them the GPU starts first.
-            waiters = max(1, min(tiles + (self.sm != INTERPRETER), dispatcher.resident * 7 // 8))
-            fixed = self.is_wire_form and encoding.value_bytes(self.rows.padded) % 16 == 0
-            self._plans[key] = dispatcher, waiters, self._arrival(step) if fixed else None
-        return self._plans[key]
+    def _new_plan(self, step: Step) -> _Plan:
+        encoding, tokens = step.encoding, step.token_count
+        tiled, unpacked = self.dispatch_kernels(encoding)[step.max_tokens > self.most_short_tokens]
+        items = 1 + ceil_div(tokens, self._pick_rows) + tiled.tile.count(tokens, self.rows.padded)
+        share = min(ceil_div(items, tiled.resident), _LARGEST_SHARE)
+        # On a GPU, one more program compares the headers while the others unpack.
+        wanted = unpacked.count(encoding, self.size * step.max_tokens) + (self.sm != INTERPRETER)
+        # Waiters leave room for senders, whichever of them the GPU starts first.
+        waiters = max(1, min(wanted, tiled.resident * 7 // 8))
+        is_fixed = self.is_wire_form and encoding.value_bytes(self.rows.padded) % 16 == 0
+        return _Plan(tiled.kernel, ceil_div(items, share), share, waiters, self._arrival(step) if is_fixed else None)
 
     @torch.inference_mode(False)
     def _arrival(self, step: Step) -> Arrival:
@@ -63,13 +79,15 @@ class OneSided(PeerTransport):
         return self.arrival(step, values, self.new_partial(count))
 
     def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:
-        dispatcher, waiters, arrival = self._plan(step)
-        tokens = step.token_count
-        items = 1 + ceil_div(tokens, self._pick_rows) + dispatcher.tile.count(tokens, self.rows.padded)
-        share = min(ceil_div(items, dispatcher.resident), _LARGEST_SHARE)
-        senders = ceil_div(items, share) if send else 0
-        arguments = (*self.dispatch_arguments(step), self._expert_load, int(step.zero_dead_rows), senders, share)
-        dispatcher.kernel(senders + waiters * wait, *arguments)
+        key = (step.lane, step.format_code, step.max_tokens, step.token_count)
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= _MOST_CACHED_SHAPES:
+                self._plans.clear()
+            plan = self._plans[key] = self._new_plan(step)
+        kernel, senders, share, waiters, arrival = plan
+        senders *= send
+        arguments = (self._expert_load, int(step.zero_dead_rows), senders, share)
+        kernel(senders + waiters * wait, *self.dispatch_arguments(step), *arguments)
         return arrival
 
     def send(self, step: Step) -> None:

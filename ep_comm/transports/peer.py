@@ -17,7 +17,7 @@ from ep_comm.transports.base import Arrival, Site, Transport
 from ep_kernels.comm import layout as words
 from ep_kernels.comm.combine import combine_kernel, stage_kernel
 from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel
-from ep_kernels.comm.tiles import Tile, combine_tile, row_tile
+from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, row_tile
 from ep_kernels.encoding import TRITON_TYPES, Encoding
 from ep_kernels.launch import Bound, architecture
 
@@ -61,10 +61,14 @@ class PeerTransport(Transport):
         self._memory: Any = memory.allocate(site.group, lanes * self.layout.peer_bytes, self.device)
         self._record = torch.zeros((lanes, RECORD_WORDS), dtype=torch.int64, pin_memory=self.device.type == "cuda")
         self._record_words = self._record.numpy().reshape(-1).data
+        self._record_starts = range(0, lanes * RECORD_WORDS, RECORD_WORDS)
         self._table, self._expert_load = self.placement.memory.data_ptr(), self.placement.expert_load.data_ptr()
         self.batch_views = functools.lru_cache(maxsize=256)(self._batch_views)
         self.is_wire_form = self.rows.return_stride == self.rows.plain.value_bytes(self.rows.output)
         self.is_wire_form &= self.rows.returned.is_plain
+        self.most_short_tokens = MOST_SHORT_ROWS // self.size
+        # The values of "is long" that a batch can have.
+        self.lengths = (False, True) if self.config.max_tokens_per_rank > self.most_short_tokens else (False,)
         self._stages: dict[torch.dtype, Tiled] = {}
         # No rank may raise a flag before all have cleared theirs.
         memory.on_all_ranks(site.group, lambda: self._set_up(site.first_step))
@@ -72,8 +76,8 @@ class PeerTransport(Transport):
     def _set_up(self, first_step: int) -> None:
         self.lanes = [self._new_lane(index, first_step) for index in range(self.config.max_in_flight)]
         self._farewell = Bound(farewell_kernel, self.device, L=self.layout)
-        tile = combine_tile(self.rows.returned, self.rows.output, self.sm)
-        self._combine = self.tiled(combine_kernel, tile, PULL=not self.uses_rings)
+        tiles = [combine_tile(self.rows.returned, self.rows.output, self.sm, is_long) for is_long in self.lengths]
+        self._combiners = [self.tiled(combine_kernel, tile, PULL=not self.uses_rings) for tile in tiles]
         self._wait_for_stream()
 
     def _new_lane(self, index: int, first_step: int) -> Lane:
@@ -107,12 +111,17 @@ class PeerTransport(Transport):
         """The leading arguments of both dispatch kernels."""
         scale, ids = step.global_scale, step.topk_ids
         scale_arguments = (scale.data_ptr(), 1.0) if isinstance(scale, torch.Tensor) else (0, scale or 1.0)
-        return (
-            *self.lanes[step.lane].addresses,
-            *(step.x.data_ptr(), ids.data_ptr(), ids.element_size(), step.topk_weights.data_ptr()),
-            *(0 if step.extras is None else step.extras.data_ptr(), self._table, *scale_arguments),
-            *(step.format_field, step.tag_code, step.extras_code, step.token_count, step.max_tokens),
+        extras = 0 if step.extras is None else step.extras.data_ptr()
+        inputs = (
+            step.x.data_ptr(),
+            ids.data_ptr(),
+            ids.element_size(),
+            step.topk_weights.data_ptr(),
+            extras,
+            self._table,
         )
+        header = step.format_field, step.tag_code, step.extras_code, step.token_count, step.max_tokens
+        return self.lanes[step.lane].addresses + inputs + scale_arguments + header
 
     @torch.inference_mode(False)
     def _batch_views(self, lane: int, encoding: Encoding, count: int) -> tuple[Any, ...]:
@@ -156,9 +165,10 @@ class PeerTransport(Transport):
         stage.kernel(stage.programs(rows, self.rows.output), local, partial.data_ptr(), outbox, rows)
 
     def combine(self, step: Step, returned: int, out: torch.Tensor, signal: bool) -> None:
-        programs = self._combine.programs(step.token_count, self.rows.output)
+        combiner = self._combiners[step.token_count > self.most_short_tokens]
+        programs = combiner.programs(step.token_count, self.rows.output)
         arguments = (returned, out.data_ptr(), step.token_count, step.max_tokens, int(signal))
-        self._combine.kernel(programs, *self.lanes[step.lane].addresses, *arguments)
+        combiner.kernel(programs, *self.lanes[step.lane].addresses, *arguments)
 
     @abc.abstractmethod
     def dispatch_kernels(self, encoding: Encoding) -> Any:
@@ -171,7 +181,7 @@ class PeerTransport(Transport):
 
     def fault(self) -> Fault | None:
         record = self._record_words
-        for start in range(0, len(record), RECORD_WORDS):
+        for start in self._record_starts:
             if record[start]:
                 return Fault.decode(*record[start : start + RECORD_WORDS])
         return None

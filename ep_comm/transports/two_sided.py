@@ -14,7 +14,7 @@ from ep_kernels.encoding import Encoding, ceil_div
 from ep_kernels.launch import Bound
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Ring:
     kernel: Bound
     resident: int
@@ -43,7 +43,7 @@ class TwoSided(PeerTransport):
 
     def dispatch_kernels(self, encoding: Encoding) -> tuple[_Ring, _Unpacker]:
         if encoding not in self._dispatchers:
-            tiles = unpacking(encoding, self.rows, self.sm)
+            tiles = unpacking(encoding, self.rows, self.sm, warps=4, is_long=False)
             unpack = _Unpacker(*self.bind(unpack_kernel, 4, L=self.layout, ENCODING=encoding, U=tiles), tiles)
             self._dispatchers[encoding] = self._ring(encoding), unpack
         return self._dispatchers[encoding]

@@ -76,6 +76,19 @@ def test_the_largest_group_compiles(transport):
         assert_protocol_rules(kernel)
 
 
+def test_warm_up_covers_the_kernels_of_long_batches():
+    with compile_only(90) as kernels:
+        comm = connect_alone(ep_comm.Config(2880, 32, 4, 512), 8, "one_sided")
+        comm.warm_up(["nvfp4_swizzled"])
+        warm = len(kernels)
+        for count in (1, 512):
+            batch = comm.prepare(*inputs(comm, count), "nvfp4_swizzled", 4.0, max_tokens=count)
+            comm.finalize(batch.expert_output, batch)
+    assert len(kernels) == warm and sum(kernel.name == "dispatch_kernel" for kernel in kernels) == 2
+    for kernel in kernels:
+        assert_protocol_rules(kernel)
+
+
 @pytest.mark.parametrize("format", ["none", "mxfp8_swizzled", "nvfp4_swizzled", "fp8_block"])
 def test_a_one_sided_round_trip_takes_at_most_three_launches(format, monkeypatch):
     from ep_kernels import interpreter

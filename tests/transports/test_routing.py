@@ -6,6 +6,7 @@ import torch
 import ep_comm
 from ep_comm.testing import run_ranks, virtual_ranks
 from ep_comm.transports import one_sided
+from ep_kernels.comm.tiles import MOST_SHORT_ROWS
 from tests.transports.common import (
     SMALL,
     assert_batch,
@@ -19,6 +20,7 @@ from tests.transports.common import (
     poison,
     round_trip,
     run_cases,
+    scale_for,
     small,
     toy_experts,
 )
@@ -239,6 +241,28 @@ def test_any_split_of_the_sending_between_programs(monkeypatch, share):
     monkeypatch.setattr(one_sided, "_LARGEST_SHARE", share)
     with virtual_ranks(small(max_tokens_per_rank=130), 2, device="cpu") as ranks:
         ranks.run(checked_round_trip, [130, 65], "mxfp8_swizzled")
+
+
+def long_and_short_batches(comm, formats):
+    for format in formats:
+        for counts in ([MOST_SHORT_ROWS // 2 + 1, 70], [3, 5]):
+            poison(comm)
+            comm.expert_load.zero_()
+            arguments = inputs(comm, counts[comm.rank])
+            batch = comm.prepare(*arguments, format, scale_for(format), max_tokens=max(counts))
+            assert_batch(comm, batch, counts, format)
+            assert_output(comm, comm.finalize(toy_experts(batch), batch), *arguments, format)
+            assert_exact(comm.expert_load, batch.topk_ids[batch.topk_ids >= 0].bincount(minlength=300))
+
+
+@pytest.mark.parametrize("formats", [ep_comm.FORMATS[turn::6] for turn in range(6)], ids="-".join)
+def test_long_batches_have_kernels_of_their_own(device, formats):
+    """With more experts than one histogram has bins."""
+    config = small(hidden_size=160 if device.type == "cpu" else 2880, num_experts=300, max_tokens_per_rank=1100)
+    with virtual_ranks(config, 2, "one_sided", device=device) as ranks:
+        for comm in ranks:
+            comm.warm_up(formats)
+        ranks.run(long_and_short_batches, formats)
 
 
 @peer_transports

@@ -31,12 +31,12 @@ from ep_kernels.target import follow_previous_kernel, pointer
 
 
 @triton.jit
-def _side_rows(
-    bases: tl.tensor, rank: tl.tensor, max_tokens: tl.tensor, tokens: tl.tensor, L: tl.constexpr
+def _rows_everywhere(
+    starts: tl.tensor, rank: tl.tensor, max_tokens: tl.tensor, tokens: tl.tensor, STRIDE: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
-    """For each token in turn, its side row on every rank. `bases` is [1, rank lanes]."""
+    """For each token in turn, its row in one buffer of every rank. `starts` is [1, rank lanes]."""
     runs = segment(rank, tl.arange(0, L.rows.rank_lanes)[None, :], L)
-    return tl.ravel(row_addresses(bases + L.side, runs, max_tokens, tokens[:, None], L.rows.side_stride))
+    return tl.ravel(row_addresses(starts, runs, max_tokens, tokens[:, None], STRIDE))
 
 
 @triton.jit
@@ -102,7 +102,7 @@ def _send_values(
                 store_values(value_rows, hit, values, tile, L.rows.padded, ENCODING)
         if ENCODING.has_scales:
             # A tile's scales are few, so one store takes them to all destinations.
-            scale_rows = _side_rows(bases, rank, max_tokens, tokens, L) + L.rows.side_scales
+            scale_rows = _rows_everywhere(bases + L.scale_rows, rank, max_tokens, tokens, L.scale_stride(ENCODING), L)
             store_scales(scale_rows, tl.ravel(hits), scales, tile, L.rows.padded, ENCODING)
 
 
@@ -124,7 +124,7 @@ def _send_picks(
     while item < end:
         tokens, ranks = item * ROWS + tl.arange(0, ROWS), tl.arange(0, L.rows.rank_lanes)[None, :]
         present = tokens < token_count
-        side_rows = _side_rows(peer_bases(local, ranks, L), rank, max_tokens, tokens, L)
+        side_rows = _rows_everywhere(peer_bases(local, ranks, L) + L.side, rank, max_tokens, tokens, L.pick_stride, L)
         weights = load_weights(inputs.weights, tokens, present, L)
         experts, places = load_picks(inputs, tokens, present, L)
         mask = tl.ravel(present[:, None] & (ranks < L.rows.ranks) & healthy)
@@ -194,7 +194,7 @@ def dispatch_kernel(
             tl.store(state + ARRIVALS, 0)
     else:
         arrived = wait_for_all_ranks(own, local, rank, step, healthy, 0, L)
-        inbox = Inbox(own, local, rank, own + L.side, own + L.values, max_tokens, arrived)
+        inbox = Inbox(own, local, rank, own + L.side, own + L.scale_rows, own + L.values, max_tokens, arrived)
         unpack(inbox, expert_load, zero_dead_rows, program - senders, tl.num_programs(0) - senders, L, ENCODING, U)
         if arrived & (program == tl.num_programs(0) - 1):
             check_headers(own, local, rank, step, L)

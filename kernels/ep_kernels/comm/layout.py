@@ -130,12 +130,21 @@ class Layout:
     posted: int
     credits: int
     side: int
+    scale_rows: int
     values: int
     outbox: int
     rings: int
     peer_bytes: int
     channels: int = 0
     slot_bytes: int = 0
+
+    @property
+    def pick_stride(self) -> int:
+        """Side rows that came through rings are whole. An inbox keeps their scales apart, to read each part densely."""
+        return self.rows.side_stride if self.channels else self.rows.side_scales
+
+    def scale_stride(self, encoding: Encoding) -> int:
+        return self.rows.side_stride if self.channels else round_up(encoding.scale_bytes(self.rows.padded), 16)
 
 
 def _pack(start: int, **sizes: int) -> tuple[dict[str, int], int]:
@@ -172,7 +181,8 @@ def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_
         headers=8 * HEADER_WORDS.value * rows.ranks,
         posted=8 * rings,
         credits=8 * rings,
-        side=shared * rows.side_stride,
+        side=shared * rows.side_scales,
+        scale_rows=shared * (rows.side_stride - rows.side_scales),
         values=shared * rows.value_stride(rows.plain),
         outbox=shared * rows.return_stride,
         rings=rings * RING_DEPTH.value * slot_bytes,

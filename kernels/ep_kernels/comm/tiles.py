@@ -1,4 +1,7 @@
-"""Tile sizes for the transport kernels. None depends on a token count, so a new count never compiles."""
+"""Tile sizes for the transport kernels. None depends on a token count, so a new count never compiles.
+
+Some kernels come twice: with small tiles that finish a short batch soon, and with large ones for a *long* batch.
+"""
 
 import dataclasses
 
@@ -8,6 +11,8 @@ from ep_kernels.launch import INTERPRETER
 
 # The interpreter pays for each operation and hardly for its size, so it gets few, large tiles.
 _INTERPRETER_ELEMENTS = 2**16
+
+MOST_SHORT_ROWS = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +38,14 @@ def row_tile(encoding: Encoding, width: int, sm: int, stores_per_thread: int = 1
     return Tile(1, columns, min(16, max(warps, columns // (32 * 32 * stores_per_thread))))
 
 
-def dispatch_tile(encoding: Encoding, width: int, sm: int) -> Tile:
-    """Block formats would take up to 128 registers, which leaves too few programs to unpack their scales."""
-    registers = (96 if encoding.packing == 2 else 80) if encoding.block > 0 else None
-    return dataclasses.replace(row_tile(encoding, width, sm), registers=registers)
+def dispatch_tile(encoding: Encoding, rows: Rows, sm: int, is_long: bool) -> Tile:
+    if sm == INTERPRETER or not (encoding.block > 0 or (encoding.is_plain and is_long)):
+        return row_tile(encoding, rows.padded, sm)
+    if encoding.is_plain:
+        return dataclasses.replace(row_tile(encoding, rows.padded, sm, stores_per_thread=2), registers=72)
+    # A lone warp passes its scales between threads without waiting for another. Many ranks' picks would overflow it.
+    warps = 1 if rows.rank_lanes * rows.pick_lanes <= 256 else 2
+    return Tile(1, encoding.tile_columns(rows.padded, 1024 * warps), warps, registers=128)
 
 
 def pick_rows(rank_lanes: int, sm: int) -> int:
@@ -44,9 +53,13 @@ def pick_rows(rank_lanes: int, sm: int) -> int:
     return 64 if sm == INTERPRETER else max(1, 32 // rank_lanes)
 
 
-def combine_tile(encoding: Encoding, width: int, sm: int) -> Tile:
+def combine_tile(encoding: Encoding, width: int, sm: int, is_long: bool) -> Tile:
     """With room for a token's partial sums from eight ranks to be on their way at once."""
-    return dataclasses.replace(row_tile(encoding, width, sm), registers=64 if encoding.is_plain else 96)
+    tile = row_tile(encoding, width, sm)
+    if is_long and encoding.is_plain:
+        # Half the threads halve the address arithmetic, which sets the pace when tokens go to few ranks.
+        return dataclasses.replace(tile, warps=2, registers=128)
+    return dataclasses.replace(tile, registers=64 if encoding.is_plain else 96)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,18 +71,22 @@ class Unpacking:
     scale_units: int
     scale_tiles: int
     """How many tiles a row's scales take."""
+    tallies: bool
+    """A tile counts its picks before it adds them to the expert load, where additions to one counter take turns."""
 
     def count(self, encoding: Encoding, rows: int) -> int:
         covered = round_up(rows, 128) if encoding.swizzled else rows
         return ceil_div(rows, self.pick_rows) + ceil_div(covered, self.scale_rows) * self.scale_tiles
 
 
-def unpacking(encoding: Encoding, rows: Rows, sm: int) -> Unpacking:
+def unpacking(encoding: Encoding, rows: Rows, sm: int, warps: int, is_long: bool) -> Unpacking:
     units = ceil_div(encoding.scale_columns(rows.padded), 4 if encoding.swizzled else 1)
-    widest = 1024 if sm == INTERPRETER else 32 if encoding.swizzled else 128 // encoding.scale_dtype.itemsize
+    threads = min(32 * warps, 128)
+    picks, scale_bytes = (max(256, 4 * threads), 128) if is_long else (max(64, threads), threads)
+    widest = 1024 if sm == INTERPRETER else scale_bytes // (4 if encoding.swizzled else encoding.scale_dtype.itemsize)
     width = min(power_of_two_above(max(units, 4)), widest)
-    heights = (128, 128) if sm == INTERPRETER else (max(4, 128 // rows.pick_lanes), 32)
-    return Unpacking(*heights, width, ceil_div(units, width))
+    heights = (128, 128) if sm == INTERPRETER else (max(4, picks // rows.pick_lanes), 32)
+    return Unpacking(*heights, width, ceil_div(units, width), tallies=is_long)
 
 
 def ring_channels(ranks: int, sm: int) -> int:

@@ -27,6 +27,7 @@ class Inbox(NamedTuple):
     local: tl.tensor
     rank: tl.tensor
     side: tl.tensor
+    scale_rows: tl.tensor
     value_rows: tl.tensor
     max_tokens: tl.tensor
     healthy: tl.tensor
@@ -51,7 +52,7 @@ def _load_places(inbox: Inbox, rows: tl.tensor, exists: tl.tensor, L: tl.constex
     count, their_max = tl.load(theirs + TOKENS_FIELD), tl.load(theirs + MAX_TOKENS_FIELD)
     their_placement, our_placement = tl.load(theirs + PLACEMENT_FIELD), tl.load(ours + PLACEMENT_FIELD)
     PICKS: tl.constexpr = L.rows.pick_lanes
-    places = load_rows(inbox.side + rows.to(tl.int64) * L.rows.side_stride, exists, tl.int32, 0, PICKS, PICKS)
+    places = load_rows(inbox.side + rows.to(tl.int64) * L.pick_stride, exists, tl.int32, 0, PICKS, PICKS)
     # Rows from a rank that disagrees are dead, so that the experts never index with its slots.
     agrees = (their_max == inbox.max_tokens) & (their_placement == our_placement)
     fresh = inbox.healthy & exists & (tokens < count) & agrees
@@ -67,6 +68,19 @@ def _zero_rows(values: tl.tensor, rows: tl.tensor, mask: tl.tensor, STRIDE: tl.c
 
 
 @triton.jit
+def _count_picks(expert_load: tl.tensor, ids: tl.tensor, served: tl.tensor, L: tl.constexpr, U: tl.constexpr) -> None:
+    counters = pointer(expert_load, tl.int64)
+    if not U.tallies:
+        tl.atomic_add(counters + ids, 1, served, sem="relaxed")
+    else:
+        BINS: tl.constexpr = 256
+        ids = tl.ravel(tl.where(served, ids, -1))
+        for first in range(0, L.rows.experts, BINS):
+            counts = tl.histogram((ids - first) & (BINS - 1), BINS, (ids >= first) & (ids < first + BINS))
+            tl.atomic_add(counters + first + tl.arange(0, BINS), counts.to(tl.int64), counts > 0, sem="relaxed")
+
+
+@triton.jit
 def _unpack_picks(
     inbox: Inbox,
     expert_load: tl.tensor,
@@ -74,11 +88,11 @@ def _unpack_picks(
     item: tl.tensor,
     L: tl.constexpr,
     ENCODING: tl.constexpr,
-    ROWS: tl.constexpr,
+    U: tl.constexpr,
 ) -> None:
-    local, index = inbox.local, item * ROWS + tl.arange(0, ROWS)
+    local, index = inbox.local, item * U.pick_rows + tl.arange(0, U.pick_rows)
     exists, rows = index < L.rows.ranks * inbox.max_tokens, index.to(tl.int64)
-    side_rows = inbox.side + rows * L.rows.side_stride
+    side_rows = inbox.side + rows * L.pick_stride
     PICKS: tl.constexpr = L.rows.pick_lanes
     weights = load_rows(side_rows + L.rows.side_weights, exists, tl.float32, 0, PICKS, PICKS)
     places, served = _load_places(inbox, index, exists, L)
@@ -89,7 +103,7 @@ def _unpack_picks(
     slots = tl.where(served, (places >> SLOT_SHIFT) & ID_MASK, -1)
     tl.store(pointer(local + L.local_ids, tl.int32) + offsets, slots, mask)
     tl.store(pointer(local + L.topk_weights, tl.float32) + offsets, tl.where(served, weights, 0.0), mask)
-    tl.atomic_add(pointer(expert_load, tl.int64) + (places & ID_MASK), 1, served, sem="relaxed")
+    _count_picks(expert_load, places & ID_MASK, served, L, U)
 
     live = tl.max(served.to(tl.int32), axis=1) != 0
     sources, tokens = _origins(inbox, index, L)
@@ -118,7 +132,7 @@ def _unpack_scales(inbox: Inbox, item: tl.tensor, L: tl.constexpr, ENCODING: tl.
         # Take rows in the order that their scales are stored, so that a tile fills whole lines.
         rows = (rows & -128) + (rows & 3) * 32 + ((rows & 127) >> 2)
     exists = rows < L.rows.ranks * inbox.max_tokens
-    scale_rows = inbox.side + rows.to(tl.int64) * L.rows.side_stride + L.rows.side_scales
+    scale_rows = inbox.scale_rows + rows.to(tl.int64) * L.scale_stride(ENCODING)
     scales = load_rows(scale_rows, exists, DTYPE, first, U.scale_units, STORED)
     _, served = _load_places(inbox, rows, exists, L)
     scales = tl.where(tl.max(served.to(tl.int32), axis=1)[:, None] != 0, scales, 0).to(DTYPE)
@@ -148,7 +162,7 @@ def unpack(
     row_count = L.rows.ranks * inbox.max_tokens
     pick_items = (row_count + (U.pick_rows - 1)) // U.pick_rows
     while item < pick_items:
-        _unpack_picks(inbox, expert_load, zero_dead_rows, item, L, ENCODING, U.pick_rows)
+        _unpack_picks(inbox, expert_load, zero_dead_rows, item, L, ENCODING, U)
         item += programs
     if ENCODING.has_scales:
         if ENCODING.swizzled:
@@ -175,5 +189,6 @@ def unpack_kernel(
 ) -> None:
     """`unpack` for rows that an earlier launch has brought in."""
     follow_previous_kernel()
-    inbox = Inbox(own, local, rank, side, values, max_tokens, tl.load(pointer(local, tl.int64) + FAULT) == 0)
+    healthy = tl.load(pointer(local, tl.int64) + FAULT) == 0
+    inbox = Inbox(own, local, rank, side, side + L.rows.side_scales, values, max_tokens, healthy)
     unpack(inbox, expert_load, zero_dead_rows, tl.program_id(0), tl.num_programs(0), L, ENCODING, U)
