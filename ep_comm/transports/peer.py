@@ -19,7 +19,7 @@ from ep_kernels.comm.combine import combine_kernel, stage_kernel
 from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, row_tile
 from ep_kernels.encoding import TRITON_TYPES, Encoding
-from ep_kernels.launch import Bound, architecture
+from ep_kernels.launch import Bound, architecture, shared_bound
 
 
 def typed_view(buffer: torch.Tensor, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -98,7 +98,7 @@ class PeerTransport(Transport):
         # Lanes may run on different streams. Neither one lane's waiting programs, nor a next kernel that launched
         # early behind them, may keep another lane's off the GPU.
         lanes = self.config.max_in_flight
-        bound = Bound(kernel, self.device, num_warps=warps, overlap=lanes == 1, **constants)
+        bound = shared_bound(kernel, self.device, num_warps=warps, overlap=lanes == 1, **constants)
         return bound, max(1, bound.programs_per_multiprocessor * self._sm_count // lanes)
 
     def tiled(self, kernel: Any, tile: Tile, **constants: Any) -> Tiled:

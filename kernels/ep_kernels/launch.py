@@ -128,6 +128,16 @@ class Bound:
                 self(programs, *args)
 
 
+@functools.cache
+def _load_once(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
+    return Bound(kernel, device, **options)
+
+
+def shared_bound(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
+    """One `Bound` for all its users on a GPU. Copies of the same code would compete for the instruction cache."""
+    return (_load_once if device.type == "cuda" else Bound)(kernel, device, **options)
+
+
 def _occupancy(compiled: CompiledKernel, num_warps: int, properties: Any) -> int:
     """How many programs fit on one multiprocessor at once."""
     threads = 32 * num_warps

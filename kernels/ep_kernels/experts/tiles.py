@@ -36,13 +36,13 @@ Table = tuple[Tile, ...]
 _HOPPER: dict[str, Table] = {
     "float": (
         Tile(16, 64, 128, 4, 4),
-        Tile(32, 128, 128, 4, 3),
+        Tile(32, 64, 128, 4, 4, 16),
         Tile(128, 128, 64, 4, 3, 64),
         Tile(128, 256, 64, 8, 4, 32, swap=False),
         Tile(128, 256, 64, 8, 4, 32, swap=False),
     ),
     "fp8": (
-        Tile(16, 64, 128, 4, 5),
+        Tile(16, 128, 128, 4, 3),
         Tile(32, 128, 128, 4, 4),
         Tile(64, 128, 128, 4, 4, 16, swap=False),
         Tile(128, 128, 128, 8, 4, 32, swap=False),
