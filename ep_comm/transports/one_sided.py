@@ -48,9 +48,8 @@ class OneSided(PeerTransport):
     def _dispatcher(self, encoding: Encoding, is_long: bool) -> _Dispatcher:
         tile = dispatch_tile(encoding, self.rows, self.sm, is_long)
         tiles = unpacking(encoding, self.rows, self.sm, tile.warps, is_long)
-        return _Dispatcher(
-            self.tiled(dispatch_kernel, tile, ENCODING=encoding, PICK_ROWS=self._pick_rows, U=tiles), tiles
-        )
+        tiled = self.tiled(dispatch_kernel, tile, ENCODING=encoding, PICK_ROWS=self._pick_rows, U=tiles)
+        return _Dispatcher(tiled, tiles)
 
     def dispatch_kernels(self, encoding: Encoding) -> list[_Dispatcher]:
         if encoding not in self._dispatchers:

@@ -61,7 +61,6 @@ class PeerTransport(Transport):
         self._memory: Any = memory.allocate(site.group, lanes * self.layout.peer_bytes, self.device)
         self._record = torch.zeros((lanes, RECORD_WORDS), dtype=torch.int64, pin_memory=self.device.type == "cuda")
         self._record_words = self._record.numpy().reshape(-1).data
-        self._record_starts = range(0, lanes * RECORD_WORDS, RECORD_WORDS)
         self._table, self._expert_load = self.placement.memory.data_ptr(), self.placement.expert_load.data_ptr()
         self.batch_views = functools.lru_cache(maxsize=256)(self._batch_views)
         self.is_wire_form = self.rows.return_stride == self.rows.plain.value_bytes(self.rows.output)
@@ -111,17 +110,12 @@ class PeerTransport(Transport):
         """The leading arguments of both dispatch kernels."""
         scale, ids = step.global_scale, step.topk_ids
         scale_arguments = (scale.data_ptr(), 1.0) if isinstance(scale, torch.Tensor) else (0, scale or 1.0)
-        extras = 0 if step.extras is None else step.extras.data_ptr()
-        inputs = (
-            step.x.data_ptr(),
-            ids.data_ptr(),
-            ids.element_size(),
-            step.topk_weights.data_ptr(),
-            extras,
-            self._table,
+        return (
+            *self.lanes[step.lane].addresses,
+            *(step.x.data_ptr(), ids.data_ptr(), ids.element_size(), step.topk_weights.data_ptr()),
+            *(0 if step.extras is None else step.extras.data_ptr(), self._table, *scale_arguments),
+            *(step.format_field, step.tag_code, step.extras_code, step.token_count, step.max_tokens),
         )
-        header = step.format_field, step.tag_code, step.extras_code, step.token_count, step.max_tokens
-        return self.lanes[step.lane].addresses + inputs + scale_arguments + header
 
     @torch.inference_mode(False)
     def _batch_views(self, lane: int, encoding: Encoding, count: int) -> tuple[Any, ...]:
@@ -181,7 +175,7 @@ class PeerTransport(Transport):
 
     def fault(self) -> Fault | None:
         record = self._record_words
-        for start in self._record_starts:
+        for start in range(0, len(record), RECORD_WORDS):
             if record[start]:
                 return Fault.decode(*record[start : start + RECORD_WORDS])
         return None

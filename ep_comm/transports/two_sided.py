@@ -14,7 +14,7 @@ from ep_kernels.encoding import Encoding, ceil_div
 from ep_kernels.launch import Bound
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class _Ring:
     kernel: Bound
     resident: int

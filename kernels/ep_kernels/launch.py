@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -128,6 +129,9 @@ class Bound:
                 self(programs, *args)
 
 
+_loading = threading.Lock()
+
+
 @functools.cache
 def _load_once(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
     return Bound(kernel, device, **options)
@@ -135,7 +139,10 @@ def _load_once(kernel: JITFunction, device: torch.device, **options: Any) -> Bou
 
 def shared_bound(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
     """One `Bound` for all its users on a GPU. Copies of the same code would compete for the instruction cache."""
-    return (_load_once if device.type == "cuda" else Bound)(kernel, device, **options)
+    if device.type != "cuda":
+        return Bound(kernel, device, **options)
+    with _loading:
+        return _load_once(kernel, device, **options)
 
 
 def _occupancy(compiled: CompiledKernel, num_warps: int, properties: Any) -> int:

@@ -67,7 +67,7 @@ def decode_e4m3(code: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _e2m1_code(x: tl.tensor) -> tl.tensor:
-    """One code in the low byte of each int32. e2m1 has no NaN, so that gives any code."""
+    """One code in the low byte of each int32."""
     # The code is the lowest of four lines in |x|. Each is computed on top of 2^23, which rounds it to an integer.
     size = tl.abs(x)
     below_4 = tl.minimum(tl.fma(size, 2.0, 2.0**23), size + (2.0**23 + 2))
@@ -97,7 +97,7 @@ _EIGHT_E2M1 = tl.constexpr(_eight_e2m1())
 
 @triton.jit
 def pack_e2m1(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
-    """Two codes a byte, with `even` in the low half."""
+    """Two codes a byte, with `even` in the low half. e2m1 has no NaN, so that gives any code."""
     if sm() == 0:
         pairs = (_e2m1_code(even) | (_e2m1_code(odd) << 4)).to(tl.uint8)
     else:

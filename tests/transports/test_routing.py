@@ -257,8 +257,8 @@ def long_and_short_batches(comm, formats):
 
 @pytest.mark.parametrize("formats", [ep_comm.FORMATS[turn::6] for turn in range(6)], ids="-".join)
 def test_long_batches_have_kernels_of_their_own(device, formats):
-    """With more experts than one histogram has bins."""
-    config = small(hidden_size=160 if device.type == "cpu" else 2880, num_experts=300, max_tokens_per_rank=1100)
+    """With more experts than one histogram has bins and, on a GPU, rows that take the most warps."""
+    config = small(hidden_size=160 if device.type == "cpu" else 8256, num_experts=300, max_tokens_per_rank=1100)
     with virtual_ranks(config, 2, "one_sided", device=device) as ranks:
         for comm in ranks:
             comm.warm_up(formats)
