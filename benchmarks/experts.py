@@ -69,7 +69,7 @@ FORMATS = {
 TOKENS = (16, 128, 1024, 8192)
 _COMPILED_AHEAD = (OURS, "vllm_triton", "humming", "triton_kernels")
 _ROUNDS = 7
-_BYTES_PER_WORKER = 5 * 2**30
+_BYTES_PER_WORKER = 12 * 2**30
 
 
 def _tolerance(weights: ExpertWeights) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tabulate import tabulate
 
+from benchmarks.experts_problem import MODELS
 from benchmarks.harness import OURS, PEER, Row
 
 _TOKENS, _EXPERT_TOKENS = (1, 16, 128, 2048), (16, 128, 1024, 8192)
@@ -158,10 +159,22 @@ def _further_experts(rows: Sequence[Row]) -> Iterator[Row]:
                 }
 
 
+def _layer_limit_us(rows: Sequence[Row], ours: Row) -> float | None:
+    """Virtual ranks put all the experts' work on one GPU, and the experts benchmark has the limit of that."""
+    for row in rows if ours["virtual"] else ():
+        case = row.get("format") == ours["format"] and row.get("tokens") == ours["ranks"] * ours["tokens"]
+        if case and "limit_us" in row and row["model"].startswith(ours["model"]):
+            model = MODELS[row["model"]]
+            return row["limit_us"] * model.experts / model.local_experts
+    return None
+
+
 def _layer(rows: Sequence[Row]) -> Iterator[Row]:
     for row in timed(rows, suite="layer", implementation=OURS):
         case = {"model": row["model"], "weights": row["format"], "tokens": row["tokens"]}
-        yield case | _against(row["median_us"], peer_us(rows, row), _LAYER_TARGETS.get(row["tokens"]))
+        limit_us = _layer_limit_us(rows, row)
+        limit = {"ours / the experts' limit": f"{row['median_us'] / limit_us:.2f}×" if limit_us else ""}
+        yield case | _against(row["median_us"], peer_us(rows, row), _LAYER_TARGETS.get(row["tokens"])) | limit
 
 
 _OTHERS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {

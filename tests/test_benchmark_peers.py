@@ -1,4 +1,4 @@
-"""What can be checked of the experts benchmark's further peers with neither a GPU nor the peers."""
+"""What can be checked of the benchmarks' peers and tables with neither a GPU nor the peers."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 from benchmarks.experts_problem import Model, make_weights
 from benchmarks.peers.humming import Humming
 from benchmarks.peers.triton_kernels_peer import TritonKernels, _expert_bits
+from benchmarks.tables import markdown
 
 MODEL = Model(128, 128, 4, 4, 2)
 
@@ -22,12 +23,17 @@ def test_expert_bits_leave_out_other_ranks():
 
 
 def test_further_peers_have_their_own_table():
-    pytest.importorskip("tabulate")
-    from benchmarks.tables import markdown
-
     case = {"format": "mxfp4", "model": "small", "tokens": 16, "of_limit": 0.5, "limit": "bytes"}
     times = {"ep_comm": 100.0, "marlin": 150.0, "humming": 80.0, "triton_kernels": 120.0}
     text = markdown([case | {"contender": name, "us": us} for name, us in times.items()])
     targets, further = text.split("## Experts against further peers")
     assert "1.50×" in targets and "humming" not in targets
     assert "**0.80×**" in further and " 1.20× " in further and "marlin" not in further
+
+
+def test_a_layer_is_held_against_the_limit_of_all_ranks_experts():
+    layer = {"suite": "layer", "implementation": "ep_comm", "model": "deepseek-v3", "format": "fp8_block"}
+    layer |= {"tokens": 16, "ranks": 8, "virtual": True, "median_us": 3000.0}
+    one_rank = {"model": "deepseek-v3-ep8", "format": "fp8_block", "tokens": 128, "limit_us": 300.0}
+    assert "1.25×" in markdown([layer, one_rank | {"tokens": 16, "limit_us": 1.0}, one_rank])
+    assert "1.25×" not in markdown([layer | {"virtual": False}, one_rank])
