@@ -11,7 +11,7 @@ from ep_comm._connect import connect_group
 from ep_comm._formats import encoding_of
 from ep_comm._group import Group
 from ep_kernels.launch import compile_only
-from tests.transports.common import inputs, peer_transports, scale_for
+from tests.transports.common import PEER_TRANSPORTS, inputs, peer_transports, scale_for
 
 
 class Mirrors(Group):
@@ -50,7 +50,7 @@ def assert_protocol_rules(kernel):
     assert not re.search(r"ld\.acquire\.(gpu|cta)|ld\.global\.nc", ptx)
 
 
-# Each format is compiled for one generation here, and for all three under --slow.
+# Each format is compiled for one generation and transport here, and for all of them under --slow.
 GENERATIONS = (80, 90, 100)
 
 
@@ -59,7 +59,8 @@ GENERATIONS = (80, 90, 100)
 @pytest.mark.parametrize("every_format", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_kernels_compile_and_keep_the_rules(transport, sm, every_format):
     turn = GENERATIONS.index(sm)
-    formats = ep_comm.FORMATS if every_format else ep_comm.FORMATS[turn :: len(GENERATIONS)]
+    some = ep_comm.FORMATS[turn :: len(GENERATIONS)][PEER_TRANSPORTS.index(transport) :: len(PEER_TRANSPORTS)]
+    formats = ep_comm.FORMATS if every_format else some
     options = [{"combine_format": "fp8_block"}, {}, {"extra_bytes": 4}][turn]
     with compile_only(sm) as kernels:
         connect_alone(ep_comm.Config(2880, 32, 4, 4, **options), [2, 8, 4][turn], transport).warm_up(formats)
