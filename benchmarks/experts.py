@@ -30,7 +30,7 @@ from benchmarks.peers.humming import Humming
 from benchmarks.peers.marlin import Marlin
 from benchmarks.peers.triton_kernels_peer import TritonKernels
 from benchmarks.peers.vllm_triton import VllmTriton
-from ep_comm._weights import ExpertWeights
+from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts import Experts
 from tests.experts.generators import expected_output, live_rows, worst_row_error
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from ep_comm import Batch, quantize
-from ep_comm._weights import Activation, ExpertWeights
+from ep_comm.data.weights import Activation, ExpertWeights
 from tests.experts.generators import GPT_OSS, random_weights
 
 

@@ -19,11 +19,11 @@ import torch
 
 import ep_comm
 from benchmarks.isolation import Lost, compile_ahead, isolated
-from ep_comm._connect import resolve_device
-from ep_comm._init import detect_launcher, launched_rank
+from ep_comm.cli.bench.timing import Team
 from ep_comm.cli.launching import World
+from ep_comm.comm.connecting import resolve_device
+from ep_comm.ranks.launchers import detect_launcher, launched_rank
 from ep_comm.testing import run_ranks
-from ep_comm.testing._timing import Team
 
 Row = dict[str, Any]
 OURS, PEER = "ep_comm", "flashinfer"

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from ep_comm import Config
-from ep_comm._connect import connect_group
-from ep_comm._group import Group
-from ep_kernels.launch import compile_only
+from ep_comm.comm.connecting import connect_group
+from ep_comm.ranks.group import Group
+from ep_kernels.runtime.launch import compile_only
 
 _Item = TypeVar("_Item")
 

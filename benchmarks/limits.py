@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from benchmarks.harness import Row
-from ep_comm.testing._timing import GraphDriver, Team
-from ep_kernels.launch import Bound
-from ep_kernels.target import follow_previous_kernel
+from ep_comm.cli.bench.timing import GraphDriver, Team
+from ep_kernels.runtime.launch import Bound
+from ep_kernels.runtime.target import follow_previous_kernel
 
 _COPY_BYTES = 2**29
 

@@ -12,10 +12,10 @@ import torch
 from benchmarks import harness, limits, tables
 from benchmarks.harness import OURS, Job, Row
 from ep_comm import FORMATS, Quantized, quantize
-from ep_comm._formats import encoding_of
-from ep_comm.testing._timing import GraphDriver, Team
-from ep_kernels.launch import compile_only
-from ep_kernels.quantize import load_quantizer, quantize_torch
+from ep_comm.cli.bench.timing import GraphDriver, Team
+from ep_comm.data.formats import encoding_of
+from ep_kernels.numerics.quantize import load_quantizer, quantize_torch
+from ep_kernels.runtime.launch import compile_only
 
 ROWS, WIDTH = 32768, 7168
 QUANTIZED_FORMATS = tuple(format for format in FORMATS if not encoding_of(format).is_plain)

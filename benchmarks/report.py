@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks import harness, layer, quantizer, round_trip, tables
 from benchmarks.harness import OURS, Row
-from ep_comm._init import detect_launcher, launched_rank
+from ep_comm.ranks.launchers import detect_launcher, launched_rank
 
 _JOBS = {"round_trip": round_trip.jobs, "quantizer": quantizer.jobs, "layer": layer.jobs}
 _PARTS = (*_JOBS, "experts")

@@ -22,10 +22,10 @@ from benchmarks.harness import OURS, PEER, Job, Row
 from benchmarks.isolation import compile_transport
 from benchmarks.peers import flashinfer_all_to_all
 from ep_comm import FORMATS, Config
-from ep_comm._config import plan_rows
-from ep_comm._formats import encoding_of
-from ep_comm.testing._timing import Driver, GraphDriver, Team
-from ep_comm.testing._timing_round_trip import Exchange, OurExchange, RoundTrip, Timing, make_tokens, rounds_for
+from ep_comm.cli.bench.round_trip import Exchange, OurExchange, RoundTrip, Timing, make_tokens, rounds_for
+from ep_comm.cli.bench.timing import Driver, GraphDriver, Team
+from ep_comm.data.config import plan_rows
+from ep_comm.data.formats import encoding_of
 
 PEERS = {"one_sided": flashinfer_all_to_all.OneSided, "two_sided": flashinfer_all_to_all.TwoSided}
 DEEPSEEK, GPT_OSS, GRANITE = (7168, 256, 8), (2880, 32, 4), (1024, 32, 8)

@@ -27,7 +27,7 @@ from ep_comm import Batch, Experts
 from ep_kernels.experts import tiles, tuned
 from ep_kernels.experts.pipeline import Gemm, Step
 from ep_kernels.experts.tiles import Tile
-from ep_kernels.launch import architecture, compile_only
+from ep_kernels.runtime.launch import architecture, compile_only
 from tests.experts.generators import expected_output, live_rows, worst_row_error
 
 Row = dict[str, Any]

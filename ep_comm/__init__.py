@@ -4,20 +4,20 @@ The public API is `__all__` here, in `ep_comm.testing` and in the modules of `ep
 Everything else is private.
 """
 
-from ep_comm._batch import Batch
-from ep_comm._communicator import Communicator, Pending
-from ep_comm._config import TRANSPORTS, Config
-from ep_comm._connect import connect
-from ep_comm._errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
-from ep_comm._formats import FORMATS
-from ep_comm._init import init
-from ep_comm._moe import MoE
-from ep_comm._quantized import Quantized, quantize
-from ep_comm._weights import ExpertWeights
 from ep_comm.checkpoints import load_experts
+from ep_comm.comm.communicator import Communicator, Pending
+from ep_comm.comm.connecting import connect
+from ep_comm.data.batch import Batch
+from ep_comm.data.config import TRANSPORTS, Config
+from ep_comm.data.errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
+from ep_comm.data.formats import FORMATS
+from ep_comm.data.quantized import Quantized, quantize
+from ep_comm.data.weights import ExpertWeights
 from ep_comm.diff.recorder import record
 from ep_comm.diff.recorder import record_if_the_environment_asks as _record_if_asked
 from ep_comm.experts import Experts
+from ep_comm.layer.moe import MoE
+from ep_comm.ranks.launchers import init
 
 __all__ = [
     "FORMATS",

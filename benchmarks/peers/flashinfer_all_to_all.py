@@ -15,12 +15,12 @@ import torch
 
 from benchmarks.peers.flashinfer_swizzle import load_swizzle, swizzle
 from ep_comm import Config, Quantized, UnavailableError, quantize
-from ep_comm._formats import encoding_of
-from ep_comm.testing._timing import Team
-from ep_comm.testing._timing_round_trip import Tokens
-from ep_kernels.encoding import round_up
-from ep_kernels.launch import compile_only
-from ep_kernels.quantize import load_quantizer
+from ep_comm.cli.bench.round_trip import Tokens
+from ep_comm.cli.bench.timing import Team
+from ep_comm.data.formats import encoding_of
+from ep_kernels.numerics.encoding import round_up
+from ep_kernels.numerics.quantize import load_quantizer
+from ep_kernels.runtime.launch import compile_only
 
 _TIMEOUT_S = 5
 _TWO_SIDED = "nvlink_two_sided_alltoall"

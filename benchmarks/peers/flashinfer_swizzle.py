@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ep_kernels.encoding import ceil_div, round_up
-from ep_kernels.launch import Bound, architecture
-from ep_kernels.target import follow_previous_kernel, pointer
+from ep_kernels.numerics.encoding import ceil_div, round_up
+from ep_kernels.runtime.launch import Bound, architecture
+from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 _TILE_COLUMNS = 32
 

@@ -4,8 +4,8 @@ import torch
 
 from benchmarks.experts_problem import Case, Model, Step
 from benchmarks.peers.vllm_shared import activation_kind, expert_map, fused_projections
-from ep_comm._weights import ExpertWeights
-from ep_comm.experts._padding import fit
+from ep_comm.data.weights import ExpertWeights
+from ep_comm.experts.padding import fit
 from ep_comm.experts.torch_backend import activate
 
 

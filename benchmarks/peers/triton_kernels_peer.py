@@ -8,9 +8,9 @@ import torch
 import triton
 
 from benchmarks.experts_problem import Case, Model, Step
-from ep_comm._weights import ExpertWeights
-from ep_comm.experts._padding import fit
-from ep_kernels.encoding import round_up
+from ep_comm.data.weights import ExpertWeights
+from ep_comm.experts.padding import fit
+from ep_kernels.numerics.encoding import round_up
 
 
 def _interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

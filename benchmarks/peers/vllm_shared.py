@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from benchmarks.experts_problem import Model
-from ep_comm._weights import ExpertWeights, Projection
-from ep_comm.experts._padding import stack_outputs
+from ep_comm.data.weights import ExpertWeights, Projection
+from ep_comm.experts.padding import stack_outputs
 
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 # Where DeepGEMM is present, vLLM's Triton experts give up their fused activation and quantizer.

@@ -2,10 +2,10 @@
 
 import torch
 
-from ep_comm._weights import Projection
 from ep_comm.checkpoints.convention import Convention, unpack_outputs
 from ep_comm.checkpoints.linear import FLOATS, Linear
-from ep_comm.checkpoints.settings import Settings
+from ep_comm.data.model.settings import Settings
+from ep_comm.data.weights import Projection
 
 _NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 

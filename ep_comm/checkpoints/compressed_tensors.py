@@ -5,13 +5,13 @@ import re
 
 import torch
 
-from ep_comm._weights import Projection
 from ep_comm.checkpoints.convention import INTEGER_ELEMENTS, Convention, unpack_outputs, words_as_bytes
 from ep_comm.checkpoints.fp8 import read_fp8
 from ep_comm.checkpoints.linear import FLOATS, Linear
 from ep_comm.checkpoints.mxfp4 import read_mxfp4
 from ep_comm.checkpoints.nvfp4 import read_nvfp4
-from ep_comm.checkpoints.settings import Settings
+from ep_comm.data.model.settings import Settings
+from ep_comm.data.weights import Projection
 
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 _STORAGE = (

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ep_comm._weights import Projection, WeightElement
 from ep_comm.checkpoints.linear import Linear
+from ep_comm.data.weights import Projection, WeightElement
 
 INTEGER_ELEMENTS: dict[int, WeightElement] = {4: "int4", 8: "int8"}
 

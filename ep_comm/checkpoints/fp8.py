@@ -4,12 +4,12 @@ import math
 
 import torch
 
-from ep_comm._weights import Projection
 from ep_comm.checkpoints.convention import Convention, multiplier
 from ep_comm.checkpoints.linear import E8M0, FLOATS, Linear
 from ep_comm.checkpoints.mxfp4 import read_mxfp4
-from ep_comm.checkpoints.settings import Settings
-from ep_kernels.dequantize import decode_e8m0_torch
+from ep_comm.data.model.settings import Settings
+from ep_comm.data.weights import Projection
+from ep_kernels.numerics.dequantize import decode_e8m0_torch
 
 
 class Fp8(Convention):

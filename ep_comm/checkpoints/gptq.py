@@ -2,10 +2,10 @@
 
 import torch
 
-from ep_comm._weights import Projection
 from ep_comm.checkpoints.convention import INTEGER_ELEMENTS, Convention, unpack_outputs, words_as_bytes
 from ep_comm.checkpoints.linear import FLOATS, Linear
-from ep_comm.checkpoints.settings import Settings
+from ep_comm.data.model.settings import Settings
+from ep_comm.data.weights import Projection
 
 
 class Gptq(Convention):

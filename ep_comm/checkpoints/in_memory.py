@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ep_comm._errors import ArgumentError
-from ep_comm._quantized import describe
-from ep_comm._weights import Activation, ExpertWeights, Projection
 from ep_comm.checkpoints.linear import FLOATS
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.quantized import describe
+from ep_comm.data.weights import Activation, ExpertWeights, Projection
 
 _SILU = Activation()
 

@@ -7,21 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from ep_comm._errors import ArgumentError, CheckpointError, UnavailableError
-from ep_comm._formats import encoding_of
-from ep_comm._weights import ExpertWeights, Projection
 from ep_comm.checkpoints.awq import Awq
 from ep_comm.checkpoints.compressed_tensors import CompressedTensors
 from ep_comm.checkpoints.convention import Convention
-from ep_comm.checkpoints.folder import Folder, Model
 from ep_comm.checkpoints.fp8 import Fp8
 from ep_comm.checkpoints.gptq import Gptq
 from ep_comm.checkpoints.linear import FLOATS, Linear
-from ep_comm.checkpoints.model_config import ModelConfig
 from ep_comm.checkpoints.modelopt import ModelOpt
 from ep_comm.checkpoints.mxfp4 import GptOssMxfp4
 from ep_comm.checkpoints.names import find_linears
-from ep_comm.checkpoints.settings import Settings
 from ep_comm.checkpoints.sharding import (
     ALIGNMENT,
     INPUTS,
@@ -35,6 +29,12 @@ from ep_comm.checkpoints.sharding import (
 )
 from ep_comm.checkpoints.store import Store
 from ep_comm.checkpoints.unquantized import Unquantized, is_unquantized
+from ep_comm.data.errors import ArgumentError, CheckpointError, UnavailableError
+from ep_comm.data.formats import encoding_of
+from ep_comm.data.model.folder import Folder, Model
+from ep_comm.data.model.model_config import ModelConfig
+from ep_comm.data.model.settings import Settings
+from ep_comm.data.weights import ExpertWeights, Projection
 
 _METHODS: dict[str, Callable[[Settings, Linear], Convention]] = {
     "awq": Awq,

@@ -1,11 +1,11 @@
 """NVIDIA ModelOpt: NVFP4 and fp8, whose global scales multiply."""
 
-from ep_comm._weights import Projection
 from ep_comm.checkpoints.convention import Convention
 from ep_comm.checkpoints.fp8 import read_fp8
 from ep_comm.checkpoints.linear import Linear
 from ep_comm.checkpoints.nvfp4 import read_nvfp4
-from ep_comm.checkpoints.settings import Settings
+from ep_comm.data.model.settings import Settings
+from ep_comm.data.weights import Projection
 
 _FORMAT_OF_ALGORITHM = {
     "nvfp4": "nvfp4_swizzled",

@@ -2,10 +2,10 @@
 
 import torch
 
-from ep_comm._weights import Projection
 from ep_comm.checkpoints.convention import Convention
 from ep_comm.checkpoints.linear import E8M0, Linear
-from ep_comm.checkpoints.settings import Settings
+from ep_comm.data.model.settings import Settings
+from ep_comm.data.weights import Projection
 
 _BLOCK = (1, 32)
 

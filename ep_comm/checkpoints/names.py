@@ -3,10 +3,10 @@
 import dataclasses
 import re
 
-from ep_comm._errors import CheckpointError
 from ep_comm.checkpoints.linear import Linear
-from ep_comm.checkpoints.model_config import ModelConfig
 from ep_comm.checkpoints.store import Store
+from ep_comm.data.errors import CheckpointError
+from ep_comm.data.model.model_config import ModelConfig
 
 _EXPERT_TENSOR = re.compile(r"((?:.*\.)?layers\.(\d+)\.(?:\w+\.)*?)(experts\.|(?:input|output)_linear\.)(.*)")
 _NAMED = ("gate_proj", "up_proj", "down_proj")

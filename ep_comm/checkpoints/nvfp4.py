@@ -2,9 +2,9 @@
 
 import torch
 
-from ep_comm._weights import Projection
 from ep_comm.checkpoints.convention import multiplier
 from ep_comm.checkpoints.linear import Linear
+from ep_comm.data.weights import Projection
 
 _BLOCK = (1, 16)
 

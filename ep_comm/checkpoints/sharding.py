@@ -9,9 +9,9 @@ import math
 
 import torch
 
-from ep_comm._errors import ArgumentError
-from ep_comm._weights import ExpertWeights, Projection
-from ep_kernels.encoding import ceil_div
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.weights import ExpertWeights, Projection
+from ep_kernels.numerics.encoding import ceil_div
 
 ALIGNMENT = 32
 OUTPUTS, INPUTS = 0, 1

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ep_comm._errors import CheckpointError
-from ep_comm.checkpoints.folder import Folder, parse_json, read_json
+from ep_comm.data.errors import CheckpointError
+from ep_comm.data.model.folder import Folder, parse_json, read_json
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _LARGEST_HEADER = 100_000_000  # the format's own limit

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from ep_comm._errors import ArgumentError
-from ep_comm._formats import encoding_of
-from ep_comm._weights import ExpertWeights, Projection
-from ep_kernels.encoding import ceil_div
-from ep_kernels.quantize import quantize_torch
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.formats import encoding_of
+from ep_comm.data.weights import ExpertWeights, Projection
+from ep_kernels.numerics.encoding import ceil_div
+from ep_kernels.numerics.quantize import quantize_torch
 
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
 _SMALLEST_SCALE = 2.0**-100

@@ -1,8 +1,8 @@
 """Weights in bf16, fp16 or fp32."""
 
-from ep_comm._weights import Projection
 from ep_comm.checkpoints.convention import Convention
 from ep_comm.checkpoints.linear import FLOATS, Linear
+from ep_comm.data.weights import Projection
 
 
 class Unquantized(Convention):

@@ -2,10 +2,10 @@
 
 import typer
 
-from ep_comm.cli.bench import bench
+from ep_comm.cli.bench.command import bench
 from ep_comm.cli.diff import diff
 from ep_comm.cli.doctor import doctor
-from ep_comm.cli.verify import verify
+from ep_comm.cli.verify.command import verify
 
 __all__: list[str] = []
 

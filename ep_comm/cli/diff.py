@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ep_comm._errors import ArgumentError
 from ep_comm.cli.launching import JsonOption, Report, run_command
+from ep_comm.data.errors import ArgumentError
 from ep_comm.diff import page
 from ep_comm.diff.diagnosis import diagnose
 

@@ -13,11 +13,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ep_comm._communicator import Communicator
-from ep_comm._config import TRANSPORTS, Config
-from ep_comm._errors import Error, UnavailableError
-from ep_comm._moe import MoE
-from ep_comm._reference import reference_layer
 from ep_comm.cli.launching import (
     DeviceOption,
     JsonOption,
@@ -28,10 +23,15 @@ from ep_comm.cli.launching import (
     launch,
     run_command,
 )
-from ep_comm.cli.verifying.checks import row_errors, tolerance, worst
-from ep_comm.cli.verifying.layer import Layer, random_shape
-from ep_comm.cli.verifying.tokens import random_tokens
+from ep_comm.cli.verify.checks import row_errors, tolerance, worst
+from ep_comm.cli.verify.layer import Layer, random_shape
+from ep_comm.cli.verify.tokens import random_tokens
+from ep_comm.comm.communicator import Communicator
+from ep_comm.data.config import TRANSPORTS, Config
+from ep_comm.data.errors import Error, UnavailableError
+from ep_comm.diff.reference import reference_layer
 from ep_comm.experts import Experts, _availability
+from ep_comm.layer.moe import MoE
 
 Verdict = dict[str, str]
 

@@ -22,13 +22,13 @@ import torch.distributed as dist
 import typer
 from rich.console import Console
 
-from ep_comm import _machine
-from ep_comm._communicator import Communicator
-from ep_comm._config import Config, check_ranks
-from ep_comm._connect import connect, resolve_device
-from ep_comm._errors import ArgumentError, Error, FaultError
-from ep_comm._group import Group
-from ep_comm._init import detect_launcher, init, launched_rank
+from ep_comm.comm.communicator import Communicator
+from ep_comm.comm.connecting import connect, resolve_device
+from ep_comm.data.config import Config, check_ranks
+from ep_comm.data.errors import ArgumentError, Error, FaultError
+from ep_comm.ranks import machine
+from ep_comm.ranks.group import Group
+from ep_comm.ranks.launchers import detect_launcher, init, launched_rank
 from ep_comm.testing import RankError, VirtualRanks, run_ranks, virtual_ranks
 from ep_comm.transports import TRANSPORT_CLASSES
 
@@ -72,7 +72,7 @@ class World:
         self.process, self.processes = self._group.rank, self._group.size
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         hosts, devices, names = zip(
-            *self.gather([_machine.host_identity(), _machine.device_identity(device), name]), strict=True
+            *self.gather([machine.host_identity(), machine.device_identity(device), name]), strict=True
         )
         self.hosts, self.devices, self.device_name = len(set(hosts)), len(set(devices)), ", ".join(sorted(set(names)))
 

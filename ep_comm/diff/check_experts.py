@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ep_comm._reference import reference_layer
-from ep_comm._weights import ExpertWeights, Projection
+from ep_comm.data.weights import ExpertWeights, Projection
 from ep_comm.diff import causes, layouts, measure
 from ep_comm.diff.recording import Call, Rank
+from ep_comm.diff.reference import reference_layer
 from ep_comm.diff.report import Cause, Verdict
 
 _NAN_HERE = "in the experts: they received finite rows"

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import torch
 
-from ep_comm._formats import encoding_of
+from ep_comm.data.formats import encoding_of
 from ep_comm.diff import causes, layouts, measure
 from ep_comm.diff.matching import NOBODY, Tokens
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.report import Cause, Verdict
-from ep_kernels.quantize import quantize_torch
+from ep_kernels.numerics.quantize import quantize_torch
 
 
 class Shares:

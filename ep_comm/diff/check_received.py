@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from ep_comm._formats import encoding_of
-from ep_comm._quantized import describe
+from ep_comm.data.formats import encoding_of
+from ep_comm.data.quantized import describe
 from ep_comm.diff import causes, layouts, measure
 from ep_comm.diff.matching import NOBODY, Tokens
 from ep_comm.diff.recording import Call, Rank

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from ep_comm._errors import ArgumentError
+from ep_comm.data.errors import ArgumentError
 from ep_comm.diff.check_experts import ExpertsCheck, check_finite
 from ep_comm.diff.check_output import Shares, check_output
 from ep_comm.diff.check_received import check_input, check_received

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from ep_kernels.dequantize import dequantize_torch
-from ep_kernels.encoding import Encoding, ceil_div, round_up
+from ep_kernels.numerics.dequantize import dequantize_torch
+from ep_kernels.numerics.encoding import Encoding, ceil_div, round_up
 
 OTHER_BLOCK = {16: 32, 32: 16}
 _LOST = 2**62

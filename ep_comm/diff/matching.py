@@ -6,7 +6,7 @@ import torch
 
 from ep_comm.diff import layouts, measure
 from ep_comm.diff.recording import Call, Rank
-from ep_kernels.quantize import quantize_torch
+from ep_kernels.numerics.quantize import quantize_torch
 
 NOBODY = -1
 

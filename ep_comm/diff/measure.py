@@ -2,7 +2,7 @@
 
 import torch
 
-from ep_comm._formats import encoding_of
+from ep_comm.data.formats import encoding_of
 
 # The error that rounding leaves in a row, relative to its norm. fp32 allows for TF32 matmuls.
 _NOISE = {"fp32": 2**-10, "fp16": 2**-10, "bf16": 2**-7.5, "int8": 0.02, "e4m3": 0.03, "e2m1": 0.13}

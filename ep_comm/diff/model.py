@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable, Mapping
 
-from ep_comm._errors import ArgumentError
-from ep_comm._weights import ExpertWeights
 from ep_comm.checkpoints import load_experts
-from ep_comm.checkpoints.folder import Folder
 from ep_comm.checkpoints.names import _EXPERT_TENSOR, _NOT_ROUTED
 from ep_comm.checkpoints.store import Store
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.model.folder import Folder
+from ep_comm.data.weights import ExpertWeights
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.report import Remarks
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from ep_comm._placement import fingerprint
-from ep_comm._step import Tag
+from ep_comm.data.placement import fingerprint
 from ep_comm.diff.settings import Settings
+from ep_comm.protocol.step import Tag
 
 _LAYER_IN_TAG = re.compile(r"(?:^|\W)(?:layers?|blocks?|h)\W?([0-9]{1,9})(?![0-9])")
 

@@ -12,17 +12,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ep_comm._batch import Batch
-from ep_comm._communicator import Communicator
-from ep_comm._errors import ArgumentError
-from ep_comm._observers import PROCESS_OBSERVERS
-from ep_comm._placement import fingerprint
-from ep_comm._quantized import global_scale_tensor
-from ep_comm._step import Step, Tag, as_bytes
+from ep_comm.comm.observers import PROCESS_OBSERVERS, Watched
+from ep_comm.data.batch import Batch
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.placement import fingerprint
+from ep_comm.data.quantized import global_scale_tensor
 from ep_comm.diff import files
 from ep_comm.diff.numbering import Numbering
 from ep_comm.diff.settings import DEFAULT_MAX_BYTES, Expects, Settings
 from ep_comm.experts import Experts
+from ep_comm.protocol.step import Step, Tag, as_bytes
 
 _LOCK = threading.RLock()
 _thread = threading.local()
@@ -103,7 +102,7 @@ class Recorder:
         self.settings, self.users, self._may_raise = settings, 0, may_raise
         self._streams: dict[tuple[str, int], Stream] = {}
         self._local_groups: list[object] = []
-        self._callers: weakref.WeakKeyDictionary[Communicator, tuple[Hashable, object]] = weakref.WeakKeyDictionary()
+        self._callers: weakref.WeakKeyDictionary[Watched, tuple[Hashable, object]] = weakref.WeakKeyDictionary()
         self._takes: dict[Step, Take] = {}
         self._warned_of_capture = False
 
@@ -144,10 +143,10 @@ class Recorder:
         shard = {"tp_rank": known.tp_rank, "tp_size": known.tp_size}
         return {"expects": expects, "intermediate_format": known._intermediate_format(expects), **shard}
 
-    def serving(self, comm: Communicator, layer: Hashable, experts: object) -> None:
+    def serving(self, comm: Watched, layer: Hashable, experts: object) -> None:
         self._callers[comm] = layer, experts
 
-    def prepared(self, comm: Communicator, step: Step, batch: Batch) -> None:
+    def prepared(self, comm: Watched, step: Step, batch: Batch) -> None:
         caller, experts = self._callers.pop(comm, (None, None))
         if is_muted():
             return
@@ -165,15 +164,15 @@ class Recorder:
         by_row = {"values": arrived.values, "topk_weights": batch.topk_weights, "source": batch.source}
         take.save_received(batch.topk_ids, by_row, scales=arrived.scales, global_scale=arrived.global_scale)
 
-    def finalizing(self, comm: Communicator, step: Step, batch: Batch, partial: torch.Tensor) -> None:
+    def finalizing(self, comm: Watched, step: Step, batch: Batch, partial: torch.Tensor) -> None:
         if take := self._takes.get(step):
             take.save("experts", partial=take.live(partial))
 
-    def finalized(self, comm: Communicator, step: Step, output: torch.Tensor) -> None:
+    def finalized(self, comm: Watched, step: Step, output: torch.Tensor) -> None:
         if take := self._takes.pop(step, None):
             take.save("output", y=output)
 
-    def _group_of(self, comm: Communicator) -> str:
+    def _group_of(self, comm: Watched) -> str:
         group = comm._group
         if group.process_group is not None:
             return group_name(group.process_group)

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ep_comm._errors import ArgumentError
-from ep_comm._formats import FORMATS, encoding_of
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.formats import FORMATS, encoding_of
 from ep_comm.diff import files, layouts
 from ep_comm.diff.files import STAGES, Address, Unreadable
 from ep_comm.diff.report import Remarks
-from ep_kernels.encoding import PLAIN_ELEMENTS, Encoding
+from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
 
 Tensors = dict[str, torch.Tensor]
 _MOST_RANKS = 2**16

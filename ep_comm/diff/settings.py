@@ -7,8 +7,8 @@ from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ep_comm._errors import ArgumentError
-from ep_comm._formats import encoding_of
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.formats import encoding_of
 from ep_comm.experts import Experts
 
 Expects = str | Experts | Mapping[int, str | Experts] | None

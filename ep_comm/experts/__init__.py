@@ -4,13 +4,13 @@ import importlib
 
 import torch
 
-from ep_comm._batch import Batch
-from ep_comm._errors import ArgumentError, UnavailableError
-from ep_comm._formats import encoding_of
-from ep_comm._quantized import describe
-from ep_comm._weights import ExpertWeights
-from ep_comm.experts._backend import Backend
-from ep_kernels.encoding import PLAIN_ELEMENTS
+from ep_comm.data.batch import Batch
+from ep_comm.data.errors import ArgumentError, UnavailableError
+from ep_comm.data.formats import encoding_of
+from ep_comm.data.quantized import describe
+from ep_comm.data.weights import ExpertWeights
+from ep_comm.experts.backend import Backend
+from ep_kernels.numerics.encoding import PLAIN_ELEMENTS
 
 __all__ = ["Experts"]
 

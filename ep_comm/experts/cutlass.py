@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from ep_comm._batch import Batch
-from ep_comm._quantized import quantize
-from ep_comm._weights import ExpertWeights, Projection
-from ep_comm.experts._backend import Backend
-from ep_comm.experts._padding import fit, stack_outputs
+from ep_comm.data.batch import Batch
+from ep_comm.data.quantized import quantize
+from ep_comm.data.weights import ExpertWeights, Projection
+from ep_comm.experts.backend import Backend
+from ep_comm.experts.padding import fit, stack_outputs
 from ep_comm.experts.torch_backend import activate
-from ep_kernels.encoding import round_up
-from ep_kernels.launch import architecture
+from ep_kernels.numerics.encoding import round_up
+from ep_kernels.runtime.launch import architecture
 
 _ALIGNMENT = 16
 _MOST_EXPERTS = 1023

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from ep_comm._batch import Batch
-from ep_comm._formats import encoding_of
-from ep_comm._quantized import Quantized, quantize
-from ep_comm._weights import Activation, ExpertWeights, Projection
-from ep_comm.experts._backend import Backend
-from ep_comm.experts._padding import fit, stack_outputs
-from ep_kernels.encoding import ceil_div, round_up
-from ep_kernels.launch import architecture
-from ep_kernels.quantize import aligned
-from ep_kernels.scale_layout import swizzle_torch
+from ep_comm.data.batch import Batch
+from ep_comm.data.formats import encoding_of
+from ep_comm.data.quantized import Quantized, quantize
+from ep_comm.data.weights import Activation, ExpertWeights, Projection
+from ep_comm.experts.backend import Backend
+from ep_comm.experts.padding import fit, stack_outputs
+from ep_kernels.numerics.encoding import ceil_div, round_up
+from ep_kernels.numerics.quantize import aligned
+from ep_kernels.numerics.scale_layout import swizzle_torch
+from ep_kernels.runtime.launch import architecture
 
 
 @dataclasses.dataclass(frozen=True)

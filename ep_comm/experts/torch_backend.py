@@ -3,9 +3,9 @@
 import torch
 from torch.nn import functional
 
-from ep_comm._batch import Batch
-from ep_comm._weights import Activation, ExpertWeights, Projection
-from ep_comm.experts._backend import Backend
+from ep_comm.data.batch import Batch
+from ep_comm.data.weights import Activation, ExpertWeights, Projection
+from ep_comm.experts.backend import Backend
 
 
 def _project(x: torch.Tensor, projection: Projection, slot: int) -> torch.Tensor:

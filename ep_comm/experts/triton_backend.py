@@ -2,15 +2,15 @@
 
 import torch
 
-from ep_comm._batch import Batch
-from ep_comm._formats import OLDEST_ARCHITECTURE, encoding_of
-from ep_comm._weights import ExpertWeights, Projection
-from ep_comm.experts._backend import Backend
+from ep_comm.data.batch import Batch
+from ep_comm.data.formats import OLDEST_ARCHITECTURE, encoding_of
+from ep_comm.data.weights import ExpertWeights, Projection
+from ep_comm.experts.backend import Backend
 from ep_comm.experts.triton_packing import pack
 from ep_kernels.experts.gemm import Source
 from ep_kernels.experts.pipeline import Pipeline, uses_fp8_cores
-from ep_kernels.launch import INTERPRETER, architecture
-from ep_kernels.quantize import aligned
+from ep_kernels.numerics.quantize import aligned
+from ep_kernels.runtime.launch import INTERPRETER, architecture
 
 
 def _storage(projection: Projection) -> tuple[object, ...]:

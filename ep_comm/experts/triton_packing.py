@@ -5,11 +5,11 @@ import operator
 import torch
 from torch.nn import functional
 
-from ep_comm._weights import Projection
-from ep_kernels.dequantize import decode_e8m0_torch
-from ep_kernels.encoding import ceil_div, power_of_two_above, round_up
+from ep_comm.data.weights import Projection
 from ep_kernels.experts.layout import CHUNK, STRIPE, Layout
 from ep_kernels.experts.pipeline import Packed
+from ep_kernels.numerics.dequantize import decode_e8m0_torch
+from ep_kernels.numerics.encoding import ceil_div, power_of_two_above, round_up
 
 _WEIGHTS_AT_ONCE = 2**25
 

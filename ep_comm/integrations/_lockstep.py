@@ -10,11 +10,11 @@ from typing import NoReturn
 
 import torch
 
-from ep_comm._communicator import Communicator
-from ep_comm._errors import FaultError
-from ep_comm._group import Group
-from ep_comm._moe import MoE
-from ep_comm.transports.engine import CollectiveFailed, Engine
+from ep_comm.comm.communicator import Communicator
+from ep_comm.data.errors import FaultError
+from ep_comm.layer.moe import MoE
+from ep_comm.ranks.group import Group
+from ep_comm.transports.collective.engine import CollectiveFailed, Engine
 
 Tokens = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 """Hidden states, expert ids and router weights."""

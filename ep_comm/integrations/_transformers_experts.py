@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ep_comm._errors import ArgumentError
-from ep_comm._weights import Activation, ExpertWeights
 from ep_comm.checkpoints.in_memory import from_tensors
 from ep_comm.checkpoints.linear import FLOATS
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.weights import Activation, ExpertWeights
 from ep_comm.experts.torch_backend import activate
 
 # What transformers' experts registry sets on every module that dispatches through it.

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ep_comm import _placement
-from ep_comm._communicator import Communicator
-from ep_comm._config import Config
-from ep_comm._connect import connect, resolve_device
-from ep_comm._errors import ArgumentError, CheckpointError, FaultError, UnavailableError
-from ep_comm._group import Group
-from ep_comm._init import detect_launcher, init
-from ep_comm._moe import MoE
-from ep_comm._quantized import describe
-from ep_comm._weights import ExpertWeights
 from ep_comm.checkpoints import load_experts
 from ep_comm.checkpoints.sharding import shard
+from ep_comm.comm.communicator import Communicator
+from ep_comm.comm.connecting import connect, resolve_device
+from ep_comm.data import placement as placements
+from ep_comm.data.config import Config
+from ep_comm.data.errors import ArgumentError, CheckpointError, FaultError, UnavailableError
+from ep_comm.data.quantized import describe
+from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts import Experts
 from ep_comm.integrations._lockstep import Idle, Lockstep
 from ep_comm.integrations._transformers_experts import ExpertsModule, drop_weights, is_experts
+from ep_comm.layer.moe import MoE
+from ep_comm.ranks.group import Group
+from ep_comm.ranks.launchers import detect_launcher, init
 
 __all__ = ["ExpertParallel", "expert_parallel", "load_without_experts"]
 
@@ -106,7 +106,7 @@ def expert_parallel(
     device: torch.device | str | None = None,
     max_tokens_per_rank: int = 256,
     timeout_s: float = 300.0,
-    placement: _placement.PlacementSpec = None,
+    placement: placements.PlacementSpec = None,
     combine_format: str = "none",
 ) -> ExpertParallel:
     """Spread the routed experts of `model` over the ranks of `group`, in place. Collective.
@@ -246,17 +246,17 @@ def _per_layer(global_scale: float | Sequence[float] | None, layers: int) -> Seq
     return global_scale
 
 
-def _expert_table(placement: _placement.PlacementSpec, num_experts: int, ranks: int, tp_size: int) -> _placement.Table:
+def _expert_table(placement: placements.PlacementSpec, num_experts: int, ranks: int, tp_size: int) -> placements.Table:
     """The experts of each set of `tp_size` ranks."""
     if type(tp_size) is not int or tp_size < 1 or ranks % tp_size:
         raise ArgumentError(f"tp_size must be a positive int that divides the {ranks} ranks, not {tp_size!r}")
-    table = _placement.resolve(placement, num_experts, ranks // tp_size)
+    table = placements.resolve(placement, num_experts, ranks // tp_size)
     if unserved := set(range(num_experts)).difference(*table):
         raise ArgumentError(f"placement leaves out experts {sorted(unserved)}, which the model needs")
     return table
 
 
-def _with_shards_as_experts(config: Config, table: _placement.Table, tp_size: int) -> Config:
+def _with_shards_as_experts(config: Config, table: placements.Table, tp_size: int) -> Config:
     """Shard s of expert e travels as expert s * num_experts + e, and a token picks every shard of its experts.
 
     Then `finalize` sums over the shards too, and ranks that split an expert need not hold the same tokens.

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ep_comm._communicator import Communicator
-from ep_comm._errors import ArgumentError
-from ep_comm._quantized import describe
+from ep_comm.comm.communicator import Communicator
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.quantized import describe
 from ep_comm.diff import measure
 from ep_comm.diff.report import align, spans
 

@@ -8,8 +8,8 @@ from typing import Any, ParamSpec
 
 import torch
 
-from ep_comm._config import check_ranks
-from ep_comm._errors import ArgumentError
+from ep_comm.data.config import check_ranks
+from ep_comm.data.errors import ArgumentError
 from ep_comm.testing._processes import run_ranks
 
 _Arguments = ParamSpec("_Arguments")

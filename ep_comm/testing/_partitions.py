@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ep_comm._errors import UnavailableError
-from ep_kernels.launch import multiprocessors
+from ep_comm.data.errors import UnavailableError
+from ep_kernels.runtime.launch import multiprocessors
 
 # Hopper hands out multiprocessors in eights.
 _GRANULE = 8

@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ep_comm import _machine
-from ep_comm._config import check_ranks
-from ep_comm._connect import resolve_device
-from ep_comm._errors import ArgumentError, Error, FaultError
+from ep_comm.comm.connecting import resolve_device
+from ep_comm.data.config import check_ranks
+from ep_comm.data.errors import ArgumentError, Error, FaultError
+from ep_comm.ranks import machine
 
 _Result = TypeVar("_Result")
 # After one rank has failed, the others get this long to report their own view.
@@ -48,7 +48,7 @@ def _rank_main(
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // size))
         if on_gpu:
             if size > torch.cuda.device_count():
-                _machine.allow_sharing_a_gpu(rank)
+                machine.allow_sharing_a_gpu(rank)
                 # Virtual ranks ask for many hardware queues, which all processes on a GPU take from one pool.
                 os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
             torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -56,7 +56,7 @@ def _rank_main(
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # A file outlives any one rank, so survivors can still form a new group.
         store = dist.FileStore(os.path.join(folder, "store"), -1)
-        backend = _machine.default_backend(on_gpu)
+        backend = machine.default_backend(on_gpu)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=datetime.timedelta(minutes=10)
         )

@@ -10,12 +10,12 @@ from typing import Any, TypeVar, overload
 import torch
 import torch.distributed as dist
 
-from ep_comm._communicator import Communicator
-from ep_comm._config import Config, check_ranks
-from ep_comm._connect import connect_group, resolve_device
-from ep_comm._errors import ArgumentError, FaultError
-from ep_comm._group import Group
-from ep_comm._step import Step
+from ep_comm.comm.communicator import Communicator
+from ep_comm.comm.connecting import connect_group, resolve_device
+from ep_comm.data.config import Config, check_ranks
+from ep_comm.data.errors import ArgumentError, FaultError
+from ep_comm.protocol.step import Step
+from ep_comm.ranks.group import Group
 from ep_comm.testing._partitions import partition
 
 _Result = TypeVar("_Result")

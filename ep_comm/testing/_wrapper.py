@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ep_comm._errors import ArgumentError
-from ep_comm._formats import encoding_of
-from ep_comm._step import Tag, encode_tag
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.formats import encoding_of
 from ep_comm.diff.recorder import Take, active_recorders, group_name, is_muted, muted, warn
+from ep_comm.protocol.step import Tag, encode_tag
 
 _Inner = TypeVar("_Inner")
 _PREPARE = ("a1", "topk_weights", "topk_ids", "num_experts", "expert_map", "on_input", "quant_config", "deferred")

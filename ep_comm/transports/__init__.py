@@ -1,10 +1,10 @@
 """How bytes move between ranks. Private."""
 
-from ep_comm.transports.all_to_all import AllToAll
 from ep_comm.transports.base import Transport
-from ep_comm.transports.naive import Naive
-from ep_comm.transports.one_sided import OneSided
-from ep_comm.transports.two_sided import TwoSided
+from ep_comm.transports.collective.all_to_all import AllToAll
+from ep_comm.transports.collective.naive import Naive
+from ep_comm.transports.peer.one_sided import OneSided
+from ep_comm.transports.peer.two_sided import TwoSided
 
 __all__: list[str] = []
 

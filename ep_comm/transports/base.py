@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from ep_comm._config import Config, plan_rows
-from ep_comm._fault import Fault
-from ep_comm._group import Group
-from ep_comm._placement import Placement
-from ep_comm._quantized import Quantized
-from ep_comm._step import Step
-from ep_kernels.encoding import Encoding
+from ep_comm.data.config import Config, plan_rows
+from ep_comm.data.placement import Placement
+from ep_comm.data.quantized import Quantized
+from ep_comm.protocol.faults import Fault
+from ep_comm.protocol.step import Step
+from ep_comm.ranks.group import Group
+from ep_kernels.numerics.encoding import Encoding
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from ep_comm import load_experts
-from ep_comm._reference import reference_layer
 from ep_comm.checkpoints.sharding import shard
+from ep_comm.diff.reference import reference_layer
 from tests.checkpoints import writers
 from tests.checkpoints.writers import WRITERS, assert_reassemble, relative_error, routed_tokens, write
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from ep_comm import ArgumentError, CheckpointError, load_experts
-from ep_comm.checkpoints.model_config import read_model_shape
+from ep_comm.data.model.model_config import read_model_shape
 from tests.checkpoints import writers
 from tests.checkpoints.writers import WRITERS, assert_reassemble, shard_by_expert, write
 

@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ep_comm
-from ep_comm._reference import reference_layer
-from ep_comm._weights import Activation
 from ep_comm.checkpoints.in_memory import from_tensors
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.checkpoints.synthetic import WEIGHT_FORMATS, quantize_weights
+from ep_comm.data.weights import Activation
+from ep_comm.diff.reference import reference_layer
 from tests.checkpoints import writers
 from tests.checkpoints.writers import assert_reassemble, random_weight, relative_error, routed_tokens
 

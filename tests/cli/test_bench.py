@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 import ep_comm
 from ep_comm.cli import app
-from ep_comm.cli.bench import _bench
-from ep_comm.testing._timing import Team
-from ep_comm.testing._timing_round_trip import OurExchange, RoundTrip, WrongAnswer, make_tokens
+from ep_comm.cli.bench.command import _bench
+from ep_comm.cli.bench.round_trip import OurExchange, RoundTrip, WrongAnswer, make_tokens
+from ep_comm.cli.bench.timing import Team
 
 QUICK = ("--device", "cpu", "--repeats", "1", "--tokens", "3")
 

@@ -2,8 +2,8 @@ import torch
 
 from ep_comm import TRANSPORTS
 from ep_comm.experts import torch_backend, triton_backend
-from ep_comm.memory.in_process import InProcessMemory
 from ep_comm.transports import Naive
+from ep_comm.transports.peer.memory.in_process import InProcessMemory
 from tests.cli.running import invoke, invoke_json
 
 

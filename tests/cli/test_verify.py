@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ep_comm import FORMATS, TRANSPORTS
-from ep_comm.cli.verifying.layer import random_shape
-from ep_comm.cli.verifying.tokens import deal, most_tokens_to_cover, random_tokens
+from ep_comm.cli.verify.layer import random_shape
+from ep_comm.cli.verify.tokens import deal, most_tokens_to_cover, random_tokens
 from tests.cli.running import invoke, invoke_json, passed
 
 QUICK = "verify --virtual --device cpu --transport all_to_all"

@@ -9,7 +9,7 @@ import torch
 from ep_comm import TRANSPORTS, Communicator, Experts
 from ep_comm.testing import run_ranks
 from ep_comm.transports import OneSided, TwoSided, collective
-from ep_kernels.scale_layout import swizzle_torch
+from ep_kernels.numerics.scale_layout import swizzle_torch
 from tests.cli.running import invoke, invoke_json
 
 QUICK = "verify --virtual --device cpu --transport all_to_all"

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 import ep_comm
-from ep_comm._formats import encoding_of
 from ep_comm.checkpoints.in_memory import from_tensors
+from ep_comm.data.formats import encoding_of
 from ep_comm.testing import virtual_ranks
 
 HIDDEN, INNER, EXPERTS, TOP_K = 384, 64, 6, 2

@@ -7,7 +7,7 @@ import torch
 
 from ep_comm.diff.diagnosis import diagnose
 from ep_comm.testing import run_ranks
-from ep_kernels.scale_layout import unswizzle_torch
+from ep_kernels.numerics.scale_layout import unswizzle_torch
 from tests.diff.runs import FAULTY, HIDDEN, Run, model, resized, right_experts, swap_nibbles, swizzle, with_activations
 
 BLOCKS = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}

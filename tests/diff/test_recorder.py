@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
-from ep_comm._observers import PROCESS_OBSERVERS
+from ep_comm.comm.observers import PROCESS_OBSERVERS
 from ep_comm.diff.diagnosis import diagnose
 from ep_comm.diff.recording import Recording
 from ep_comm.diff.report import Remarks

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
-from ep_comm._reference import reference_layer
 from ep_comm.diff.diagnosis import diagnose
+from ep_comm.diff.reference import reference_layer
 from ep_comm.testing import recorded, run_ranks
 from tests.diff import runs
 from tests.diff.test_faults import for_other_block, twice

@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 from ep_comm import Batch, quantize
-from ep_comm._formats import encoding_of
-from ep_comm._weights import Activation, ExpertWeights, Projection
+from ep_comm.data.formats import encoding_of
+from ep_comm.data.weights import Activation, ExpertWeights, Projection
 
 
 @dataclasses.dataclass(frozen=True)

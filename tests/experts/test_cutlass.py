@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ep_comm import ArgumentError, UnavailableError
-from ep_comm._weights import Activation
+from ep_comm.data.weights import Activation
 from ep_comm.experts import Experts, cutlass
-from ep_kernels.launch import compile_only
+from ep_kernels.runtime.launch import compile_only
 from tests.experts.generators import (
     GPT_OSS,
     expected_output,

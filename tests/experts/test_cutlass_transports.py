@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
-from ep_comm._config import TRANSPORTS
+from ep_comm.data.config import TRANSPORTS
 from ep_comm.experts import Experts
 from ep_comm.testing import run_ranks
 from tests.experts.generators import expected_output, make_batch, random_weights, worst_row_error

@@ -10,10 +10,10 @@ import torch
 
 import ep_comm
 from ep_comm import ArgumentError, Experts, Quantized, UnavailableError
-from ep_comm._weights import Activation, ExpertWeights, Projection
+from ep_comm.data.weights import Activation, ExpertWeights, Projection
 from ep_comm.experts import _availability
 from ep_comm.experts.triton_backend import Implementation
-from ep_kernels import launch
+from ep_kernels.runtime import launch
 from tests.experts.checks import assert_matches
 from tests.experts.generators import GPT_OSS, make_batch, random_batch, random_weights
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ep_comm import ArgumentError, UnavailableError
-from ep_comm._weights import Activation
+from ep_comm.data.weights import Activation
 from ep_comm.experts import Experts, flashinfer
 from tests.experts import flashinfer_stand_in
 from tests.experts.generators import (

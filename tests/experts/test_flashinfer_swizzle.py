@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ep_comm import FORMATS, quantize
-from ep_comm._formats import encoding_of
+from ep_comm.data.formats import encoding_of
 
 
 @pytest.mark.gpu

@@ -99,7 +99,7 @@ def test_experts_write_into_peer_memory(h):
         mock.patch("torch.accelerator.empty_cache"),
     ):
         check(h, layer, *inputs)
-        with mock.patch("ep_comm.transports.peer.PeerTransport.stage", side_effect=AssertionError("copied")):
+        with mock.patch("ep_comm.transports.peer.base.PeerTransport.stage", side_effect=AssertionError("copied")):
             check(h, layer, *inputs)
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
-from ep_comm._connect import resolve_device
+from ep_comm.comm.connecting import resolve_device
 from ep_comm.testing import run_ranks
 from tests.integrations.vllm_ranks import ENVIRONMENT, HARNESS
 

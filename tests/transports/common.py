@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ep_comm
-from ep_comm._formats import encoding_of
+from ep_comm.data.formats import encoding_of
 from ep_comm.testing import run_ranks
 
 PEER_TRANSPORTS = ("one_sided", "two_sided")

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
-from ep_comm import _communicator, _connect, memory
+from ep_comm.comm import communicator, connecting
 from ep_comm.testing import run_ranks
+from ep_comm.transports.peer import memory
 from tests.transports.common import (
     PEER_TRANSPORTS,
     SMALL,
@@ -123,7 +124,7 @@ def out_of_memory(comm):
 
     with pytest.MonkeyPatch.context() as patch:
         if comm.rank == 1:
-            patch.setattr(_communicator, "aligned", fail)
+            patch.setattr(communicator, "aligned", fail)
         assert_faults(comm, "no room for a copy", [ep_comm.FaultError, torch.OutOfMemoryError][comm.rank])
 
 
@@ -287,8 +288,8 @@ def without_peer_memory():
     if dist.get_rank() == 1:
         memory.SharedMemory.allocate = memory.SymmetricMemory.allocate = refuse
     if not torch.cuda.is_available():
-        order = _connect._auto_order
-        _connect._auto_order = lambda device, one_host: order(torch.device("cuda"), one_host)
+        order = connecting._auto_order
+        connecting._auto_order = lambda device, one_host: order(torch.device("cuda"), one_host)
     for transport in PEER_TRANSPORTS:
         with pytest.raises(ep_comm.UnavailableError, match="rank 1 .*no peer mappings here"):
             ep_comm.connect(SMALL, transport=transport)

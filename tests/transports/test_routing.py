@@ -5,7 +5,7 @@ import torch
 
 import ep_comm
 from ep_comm.testing import run_ranks, virtual_ranks
-from ep_comm.transports import one_sided
+from ep_comm.transports.peer import one_sided
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS
 from tests.transports.common import (
     SMALL,

@@ -7,8 +7,8 @@ import. So nothing here touches vLLM until `register` is called.
 import os
 from typing import TYPE_CHECKING, Any
 
-from ep_comm._config import TRANSPORTS
-from ep_comm._errors import ArgumentError
+from ep_comm.data.config import TRANSPORTS
+from ep_comm.data.errors import ArgumentError
 from ep_comm.integrations.vllm._contract import check_contract
 
 if TYPE_CHECKING:

@@ -13,16 +13,16 @@ from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe import topk_weight_and_reduce as reducers
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 
-from ep_comm._batch import Batch
-from ep_comm._communicator import Communicator
-from ep_comm._config import Config
-from ep_comm._connect import connect
-from ep_comm._errors import ArgumentError
-from ep_comm._group import Group
+from ep_comm.comm.communicator import Communicator
+from ep_comm.comm.connecting import connect
+from ep_comm.data.batch import Batch
+from ep_comm.data.config import Config
+from ep_comm.data.errors import ArgumentError
 from ep_comm.integrations.vllm import _topology
 from ep_comm.integrations.vllm._log import log_once
 from ep_comm.integrations.vllm._quantization import UNQUANTIZED, Wire, choose_wire
-from ep_kernels.encoding import round_up
+from ep_comm.ranks.group import Group
+from ep_kernels.numerics.encoding import round_up
 
 # vLLM makes one adapter per layer. Layers of one shape share their buffers.
 _COMMUNICATORS: dict[tuple[Any, ...], Communicator] = {}

@@ -5,7 +5,7 @@ import inspect
 import pkgutil
 from typing import Any
 
-from ep_comm._errors import UnavailableError
+from ep_comm.data.errors import UnavailableError
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _BASE = f"{_MOE}.modular_kernel:FusedMoEPrepareAndFinalizeModular"

@@ -10,7 +10,7 @@ from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
-from ep_comm._errors import ArgumentError
+from ep_comm.data.errors import ArgumentError
 from ep_comm.integrations.vllm._adapter import EpCommPrepareAndFinalize
 from ep_comm.integrations.vllm._log import log_once
 

@@ -10,8 +10,8 @@ from vllm.model_executor.layers.fused_moe import utils as moe_utils
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.utils import deep_gemm
 
-from ep_comm._errors import ArgumentError
-from ep_comm._quantized import Quantized
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.quantized import Quantized
 
 Exchange = Callable[[Any], list[Any]]
 """Gives every rank's value. Collective."""

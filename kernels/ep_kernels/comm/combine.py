@@ -8,15 +8,15 @@ after the wait for those flags.
 import triton
 import triton.language as tl
 
-from ep_kernels import narrow
 from ep_kernels.comm.copy import load_rows
 from ep_kernels.comm.faults import raise_on_all_ranks, wait_for_all_ranks
 from ep_kernels.comm.layout import FAULT, HALTED, RETURNING_STEP, SENDING_STEP
 from ep_kernels.comm.pack import store_quantized
 from ep_kernels.comm.routing import base_of, next_destination, prefetch_bases, route_pointers, row_addresses, segment
-from ep_kernels.dequantize import dequantize_tile
-from ep_kernels.quantize import load_tile, quantize_tile
-from ep_kernels.target import follow_previous_kernel, pointer
+from ep_kernels.numerics import narrow
+from ep_kernels.numerics.dequantize import dequantize_tile
+from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ep_kernels.target import row_pointers, threads
+from ep_kernels.runtime.target import row_pointers, threads
 
 
 @triton.jit

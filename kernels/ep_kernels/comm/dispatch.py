@@ -26,8 +26,8 @@ from ep_kernels.comm.routing import (
 )
 from ep_kernels.comm.signals import raise_flags, rank_lanes
 from ep_kernels.comm.unpack import Inbox, unpack
-from ep_kernels.quantize import load_tile, quantize_tile
-from ep_kernels.target import follow_previous_kernel, pointer
+from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ep_kernels.comm.layout import FAULT, FAULT_RECORD, TIMEOUT_NS
 from ep_kernels.comm.signals import raise_flags, rank_lanes, spin
-from ep_kernels.target import pointer
+from ep_kernels.runtime.target import pointer
 
 TIMED_OUT = tl.constexpr(1)
 MISMATCH = tl.constexpr(2)

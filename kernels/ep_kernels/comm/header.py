@@ -6,7 +6,7 @@ import triton.language as tl
 from ep_kernels.comm.copy import store_wide
 from ep_kernels.comm.faults import BAD_SCALE, MISMATCH, fault_word, peer_bases, report
 from ep_kernels.comm.layout import GLOBAL_SCALE, HEADER_WORDS, RETURNING_STEP, TOKENS_FIELD
-from ep_kernels.target import pointer
+from ep_kernels.runtime.target import pointer
 
 
 @triton.jit

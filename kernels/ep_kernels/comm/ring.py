@@ -21,8 +21,8 @@ from ep_kernels.comm.layout import FAULT, HALTED, HEADER_WORDS, RETURNING_STEP, 
 from ep_kernels.comm.pack import keep_routes, load_weights, store_picks, store_quantized
 from ep_kernels.comm.routing import Inputs, check_picks, goes_to, load_picks, route_pointers, segment
 from ep_kernels.comm.signals import raise_flags, rank_lanes
-from ep_kernels.quantize import load_tile, quantize_tile
-from ep_kernels.target import follow_previous_kernel, pointer
+from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 COUNT_BITS = tl.constexpr(20)
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ep_kernels.comm.faults import BAD_ID, fault_word, peer_bases, report
 from ep_kernels.comm.layout import RANK_SHIFT, TABLE_START
-from ep_kernels.target import or_columns, pointer
+from ep_kernels.runtime.target import or_columns, pointer
 
 
 class Inputs(NamedTuple):

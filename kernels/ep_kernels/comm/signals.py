@@ -12,8 +12,8 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from ep_kernels import interpreter
-from ep_kernels.target import python_function, sm, threads
+from ep_kernels.runtime import interpreter
+from ep_kernels.runtime.target import python_function, sm, threads
 
 _RELEASE = tl.constexpr("""{
     .reg .pred wanted;

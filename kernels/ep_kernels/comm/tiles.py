@@ -6,8 +6,8 @@ Some kernels come twice: with small tiles that finish a short batch soon, and wi
 import dataclasses
 
 from ep_kernels.comm.layout import Layout, Rows
-from ep_kernels.encoding import Encoding, ceil_div, power_of_two_above, round_up
-from ep_kernels.launch import INTERPRETER
+from ep_kernels.numerics.encoding import Encoding, ceil_div, power_of_two_above, round_up
+from ep_kernels.runtime.launch import INTERPRETER
 
 # The interpreter pays for each operation and hardly for its size, so it gets few, large tiles.
 _INTERPRETER_ELEMENTS = 2**16

@@ -16,8 +16,8 @@ from ep_kernels.comm.layout import (
     SLOT_SHIFT,
     TOKENS_FIELD,
 )
-from ep_kernels.scale_layout import scale_offsets
-from ep_kernels.target import follow_previous_kernel, pointer
+from ep_kernels.numerics.scale_layout import scale_offsets
+from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
 class Inbox(NamedTuple):

@@ -7,8 +7,8 @@ experts) and the int32 steps from it, which cost fewer registers than a 64-bit n
 import triton
 import triton.language as tl
 
-from ep_kernels import narrow
-from ep_kernels.target import pointer
+from ep_kernels.numerics import narrow
+from ep_kernels.runtime.target import pointer
 
 
 @triton.jit

@@ -8,8 +8,8 @@ registers. A word of scales or zeros holds row r in its low half and row r + 8 i
 import triton
 import triton.language as tl
 
-from ep_kernels import narrow
-from ep_kernels.target import pointer, sm
+from ep_kernels.numerics import narrow
+from ep_kernels.runtime.target import pointer, sm
 
 
 @triton.jit

@@ -9,13 +9,13 @@ import dataclasses
 import triton
 import triton.language as tl
 
-from ep_kernels import narrow
-from ep_kernels.dequantize import decode_scales
-from ep_kernels.encoding import Encoding
 from ep_kernels.experts.decoders import decode_rows, load_values, scale_index
 from ep_kernels.experts.fragments import decode_fragments
-from ep_kernels.scale_layout import scale_offsets
-from ep_kernels.target import follow_previous_kernel, pointer, sm
+from ep_kernels.numerics import narrow
+from ep_kernels.numerics.dequantize import decode_scales
+from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.numerics.scale_layout import scale_offsets
+from ep_kernels.runtime.target import follow_previous_kernel, pointer, sm
 
 
 @dataclasses.dataclass(frozen=True)

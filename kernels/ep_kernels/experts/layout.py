@@ -9,7 +9,7 @@ import dataclasses
 import torch
 import triton.language as tl
 
-from ep_kernels.encoding import TRITON_TYPES, round_up
+from ep_kernels.numerics.encoding import TRITON_TYPES, round_up
 
 STRIPE, CHUNK = 16, 64
 

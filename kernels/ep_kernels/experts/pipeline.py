@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from triton.runtime.jit import JITFunction
 
-from ep_kernels.encoding import PLAIN_ELEMENTS, TRITON_TYPES, Encoding, ceil_div, power_of_two_above, round_up
 from ep_kernels.experts import tiles
 from ep_kernels.experts.gemm import Source, gemm_kernel
 from ep_kernels.experts.layout import Layout
 from ep_kernels.experts.routing import decode_kernel, group_kernel, requantize_kernel, sum_kernel
-from ep_kernels.launch import INTERPRETER, Bound, architecture, multiprocessors
+from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, TRITON_TYPES, Encoding, ceil_div, power_of_two_above, round_up
+from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture, multiprocessors
 
 MOST_ROWS = 16384
 """Longer batches run in pieces, which bounds the scratch memory. A multiple of the 128 rows that a swizzle mixes."""

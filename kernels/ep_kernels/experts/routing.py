@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from ep_kernels import narrow
-from ep_kernels.dequantize import dequantize_tile
-from ep_kernels.quantize import load_tile, quantize_tile
-from ep_kernels.scale_layout import scale_offsets
-from ep_kernels.target import follow_previous_kernel, pointer
+from ep_kernels.numerics import narrow
+from ep_kernels.numerics.dequantize import dequantize_tile
+from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.numerics.scale_layout import scale_offsets
+from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import torch
 
 from ep_kernels.experts import tuned
 from ep_kernels.experts.layout import Layout
-from ep_kernels.launch import INTERPRETER
+from ep_kernels.runtime.launch import INTERPRETER
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,193 @@
+"""`ep-comm bench`: how long prepare and finalize take here, for each transport, format and token count."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from ep_comm.cli import launching
+from ep_comm.cli.bench.round_trip import OurExchange, RoundTrip, WrongAnswer, make_tokens, rounds_for
+from ep_comm.cli.bench.timing import Team
+from ep_comm.cli.launching import Report, World
+from ep_comm.cli.verify.options import choices
+from ep_comm.data.config import TRANSPORTS, Config
+from ep_comm.data.errors import ArgumentError, UnavailableError
+from ep_comm.data.formats import FORMATS, check_format
+from ep_comm.ranks.launchers import detect_launcher
+
+_Row = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Defaults:
+    shape: dict[str, Any]
+    tokens: tuple[int, ...]
+    repeats: int
+
+
+_ON_GPU = _Defaults({"hidden_size": 7168, "num_experts": 256, "top_k": 8}, (1, 16, 128, 2048), 7)
+_ON_CPU = _Defaults({"hidden_size": 256, "num_experts": 8, "top_k": 2}, (1, 16), 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    """Empty fields take their defaults, which depend on the device."""
+
+    transports: tuple[str, ...]
+    formats: tuple[str, ...]
+    tokens: tuple[int, ...]
+    shape: dict[str, int]
+    model: str | None
+    repeats: int | None
+
+
+def _counts(given: Sequence[str] | None) -> tuple[int, ...]:
+    words = [word.strip() for text in given or () for word in text.split(",")]
+    if not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise ArgumentError(f"--tokens takes positive integers, such as 1,16,128, not {','.join(words)!r}")
+    return tuple(dict.fromkeys(map(int, words)))
+
+
+def _caveat(world: World) -> str | None:
+    if world.device.type == "cpu":
+        return (
+            "These are CPU times: one_sided and two_sided run in Triton's interpreter. "
+            "They say nothing about speed on a GPU."
+        )
+    if world.virtual:
+        return "Virtual ranks share one GPU's memory, so these times measure that memory and launch cost, not NVLink."
+    return None
+
+
+def _measure(
+    world: World, config: Config, transport: str, formats: Sequence[str], tokens: Sequence[int], repeats: int
+) -> Iterator[_Row]:
+    team = Team(world.size, world.device, world.virtual)
+    with team.connect(config, transport) as (comms, driver):
+        for comm in comms.values():
+            comm.warm_up(formats)
+        exchanges = {rank: OurExchange(comm) for rank, comm in comms.items()}
+        for format, count in itertools.product(formats, tokens):
+            world.say(f"timing {transport}, {format}, {launching.counted(count, 'token')} a rank")
+            case = {"transport": transport, "format": format, "tokens": count}
+            trip = RoundTrip(config, team, driver, exchanges, make_tokens(config, team, count, format))
+            try:
+                yield case | dataclasses.asdict(trip.measure(rounds_for(count), repeats))
+            except WrongAnswer as error:
+                yield case | {"failed": str(error)}
+
+
+def _bench(world: World, request: _Request) -> dict[str, Any]:
+    if world.mode == "shared_gpu":
+        raise ArgumentError(
+            f"can't time {world.description}: processes take turns on a GPU, so the figures would mean nothing. "
+            "Give each rank its own GPU, or run `ep-comm bench --virtual` with no launcher"
+        )
+    defaults = _ON_GPU if world.device.type == "cuda" else _ON_CPU
+    tokens, formats = request.tokens or defaults.tokens, request.formats or ("none",)
+    settings: dict[str, Any] = request.shape | {"max_tokens_per_rank": max(tokens)}
+    if request.model is None:
+        config = Config(**(defaults.shape | settings))
+    else:
+        config = world.from_first(functools.partial(Config.from_model, request.model, **settings))
+    if config.top_k > config.num_experts:
+        raise ArgumentError(f"a token can't pick {config.top_k} different experts out of {config.num_experts}")
+    for format in formats:
+        check_format(format, config.hidden_size, world.device)
+    rows: list[_Row] = []
+    for transport in request.transports or TRANSPORTS:
+        try:
+            rows += _measure(world, config, transport, formats, tokens, request.repeats or defaults.repeats)
+        except UnavailableError as error:
+            if request.transports:
+                raise
+            rows.append({"transport": transport, "skipped": str(error)})
+        torch.cuda.empty_cache()
+    if all("skipped" in row for row in rows):
+        raise UnavailableError("; ".join(row["skipped"] for row in rows))
+    shape = {name: getattr(config, name) for name in defaults.shape} | {"dtype": str(config.dtype).split(".")[1]}
+    return world.facts() | {"caveat": _caveat(world), "shape": shape, "tokens": list(tokens), "results": rows}
+
+
+def _show(data: dict[str, Any], console: Console) -> None:
+    console.print(data["description"])
+    console.print("hidden size {hidden_size}, top-{top_k} of {num_experts}, {dtype}".format(**data["shape"]))
+    table = Table("transport", "format", title="prepare + finalize in µs, by tokens per rank", box=None)
+    for count in data["tokens"]:
+        table.add_column(str(count), justify="right")
+    table.add_column("timed with")
+    cases = [row for row in data["results"] if "skipped" not in row]
+    for names, group in itertools.groupby(cases, lambda row: (row["transport"], row["format"])):
+        rows = list(group)
+        cells = ["WRONG" if "failed" in row else f"{row['median_us']:,.1f}" for row in rows]
+        table.add_row(*names, *cells, next((row["method"] for row in rows if "method" in row), ""))
+    console.print(table)
+    for row in data["results"]:
+        if "skipped" in row:
+            console.print(f"skipped: {row['skipped']}")
+        elif "failed" in row:
+            console.print("{transport}, {format}, {tokens} tokens: {failed}".format(**row))
+    if data["caveat"]:
+        console.print(data["caveat"])
+
+
+def _start(request: _Request, ranks: int | None, virtual: bool, device: str | None) -> Report:
+    default_ranks = 2
+    # Counting GPUs doesn't start CUDA, which must first read the settings for virtual ranks.
+    gpus = 0 if device == "cpu" or detect_launcher() else torch.cuda.device_count()
+    if gpus:
+        virtual = virtual or (ranks or 2) > gpus
+        default_ranks = 8 if virtual else gpus
+    data = launching.launch(_bench, request, ranks=ranks, virtual=virtual, device=device, default_ranks=default_ranks)
+    return Report(not any("failed" in row for row in data["results"]), data, functools.partial(_show, data))
+
+
+def _list_option(*names: str, help: str) -> Any:
+    return typer.Option(*names, help=f"{help} Repeat it, or separate values with commas.")
+
+
+def bench(
+    ranks: launching.RanksOption = None,
+    virtual: launching.VirtualOption = False,
+    device: launching.DeviceOption = None,
+    transports: Annotated[
+        list[str] | None,
+        _list_option("--transport", "--transports", help=f"{', '.join(TRANSPORTS)}. By default all available."),
+    ] = None,
+    formats: Annotated[
+        list[str] | None, _list_option("--format", "--formats", help=f"{', '.join(FORMATS)}. By default none.")
+    ] = None,
+    tokens: Annotated[
+        list[str] | None, _list_option("--tokens", help="Tokens per rank. On a GPU, 1,16,128,2048 by default.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="ID_OR_DIR", help="Take the shape from a config.json.")] = None,
+    hidden: Annotated[int | None, typer.Option(help="The hidden size. On a GPU, 7168 by default.")] = None,
+    experts: Annotated[int | None, typer.Option(help="The number of experts. On a GPU, 256 by default.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Picks per token. On a GPU, 8 by default.")] = None,
+    repeats: Annotated[int | None, typer.Option(min=1, help="Samples behind each median. On a GPU, 7.")] = None,
+    as_json: launching.JsonOption = False,
+) -> None:
+    """Time prepare + finalize, with no experts between them, on outputs that were checked first.
+
+    Each rank gets a GPU if there are enough. Otherwise the ranks are virtual, on one GPU, and 8 by default.
+    """
+
+    def work() -> Report:
+        sizes = {"hidden_size": hidden, "num_experts": experts, "top_k": top_k}
+        request = _Request(
+            choices("--transport", transports, TRANSPORTS),
+            choices("--format", formats, FORMATS),
+            _counts(tokens),
+            {name: size for name, size in sizes.items() if size is not None},
+            model,
+            repeats,
+        )
+        return _start(request, ranks, virtual, device)
+
+    launching.run_command(work, as_json)

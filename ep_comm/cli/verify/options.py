@@ -1,0 +1,139 @@
+"""The settings of a run, and the layer and tokens that they ask for."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ep_comm.cli.launching import World
+from ep_comm.cli.verify.layer import Layer, random_shape
+from ep_comm.cli.verify.real_text import DEFAULT_TEXT, capture_tokens
+from ep_comm.cli.verify.tokens import (
+    Step,
+    Tokens,
+    deal,
+    load_tokens,
+    most_tokens_to_cover,
+    random_tokens,
+    uneven_counts,
+)
+from ep_comm.data.config import Config
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.model.model_config import read_model_shape
+from ep_kernels.numerics.encoding import ceil_div
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+# Together the ranks' rows must pass the 128 of one swizzle tile.
+_ROWS_OF_A_BATCH, _LEAST_TOKENS = 200, 16
+
+
+def choices(flag: str, given: Sequence[str] | None, known: Sequence[str]) -> tuple[str, ...]:
+    """The names of a flag that may be repeated, or hold a comma-separated list."""
+    names = tuple(dict.fromkeys(name.strip() for value in given or () for name in value.split(",")))
+    for name in names:
+        if name not in known:
+            raise ArgumentError(f"{flag} can't be {name!r}; the choices are {', '.join(known)}")
+    return names
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    transports: tuple[str, ...]
+    """Empty for all that are available."""
+    formats: tuple[str, ...]
+    """Empty for all that the backend takes."""
+    weights: str
+    backend: str
+    tp: int
+    model: str | None
+    layer: int
+    text: Path | None
+    inputs: Path | None
+    save_inputs: Path | None
+    sizes: dict[str, int]
+    """The fields of a random layer's shape that were given."""
+    dtype: str | None
+    tokens: int | None
+    seed: int
+    timeout_s: float
+
+    def __post_init__(self) -> None:
+        if self.model is not None and self.sizes:
+            raise ArgumentError("--model sets the sizes: leave out --hidden, --intermediate, --experts and --top-k")
+        if self.model is None and (self.layer or self.text):
+            raise ArgumentError("--layer and --text need --model")
+        if self.text and self.inputs:
+            raise ArgumentError("--text and --inputs both supply the tokens; give one of them")
+        if self.dtype is not None and self.dtype not in DTYPES:
+            raise ArgumentError(f"--dtype can't be {self.dtype!r}; the choices are {', '.join(DTYPES)}")
+
+    @property
+    def tokens_source(self) -> str:
+        return f"from {self.inputs}" if self.inputs else "of real text" if self.model is not None else "at random"
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    layer: Layer
+    config: Config
+    tokens: Tokens
+    steps: list[Step]
+
+
+def build_problem(world: World, options: Options) -> Problem:
+    """Collective. Only the first process reads text and inputs, so the others need neither."""
+    if world.size % options.tp:
+        raise ArgumentError(f"--tp {options.tp} must divide the number of ranks, which is {world.size}")
+    if options.tp > 1 and world.virtual:
+        raise ArgumentError("--tp needs process groups, which virtual ranks don't have; leave out --virtual")
+    groups = world.size // options.tp
+    layer = world.from_first(lambda: _layer(options, groups))
+    shape = layer.shape
+    most = options.tokens or max(ceil_div(_ROWS_OF_A_BATCH, groups), _LEAST_TOKENS)
+    # Built before any tensor is, since it refuses sizes that are out of range.
+    config = Config(shape.hidden_size, shape.num_experts, shape.top_k, most, shape.dtype, options.timeout_s)
+    pool = world.from_first(lambda: _pool(world, options, layer, sum(uneven_counts(most, groups))))
+    if options.tokens is None and (options.inputs or options.model is not None):
+        most = most_tokens_to_cover(len(pool), groups)
+    return Problem(layer, dataclasses.replace(config, max_tokens_per_rank=most), *deal(pool, most, groups))
+
+
+def _layer(options: Options, groups: int) -> Layer:
+    if options.model is not None:
+        shape = read_model_shape(options.model)
+    else:
+        shape = random_shape(groups)
+        if options.inputs:
+            pool = load_tokens(options.inputs, None)
+            (_, hidden), (_, top_k), experts = pool.x.shape, pool.topk_ids.shape, int(pool.topk_ids.max()) + 1
+            shape = dataclasses.replace(
+                shape, hidden_size=hidden, top_k=top_k, num_experts=max(experts, top_k), dtype=pool.x.dtype
+            )
+        experts = options.sizes.get("num_experts", max(shape.num_experts, options.sizes.get("top_k", 0)))
+        shape = dataclasses.replace(shape, num_experts=experts, top_k=min(shape.top_k, experts))
+        shape = dataclasses.replace(shape, **options.sizes)  # type: ignore[arg-type]
+        if shape.top_k > shape.num_experts:
+            raise ArgumentError(f"--top-k {shape.top_k} is more than the {shape.num_experts} experts")
+    if options.dtype is not None:
+        shape = dataclasses.replace(shape, dtype=DTYPES[options.dtype])
+    return Layer(shape, options.model, options.layer, options.weights, options.seed)
+
+
+def _pool(world: World, options: Options, layer: Layer, count: int) -> Tokens:
+    # Reads little, and refuses a layer with no experts before a whole model is run to reach it.
+    layer.load([])
+    if options.inputs:
+        pool = load_tokens(options.inputs, layer.shape)
+    elif layer.model is None:
+        pool = random_tokens(layer.shape, count, options.seed)
+    else:
+        try:
+            text = options.text.read_text(encoding="utf-8") if options.text else DEFAULT_TEXT
+        except (OSError, UnicodeError) as error:
+            raise ArgumentError(f"{options.text} can't be read as UTF-8 text: {error}") from error
+        world.say(f"running {layer.model} up to the experts of layer {layer.index}")
+        pool = capture_tokens(layer.model, layer.index, text, layer.shape.dtype)
+    if options.save_inputs:
+        pool.save(options.save_inputs)
+    return pool

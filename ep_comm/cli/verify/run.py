@@ -1,0 +1,233 @@
+"""Runs transports x formats on every rank, and gathers the verdicts."""
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+import math
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ep_comm.cli.launching import Connection, World
+from ep_comm.cli.verify import checks
+from ep_comm.cli.verify.diagnosing import diagnose_again
+from ep_comm.cli.verify.options import Options, build_problem
+from ep_comm.cli.verify.reference import Reference, quantization_error, row_major
+from ep_comm.cli.verify.tokens import Step
+from ep_comm.comm.communicator import Communicator
+from ep_comm.data import placement as placements
+from ep_comm.data.batch import Batch
+from ep_comm.data.config import TRANSPORTS
+from ep_comm.data.errors import FaultError, UnavailableError
+from ep_comm.data.formats import check_format
+from ep_comm.experts import Experts
+from ep_comm.layer.moe import MoE
+
+Result = dict[str, Any]
+"""Plain data, since it travels between ranks and ends as JSON. docs/verify.md describes the fields."""
+
+
+class _Watcher:
+    """A communicator's observer that keeps the last batch and partial."""
+
+    arrived: checks.Arrived
+
+    def serving(self, comm: Communicator, layer: Any, experts: object) -> None:
+        pass
+
+    def prepared(self, comm: Communicator, step: Any, batch: Batch) -> None:
+        pass
+
+    def finalizing(self, comm: Communicator, step: Any, batch: Batch, partial: torch.Tensor) -> None:
+        self.arrived = checks.Arrived.copy(batch, partial)
+
+    def finalized(self, comm: Communicator, step: Any, output: torch.Tensor) -> None:
+        pass
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shard:
+    """One rank's experts, and what they should add to each token in each format."""
+
+    experts: Experts
+    expected: dict[str, torch.Tensor]
+
+
+class Run:
+    def __init__(self, world: World, options: Options) -> None:
+        self._started = time.monotonic()
+        self.world, self.options = world, options
+        world.say(world.description)
+        self.problem = problem = build_problem(world, options)
+        self.groups = world.size // options.tp
+        own_group, self.tp_rank = divmod(world.process, options.tp)
+        self.ep_group, self.tp_group = self._process_groups()
+
+        placement = placements.resolve(None, problem.config.num_experts, self.groups)
+        ranks = range(self.groups) if world.virtual else [own_group]
+        weights = {rank: problem.layer.load(placement[rank], self.tp_rank, options.tp) for rank in ranks}
+        experts = {rank: Experts(weights[rank].to(world.device), options.backend) for rank in ranks}
+        self._some_experts = some = experts[own_group]
+        self.transports = options.transports or TRANSPORTS
+        self.formats = options.formats or some.formats
+        for format in self.formats:
+            some._check_format(format)
+            check_format(format, problem.config.padded_size, world.device)
+        # A rank with no expert can't tell what the backend does with them.
+        self.intermediate = world.gather({format: some._intermediate_format(format) for format in self.formats})[0]
+
+        world.say(f"computing the fp32 reference for {len(problem.tokens)} tokens")
+        self.reference = Reference.of(problem.tokens, self.formats, weights[own_group])
+        self.shards = {rank: _Shard(experts[rank], self.reference.share_of(weights[rank])) for rank in ranks}
+        self.outputs = self.reference.outputs(problem.layer, world)
+
+    def _process_groups(self) -> tuple[Any, Any]:
+        """Neighbouring ranks split the same experts, and pass the same tokens."""
+        if self.options.tp == 1:
+            return None, None
+        grid = torch.arange(self.world.size).view(self.groups, self.options.tp)
+        timeout = datetime.timedelta(seconds=max(self.options.timeout_s, 60))
+        ep_group, tp_group = (dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (grid.T, grid))
+        return ep_group, tp_group
+
+    def all_cases(self) -> Result:
+        cases: list[Result] = []
+        not_run = []
+        for index, transport in enumerate(self.transports):
+            with contextlib.ExitStack() as stack:
+                try:
+                    connection = stack.enter_context(self.world.connect(self.problem.config, transport, self.ep_group))
+                except UnavailableError as error:
+                    if self.options.transports:
+                        raise
+                    not_run.append(str(error))
+                    self.world.say(str(error))
+                    continue
+                self._warm_up(connection)
+                ran = self._cases_of(connection, index * len(self.formats))
+            cases += ran
+            if rest := self.formats[len(ran) :]:
+                not_run.append(f"{transport} with {', '.join(rest)}, since a fault ends a communicator")
+        if not cases:
+            raise UnavailableError("; ".join(not_run))
+        return self._summary() | {"cases": cases, "not_run": not_run}
+
+    def _cases_of(self, connection: Connection, done: int) -> list[Result]:
+        """Each format in turn. The first failure gets a diagnosis."""
+        cases, total = [], len(self.transports) * len(self.formats)
+        for number, format in enumerate(self.formats, done + 1):
+            cases.append(case := self._case(connection, format))
+            verdict = "ok" if case["ok"] else "FAILED"
+            self.world.say(f"[{number:{len(str(total))}}/{total}] {case['transport']} {format}: {verdict}")
+            if case["faulted"]:
+                return cases
+        if failed := next((case for case in cases if not case["ok"]), None):
+            self.world.say(f"recording {failed['format']} once more, to find the cause")
+            again = functools.partial(self._case, connection, failed["format"])
+            failed["diagnosis"] = diagnose_again(self.world, self.problem.layer, again)
+        return cases
+
+    def _warm_up(self, connection: Connection) -> None:
+        """Compile before any timeout runs. Each process builds a part, and finds the rest in Triton's cache."""
+        world, config = self.world, self.problem.config
+        if world.device.type == "cuda":
+            world.say(f"compiling and loading the kernels for {connection.comms[0].transport}")
+        # Formats that differ only in their layout share some kernels, so one process takes both.
+        families = list(dict.fromkeys(map(row_major, self.formats)))[world.process :: world.processes]
+        for formats in ([format for format in self.formats if row_major(format) in families], self.formats):
+            for comm in connection.comms:
+                comm.warm_up(formats)
+                for format in formats:
+                    self.shards[comm.rank].experts.warm_up(format, top_k=config.top_k)
+            world.gather(None)
+
+    def _case(self, connection: Connection, format: str) -> Result:
+        limit = checks.tolerance(self.problem.config.dtype, self.intermediate[format])
+        ranks, comm = connection.run(self._on_rank, format, limit), connection.comms[0]
+        return {
+            "transport": comm.transport,
+            "transport_reason": comm.transport_reason,
+            "engine": self.world.engine(comm.transport, comm.size),
+            "format": format,
+            "ok": not any(rank["problems"] for rank in ranks),
+            "faulted": any(problem["stage"] == "fault" for rank in ranks for problem in rank["problems"]),
+            "tolerance": limit,
+            "intermediate_format": self.intermediate[format],
+            "quantization_error": quantization_error(self.outputs, format),
+            "ranks": ranks,
+            "diagnosis": None,
+        }
+
+    def _on_rank(self, comm: Communicator, format: str, limit: float) -> Result:
+        scale = self.reference.sent[row_major(format)].global_scale
+        scale_value = None if scale is None else scale.item()
+        layer = MoE(comm, self.shards[comm.rank].experts, format, scale_value, self.tp_group, tag=self.options.layer)
+        result: Result = {"rank": comm.rank * self.options.tp + self.tp_rank, "rows": 0, "rows_exact": True}
+        result |= {"experts_error": 0.0, "output_error": 0.0, "problems": []}
+        watcher, observers = _Watcher(), comm._observers
+        comm._observers = [*observers, watcher]
+        try:
+            for number, step in enumerate(self.problem.steps):
+                own = self.problem.tokens[step.rows(comm.rank)].to(comm.device)
+                try:
+                    output = layer(own.x, own.topk_ids, own.topk_weights, step.max_tokens)
+                    layer.check()
+                except FaultError as error:
+                    result["problems"].append({"step": number, "stage": "fault", "message": str(error)})
+                    return result | {"rows_exact": None, "experts_error": math.nan, "output_error": math.nan}
+                found = self._judge(result, comm, format, step, watcher.arrived, output.cpu(), limit)
+                result["problems"] += [{"step": number, "stage": stage, "message": text} for stage, text in found]
+        finally:
+            comm._observers = observers
+        return result
+
+    def _judge(
+        self,
+        result: Result,
+        comm: Communicator,
+        format: str,
+        step: Step,
+        arrived: checks.Arrived,
+        output: torch.Tensor,
+        limit: float,
+    ) -> list[tuple[str, str]]:
+        """Add one step's figures to `result`, and return what is wrong at each stage."""
+        name, problems = row_major(format), []
+        if wrong := checks.check_rows(
+            arrived, step, self.problem.tokens, self.reference.sent[name], comm.local_experts
+        ):
+            result["rows_exact"] = False
+            problems.append(("rows", wrong))
+        origins, whole = arrived.origins(step), self.outputs[name]
+        result["rows"] += len(origins)
+        # A rank's share of a token may be next to nothing, so it is held to the size of an average share at least.
+        least_size = whole[origins].double().norm(dim=1) / math.sqrt(self.world.size)
+        share = self.shards[comm.rank].expected[name][origins]
+        for stage, errors in (
+            ("experts", checks.row_errors(arrived.partial[arrived.live], share, least_size)),
+            ("output", checks.row_errors(output, whole[step.rows(comm.rank)])),
+        ):
+            result[f"{stage}_error"] = max(result[f"{stage}_error"], checks.worst(errors))
+            if count := int((errors > limit).sum()):
+                problems.append((stage, f"{count} of {len(errors)} rows are off, by up to {checks.worst(errors):.1e}"))
+        return problems
+
+    def _summary(self) -> Result:
+        options, problem, experts = self.options, self.problem, self._some_experts
+        shape = dataclasses.asdict(problem.layer.shape) | {"dtype": str(experts.dtype).removeprefix("torch.")}
+        return {
+            "world": self.world.facts() | {"ep": self.groups, "tp": options.tp},
+            "layer": {"model": options.model, "layer": options.layer, "weights": options.weights} | shape,
+            "tokens": {"source": options.tokens_source, "counts": [step.counts for step in problem.steps]},
+            "backend": experts.backend,
+            "backend_formats": experts.formats,
+            "kernels": "compiled" if self.world.device.type == "cuda" else "interpreted",
+            "seconds": round(time.monotonic() - self._started, 1),
+        }
+
+
+def run_all(world: World, options: Options) -> Result:
+    return Run(world, options).all_cases()

@@ -1,0 +1,3 @@
+"""`connect` and the communicator: a step's checks, state and errors, above any transport. Private."""
+
+__all__: list[str] = []

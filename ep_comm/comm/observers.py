@@ -1,0 +1,42 @@
+"""The hook through which tools watch a communicator's steps."""
+
+from collections.abc import Hashable
+from typing import Protocol
+
+import torch
+
+from ep_comm.data.batch import Batch
+from ep_comm.data.config import Config
+from ep_comm.protocol.step import Step
+from ep_comm.ranks.group import Group
+
+
+class Watched(Protocol):
+    """What an observer may ask of a communicator."""
+
+    config: Config
+    rank: int
+    size: int
+    device: torch.device
+    transport: str
+    _group: Group
+
+    @property
+    def local_experts(self) -> list[int]: ...
+
+
+class Observer(Protocol):
+    """Tensors are only valid during a call. On a GPU their kernels are enqueued, not finished."""
+
+    def serving(self, comm: Watched, layer: Hashable, experts: object) -> None:
+        """`MoE` says which of its layers makes the next `prepare` on `comm`, and for which experts."""
+
+    def prepared(self, comm: Watched, step: Step, batch: Batch) -> None: ...
+
+    def finalizing(self, comm: Watched, step: Step, batch: Batch, partial: torch.Tensor) -> None: ...
+
+    def finalized(self, comm: Watched, step: Step, output: torch.Tensor) -> None: ...
+
+
+PROCESS_OBSERVERS: list[Observer] = []
+"""`connect` gives this very list to each communicator, so an observer added later reaches them all."""

@@ -1,0 +1,150 @@
+"""The settings that all ranks of a communicator share, their limits, and the memory that they imply."""
+
+import dataclasses
+import numbers
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.formats import FORMATS, encoding_of
+from ep_comm.data.model.model_config import read_model_shape
+from ep_comm.data.placement import PlacementSpec, normalize
+from ep_kernels.comm.layout import Layout, Rows, plan_inbox, plan_rings
+from ep_kernels.comm.tiles import ring_channels
+from ep_kernels.numerics.encoding import PLAIN_ELEMENTS
+
+TRANSPORTS = ("naive", "all_to_all", "one_sided", "two_sided")
+COMBINE_FORMATS = ("none", "fp8_block", "fp8_block_ue8m0", "mxfp8")
+MOST_RANKS = 128
+
+_RANGES = {
+    "hidden_size": (1, 32768),
+    "num_experts": (1, 4096),
+    "top_k": (1, 64),
+    "max_tokens_per_rank": (1, 2**19),
+    "padded_size": (1, 32768),
+    "output_size": (1, 32768),
+    "max_in_flight": (1, 8),
+    "extra_bytes": (0, 256),
+    "ring_bytes": (1, 2**40),
+}
+
+
+class Memory(NamedTuple):
+    """The bytes that one rank needs on its device."""
+
+    peer: int
+    """Mapped by the other ranks, from `connect` to `close`."""
+    local: int
+    """Private, from `connect` to `close`."""
+    transient: int
+    """At most this much more while batches are open, from PyTorch's allocator. It follows a step's token counts."""
+
+    @property
+    def total(self) -> int:
+        return self.peer + self.local + self.transient
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The shape of a model's MoE layers, and a communicator's capacity. Every rank passes an equal one."""
+
+    hidden_size: int
+    num_experts: int
+    top_k: int
+    max_tokens_per_rank: int = 256
+    dtype: torch.dtype = torch.bfloat16
+    timeout_s: float = 60.0
+    placement: PlacementSpec = None
+    """"linear" (the default), "round_robin", or one list of global expert ids per rank, in slot order."""
+    _: dataclasses.KW_ONLY
+    padded_size: int = None  # type: ignore[assignment]
+    """The width of the rows that arrive, zero-padded. `hidden_size` by default."""
+    output_size: int = None  # type: ignore[assignment]
+    """The width of the rows that return. `hidden_size` by default."""
+    max_in_flight: int = 1
+    combine_format: str = "none"
+    """The format in which partial sums return."""
+    extra_bytes: int = 0
+    """Room per token for `prepare(extras=...)`."""
+    ring_bytes: int = 32 * 2**20
+    """The peer memory that `two_sided` may take on each rank. Its rings never shrink below one row a slot."""
+
+    def __post_init__(self) -> None:
+        for name, (lowest, highest) in _RANGES.items():
+            value = getattr(self, name)
+            if value is None and name in ("padded_size", "output_size"):
+                value = self.hidden_size
+            if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+                raise ArgumentError(f"{name} must be an integer, not {value!r}")
+            if not lowest <= int(value) <= highest:
+                raise ArgumentError(f"{name} is {value}, but must be between {lowest} and {highest}")
+            object.__setattr__(self, name, int(value))
+        if self.padded_size < self.hidden_size:
+            raise ArgumentError(f"padded_size {self.padded_size} is smaller than hidden_size {self.hidden_size}")
+        if not isinstance(self.dtype, torch.dtype) or self.dtype not in PLAIN_ELEMENTS:
+            raise ArgumentError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {self.dtype!r}")
+        if not isinstance(self.timeout_s, numbers.Real) or not 0 < float(self.timeout_s) <= 1e6:
+            raise ArgumentError(f"timeout_s must be above 0 and at most 1e6 seconds, not {self.timeout_s!r}")
+        if self.combine_format not in COMBINE_FORMATS:
+            raise ArgumentError(f"combine_format must be one of {COMBINE_FORMATS}, not {self.combine_format!r}")
+        object.__setattr__(self, "timeout_s", float(self.timeout_s))
+        object.__setattr__(self, "placement", normalize(self.placement, self.num_experts))
+
+    @classmethod
+    def from_model(cls, model: str | os.PathLike[str], **settings: Any) -> "Config":
+        """Sizes and dtype from the config.json of a Hugging Face folder or hub id. `settings` add or override."""
+        shape = read_model_shape(model)
+        found = {name: getattr(shape, name) for name in ("hidden_size", "num_experts", "top_k", "dtype")}
+        return cls(**(found | settings))
+
+    def memory(self, transport: str, ranks: int) -> Memory:
+        """What `transport` needs on each of `ranks` GPUs. Allocates nothing."""
+        check_ranks(ranks)
+        if transport not in TRANSPORTS:
+            raise ArgumentError(f"unknown transport {transport!r}; the transports are {', '.join(TRANSPORTS)}")
+        rows = plan_rows(self, ranks)
+        count, lanes = ranks * self.max_tokens_per_rank, self.max_in_flight
+        token, partial = rows.value_stride(rows.plain) + rows.side_stride, rows.plain.value_bytes(self.output_size)
+        if transport in ("naive", "all_to_all"):
+            # Rows as sent, received and unpacked; sums as computed, widened to fp32, and received.
+            return Memory(0, 0, lanes * count * (3 * token + 2 * partial + 8 * self.output_size))
+        layout = plan_layout(self, ranks, transport == "two_sided", sm=90)
+        transient = token + partial + 2 * rows.return_stride
+        if transport == "one_sided":
+            copies_rows = rows.value_stride(rows.plain) != rows.plain.value_bytes(self.padded_size)
+            copies_rows |= self.padded_size % 32 != 0
+            transient = copies_rows * token + (rows.return_stride != partial) * partial
+        return Memory(lanes * layout.peer_bytes, lanes * layout.local_bytes, lanes * count * transient)
+
+
+def check_ranks(ranks: int) -> None:
+    if not isinstance(ranks, int) or not 1 <= ranks <= MOST_RANKS:
+        raise ArgumentError(f"there are {ranks!r} ranks, but there must be between 1 and {MOST_RANKS}")
+
+
+def plan_rows(config: Config, ranks: int) -> Rows:
+    return Rows.plan(
+        ranks=ranks,
+        experts=config.num_experts,
+        top_k=config.top_k,
+        hidden=config.hidden_size,
+        padded=config.padded_size,
+        output=config.output_size,
+        dtype=config.dtype,
+        returned=encoding_of(config.combine_format, config.dtype),
+        extra_bytes=config.extra_bytes,
+        scale_bytes=max(encoding_of(format).scale_bytes(config.padded_size) for format in FORMATS),
+    )
+
+
+def plan_layout(config: Config, ranks: int, rings: bool, sm: int) -> Layout:
+    """The memory of one batch in flight on a peer-memory transport."""
+    rows, capacity = plan_rows(config, ranks), config.max_tokens_per_rank
+    if not rings:
+        return plan_inbox(rows, capacity)
+    return plan_rings(
+        rows, capacity, config.ring_bytes // config.max_in_flight, min(ring_channels(ranks, sm), capacity)
+    )

@@ -1,0 +1,78 @@
+"""Typed access to a JSON settings file, with errors that name the file and the key."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ep_comm.data.errors import CheckpointError
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """One JSON object. Getters take a key's spellings in order of preference, and null counts as absent."""
+
+    file: Path
+    values: Mapping[str, Any]
+    prefix: str = ""
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def error(self, key: str, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.file}: {self.prefix}{key} {problem}")
+
+    def _lookup(self, keys: tuple[str, ...], default: Any) -> tuple[str, Any]:
+        for key in keys:
+            if key in self:
+                return key, self.values[key]
+        if default is None:
+            raise self.error(" or ".join(keys), "is missing")
+        return keys[0], default
+
+    def integer(self, *keys: str, default: int | None = None, least: int = 1) -> int:
+        key, value = self._lookup(keys, default)
+        if not _is_number(value) or value != int(value) or value < least:
+            raise self.error(key, f"must be a whole number of at least {least}, not {value!r}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        _, value = self._lookup((key,), default)
+        if not _is_number(value) or value < 0:
+            raise self.error(key, f"must be a number that is not negative, not {value!r}")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        _, value = self._lookup((key,), default)
+        if not isinstance(value, bool):
+            raise self.error(key, f"must be true or false, not {value!r}")
+        return value
+
+    def word(self, *keys: str, among: Collection[str] | None = None, default: str | None = None) -> str:
+        """A string, in lower case."""
+        key, value = self._lookup(keys, default)
+        if not isinstance(value, str):
+            raise self.error(key, f"must be a string, not {value!r}")
+        word = value.strip().lower()
+        if among is not None and word not in among:
+            raise self.error(key, f"is {value!r}, which is not supported; the choices are {', '.join(among)}")
+        return word
+
+    def block(self, key: str) -> tuple[int, int]:
+        _, value = self._lookup((key,), None)
+        if not isinstance(value, list) or len(value) != 2:
+            raise self.error(key, f"must be a list of two sizes, not {value!r}")
+        outputs, inputs = (dataclasses.replace(self, values={key: size}).integer(key) for size in value)
+        return outputs, inputs
+
+    def section(self, key: str) -> "Settings":
+        """A nested object, which is empty if absent."""
+        _, value = self._lookup((key,), {})
+        if not isinstance(value, dict):
+            raise self.error(key, f"must be an object, not {value!r}")
+        return Settings(self.file, value, f"{self.prefix}{key}.")
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))

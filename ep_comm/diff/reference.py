@@ -1,0 +1,68 @@
+"""The MoE layer in plain torch on one process. It shares no code with the kernels or the backends."""
+
+import math
+
+import torch
+
+from ep_comm.data.weights import Activation, ExpertWeights
+
+
+def reference_layer(
+    x: torch.Tensor,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    weights: ExpertWeights,
+    precision: torch.dtype = torch.float32,
+) -> torch.Tensor:
+    """What the experts in `weights` add to each token, [tokens, hidden] in `precision` (fp32 or fp64).
+
+    Ids are global, and picks of other experts add nothing, so the results of all EP and TP shards sum to the layer.
+    To judge a quantized format on its own values, pass `quantize(x, format).dequantize()` as `x`.
+    """
+    home = x.device
+    x, topk_weights = x.to(weights.device, precision), topk_weights.to(weights.device, precision)
+    topk_ids = topk_ids.to(weights.device, torch.int64)
+    y = torch.zeros_like(x)
+    for expert in weights.expert_ids:
+        picked = topk_ids == expert
+        tokens = picked.any(dim=1).nonzero().squeeze(1)
+        if len(tokens):
+            # Selected, not multiplied: the weights of padding picks may be NaN.
+            share = torch.where(picked, topk_weights, 0)[tokens].sum(dim=1, keepdim=True)
+            y[tokens] += share * _expert(x[tokens], weights._select([expert]))
+    return y.to(home)
+
+
+def _expert(x: torch.Tensor, expert: ExpertWeights) -> torch.Tensor:
+    gate, up, down = expert.dequantize()
+    own = slice(expert._channels.start, expert._channels.stop)
+    gate_out = None if gate is None or expert._gate is None else _linear(x, gate, expert._gate.bias, own)
+    hidden = _activate(gate_out, _linear(x, up, expert._up.bias, own), expert._activation)
+    return _linear(hidden, down, expert._down.bias, slice(None))
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, outputs: slice) -> torch.Tensor:
+    # In fp32, a process-wide TF32 setting would silently cost the reference 13 bits on a GPU.
+    exact = torch.float64 if x.is_cuda else x.dtype
+    y = (x.to(exact) @ weight[0].to(exact).T).to(x.dtype)
+    return y if bias is None else y + bias[0, outputs]
+
+
+def _activate(gate: torch.Tensor | None, up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if gate is None:
+        return _function(up, activation)
+    if activation.limit is not None:
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    return _function(gate, activation) * (up + activation.up_offset)
+
+
+def _function(x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    match activation.function:
+        case "silu":
+            return x * torch.sigmoid(activation.alpha * x)
+        case "gelu":
+            return x * (1 + torch.erf(x / math.sqrt(2))) / 2
+        case "gelu_tanh":
+            return x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+        case "relu2":
+            return x.clamp(min=0) ** 2

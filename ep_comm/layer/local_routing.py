@@ -1,0 +1,117 @@
+"""Prepare and finalize for a layer with no communicator: every token is one row, and stays on this rank."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ep_comm.data.batch import Batch
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.quantized import GlobalScale, describe, quantize
+from ep_comm.protocol.faults import BadValueError
+from ep_comm.protocol.step import _ID_DTYPES, _WEIGHT_DTYPES, check_tensor
+
+MOST_EXPERTS = 4096
+_NO_FAULT = -1
+
+
+class _Tables(NamedTuple):
+    """The first three are indexed by id, and give -1 for one that this rank doesn't serve."""
+
+    global_ids: torch.Tensor
+    slots: torch.Tensor
+    invalid: torch.Tensor
+    offenders: torch.Tensor
+    """The lowest and the highest invalid id since the last report."""
+    offenders_on_host: torch.Tensor
+
+
+class LocalRouting:
+    """An invalid id raises at once on the CPU. On a GPU its token becomes NaN, and the first call to see it raises."""
+
+    def __init__(self, valid: Collection[int], slots: Sequence[int] | None, device: torch.device | None) -> None:
+        """`slots` are this rank's experts, by default all the valid ones."""
+        self._valid = sorted(valid)
+        self._slots = self._valid if slots is None else slots
+        self._end = self._valid[-1] + 1
+        self._tables: dict[torch.device, _Tables] = {}
+        if device is not None:
+            self._tables_on(device)
+
+    def _tables_on(self, device: torch.device) -> _Tables:
+        if device not in self._tables:
+            # Ids are clamped to -2 .. end. Negative ones index from the back, so the last column is padding's.
+            columns = [(-1, -1, 1)] * (self._end + 2) + [(-1, -1, 0)]
+            for expert in self._valid:
+                columns[expert] = (-1, -1, 0)
+            for slot, expert in enumerate(self._slots):
+                columns[expert] = (expert, slot, 0)
+            with torch.inference_mode(False):
+                global_ids, slots, invalid = torch.tensor(columns, dtype=torch.int32, device=device).T.contiguous()
+                offenders = torch.full((2,), _NO_FAULT, device=device)
+                on_host = offenders.cpu().pin_memory() if offenders.is_cuda else offenders
+                self._tables[device] = _Tables(global_ids, slots, invalid.bool(), offenders, on_host)
+        return self._tables[device]
+
+    def check(self) -> None:
+        for device, tables in self._tables.items():
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+            self._raise_recorded(tables)
+
+    def _raise_recorded(self, tables: _Tables) -> None:
+        lowest, highest = tables.offenders_on_host.tolist()
+        if lowest == highest == _NO_FAULT:
+            return
+        if tables.offenders.is_cuda:  # copies that are still queued would report it again
+            torch.cuda.current_stream(tables.offenders.device).synchronize()
+        tables.offenders.fill_(_NO_FAULT)
+        tables.offenders_on_host.fill_(_NO_FAULT)
+        valid = f"0 to {self._end - 1}" if len(self._valid) == self._end else self._valid
+        offender = highest if lowest == _NO_FAULT else lowest
+        raise BadValueError(f"topk_ids held expert id {offender}; ids are {valid}, or -1 for padding")
+
+    def run(
+        self,
+        experts: Callable[[Batch], torch.Tensor],
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        format: str,
+        global_scale: GlobalScale,
+    ) -> torch.Tensor:
+        """The experts' result for each token, in a new tensor."""
+        activations = quantize(x, format, global_scale)
+        if not isinstance(topk_ids, torch.Tensor) or topk_ids.dim() != 2 or not topk_ids.shape[1]:
+            raise ArgumentError(f"topk_ids must have shape [{len(x)}, top_k], not {describe(topk_ids)}")
+        picks = (len(x), topk_ids.shape[1])
+        check_tensor("topk_ids", topk_ids, picks, _ID_DTYPES, x.device)
+        check_tensor("topk_weights", topk_weights, picks, _WEIGHT_DTYPES, x.device)
+        tables = self._tables_on(x.device)
+        self._raise_recorded(tables)
+        if not len(x):
+            return x.new_empty(x.shape)
+
+        # As in `prepare`, an unsigned -1 is padding too.
+        ids = (topk_ids.view(torch.int32) if topk_ids.dtype == torch.uint32 else topk_ids).long()
+        columns = ids.clamp(-2, self._end).contiguous()
+        global_ids, local_ids, invalid = tables.global_ids[columns], tables.slots[columns], tables.invalid[columns]
+        served = local_ids >= 0
+        self._record(tables, torch.where(invalid, ids, _NO_FAULT))
+        live = served.any(dim=1, keepdim=True)
+        source = torch.zeros(len(x), 2, dtype=torch.int32, device=x.device)
+        source[:, 1] = torch.arange(len(x), device=x.device)
+        weights = torch.where(served, topk_weights.float(), 0).contiguous()
+        batch = Batch(activations, global_ids, weights, local_ids, torch.where(live, source, -1), x.new_empty(x.shape))
+        partial = experts(batch)
+        check_tensor("the experts' result", partial, (len(x), x.shape[1]), (x.dtype, torch.float32), x.device)
+        return torch.where(live, partial, 0).masked_fill_(invalid.any(dim=1, keepdim=True), torch.nan)
+
+    def _record(self, tables: _Tables, offending_ids: torch.Tensor) -> None:
+        lowest, highest = tables.offenders
+        torch.minimum(lowest, offending_ids.min(), out=lowest)
+        torch.maximum(highest, offending_ids.max(), out=highest)
+        if tables.offenders.is_cuda:
+            tables.offenders_on_host.copy_(tables.offenders, non_blocking=True)
+        else:
+            self._raise_recorded(tables)

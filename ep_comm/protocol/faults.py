@@ -1,0 +1,118 @@
+"""What went wrong in a step, as transports report it, and as an exception."""
+
+import dataclasses
+import enum
+import struct
+from collections.abc import Mapping
+
+from ep_comm.data.config import Config
+from ep_comm.data.errors import ArgumentError, FaultError, MismatchError
+from ep_comm.data.formats import FORMATS
+from ep_comm.protocol.step import FORMAT_BITS, decode_tag
+from ep_kernels.comm import faults
+from ep_kernels.comm.layout import HEADER_FIELDS
+
+
+class Kind(enum.IntEnum):
+    TIMED_OUT = faults.TIMED_OUT.value
+    MISMATCH = faults.MISMATCH.value
+    BAD_ID = faults.BAD_ID.value
+    BAD_SCALE = faults.BAD_SCALE.value
+    REFUSED = faults.REFUSED.value
+    CLOSED = faults.CLOSED.value
+    COLLECTIVE_FAILED = 255
+
+
+class BadValueError(FaultError, ArgumentError):
+    """An argument that only the device could see was wrong."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    culprit: int | None
+    reporter: int
+    returning: bool = False
+    detail: int = 0
+    step: int = 0
+    theirs: int = 0
+    ours: int = 0
+    cause: str = ""
+
+    @classmethod
+    def decode(cls, word: int, step: int = 0, theirs: int = 0, ours: int = 0) -> "Fault":
+        """From the word that `ep_kernels.comm.faults` describes."""
+        kind, culprit, reporter, returning, detail = struct.unpack("<BBB?i", struct.pack("<q", word))
+        return cls(Kind(kind), culprit, reporter, returning, detail, step, theirs, ours)
+
+    @property
+    def word(self) -> int:
+        packed = struct.pack("<BBB?i", self.kind, self.culprit or 0, self.reporter, self.returning, self.detail)
+        return struct.unpack("<q", packed)[0]
+
+
+class StepFailed(Exception):
+    """Raised by a transport that learns of a fault on the host. The communicator turns it into the real error."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+
+def _as_float(bits: int) -> str:
+    return f"{struct.unpack('<f', struct.pack('<i', bits))[0]:.9g}"
+
+
+def _show_field(field: str, value: int, tags: Mapping[str, int]) -> str:
+    if field == "format" and value % 2**FORMAT_BITS < len(FORMATS):
+        return repr(FORMATS[value % 2**FORMAT_BITS])
+    if field == "global_scale":
+        return _as_float(value)
+    if field == "tag":
+        return decode_tag(value, tags)
+    if field in ("extras", "placement"):
+        return f"one with hash {value:016x}" if value else "none"
+    return str(value)
+
+
+def to_error(fault: Fault, rank: int, config: Config, tags: Mapping[str, int], note: str | None) -> FaultError:
+    """The exception that `rank` raises. `note` is the culprit's own explanation, if it left one."""
+    call = "finalize" if fault.returning else "prepare"
+    culprit = f"rank {fault.culprit}" + (" (this rank)" if fault.culprit == rank else "")
+    error: type[FaultError] = FaultError
+    match fault.kind:
+        case Kind.TIMED_OUT:
+            waiter = "" if fault.reporter == rank else f", so rank {fault.reporter} gave up"
+            text = f"timed out: {culprit} did not reach {call} within {config.timeout_s:g} s{waiter}"
+        case Kind.MISMATCH:
+            error, field = MismatchError, HEADER_FIELDS[fault.detail]
+            text = f"rank {fault.culprit} and rank {fault.reporter} disagree about {field} in {call}"
+            if (
+                field == "format"
+                and (fault.theirs ^ fault.ours) >> FORMAT_BITS
+                or (field == "step" and fault.returning)
+            ):
+                text = f"rank {fault.culprit} and rank {fault.reporter} made their calls and waits in different orders"
+            elif field == "format" and fault.reporter != rank and config.max_in_flight > 1:
+                text += ", or about the order of their calls"
+            elif fault.reporter == rank:
+                theirs, ours = (_show_field(field, value, tags) for value in (fault.theirs, fault.ours))
+                text += f": rank {fault.culprit} has {theirs}, rank {rank} has {ours}"
+        case Kind.BAD_ID:
+            error = BadValueError
+            text = (
+                f"{culprit} passed expert id {fault.theirs or fault.detail} in topk_ids; "
+                f"ids are 0 to {config.num_experts - 1}, or -1 for padding"
+            )
+        case Kind.BAD_SCALE:
+            error = BadValueError
+            text = f"{culprit} passed a global_scale of {_as_float(fault.detail)}; it must be positive and finite"
+        case Kind.REFUSED:
+            text = f"{culprit} aborted {call}: {note or 'its own error names the cause'}"
+        case Kind.CLOSED:
+            text = f"{culprit} closed its communicator while others still needed it" + (f": {note}" if note else "")
+        case Kind.COLLECTIVE_FAILED:
+            late = f"over {config.timeout_s:g} s late"
+            text = f"a collective of {call} failed, so a rank has died or is {late}: {fault.cause}"
+    step = f", step {fault.step}" if fault.step else ""
+    return error(f"{text} [seen on rank {rank}{step}]", fault.culprit)

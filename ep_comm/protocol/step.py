@@ -1,0 +1,166 @@
+"""One round trip's arguments, checked and in the form that transports take."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ep_comm.data.config import Config
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.placement import fingerprint
+from ep_comm.data.quantized import GlobalScale, describe
+from ep_kernels.numerics.encoding import Encoding, round_up
+
+Tag = int | str | None
+ExtrasLayout = tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]
+
+_ID_DTYPES = (torch.int32, torch.int64, torch.uint32)
+_WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_NO_TAG = -(2**63)
+FORMAT_BITS = 8
+# The largest prime that fits beside a format's code in an int32.
+HISTORY_MODULUS = 2**23 - 15
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Step:
+    lane: int
+    format: str
+    format_code: int
+    history: int
+    encoding: Encoding
+    x: torch.Tensor
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+    global_scale: GlobalScale
+    tag: Tag
+    tag_code: int
+    token_count: int
+    max_tokens: int
+    zero_dead_rows: bool
+    extras: torch.Tensor | None
+    extras_layout: ExtrasLayout
+    extras_code: int
+    transit: Any = None
+    """Whatever the transport keeps between its halves."""
+
+    @property
+    def format_field(self) -> int:
+        """The header's format field, which also carries the hash of the calls that led up to this step."""
+        return self.history << FORMAT_BITS | self.format_code
+
+
+def check_tensor(
+    name: str, value: Any, shape: tuple[int, int], dtypes: tuple[torch.dtype, ...], on: torch.device
+) -> None:
+    if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype not in dtypes:
+        wanted = " or ".join(map(str, dtypes))
+        raise ArgumentError(f"{name} must be {wanted} of shape {list(shape)}, not {describe(value)}")
+    if value.layout != torch.strided:
+        raise ArgumentError(f"{name} must be a dense tensor, not {value.layout}")
+    if value.device != on:
+        raise ArgumentError(f"{name} is on {value.device}, but the communicator is on {on}")
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(f"{name} requires grad, but ep_comm is for inference only; use torch.no_grad()")
+
+
+def check_writable(out: torch.Tensor) -> None:
+    if not out.is_contiguous() and any(
+        size > 1 and not stride for size, stride in zip(out.shape, out.stride(), strict=True)
+    ):
+        raise ArgumentError("out is an expanded tensor, whose elements share memory")
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ArgumentError("out was made under torch.inference_mode, and can't be written outside it")
+
+
+def check_inputs(config: Config, device: torch.device, x: Any, topk_ids: Any, topk_weights: Any) -> int:
+    """Returns the number of tokens."""
+    if not isinstance(x, torch.Tensor) or x.dim() != 2:
+        raise ArgumentError(f"x must have shape [tokens, {config.hidden_size}], not {describe(x)}")
+    tokens = x.shape[0]
+    check_tensor("x", x, (tokens, config.hidden_size), (config.dtype,), device)
+    check_tensor("topk_ids", topk_ids, (tokens, config.top_k), _ID_DTYPES, device)
+    check_tensor("topk_weights", topk_weights, (tokens, config.top_k), _WEIGHT_DTYPES, device)
+    if tokens > config.max_tokens_per_rank:
+        raise ArgumentError(
+            f"x has {tokens} tokens, over the capacity max_tokens_per_rank={config.max_tokens_per_rank}"
+        )
+    return tokens
+
+
+def check_max_tokens(config: Config, max_tokens: Any, tokens: int) -> int:
+    if max_tokens is None:
+        return config.max_tokens_per_rank
+    if type(max_tokens) is not int and (not isinstance(max_tokens, numbers.Integral) or isinstance(max_tokens, bool)):
+        raise ArgumentError(f"max_tokens must be an integer, not {describe(max_tokens)}")
+    if not tokens <= int(max_tokens) <= config.max_tokens_per_rank:
+        raise ArgumentError(
+            f"max_tokens is {max_tokens}, but must be between this rank's {tokens} tokens "
+            f"and max_tokens_per_rank={config.max_tokens_per_rank}"
+        )
+    return int(max_tokens)
+
+
+def encode_tag(tag: Tag) -> int:
+    """An int64 for the header. Integers stand for themselves; strings are hashed below them."""
+    if tag is None:
+        return _NO_TAG
+    if isinstance(tag, str):
+        return _NO_TAG + max(fingerprint(tag), 1)
+    if not isinstance(tag, numbers.Integral) or not -(2**62) <= int(tag) < 2**63:
+        raise ArgumentError(f"tag must be a string or an integer between -2**62 and 2**63, not {tag!r}")
+    return int(tag)
+
+
+def decode_tag(code: int, known: Mapping[str, int]) -> str:
+    if code >= -(2**62):
+        return str(code)
+    names = {_NO_TAG: "None"} | {value: repr(name) for name, value in known.items()}
+    return names.get(code, "a string that this rank has not used")
+
+
+def pack_extras(
+    config: Config, device: torch.device, extras: Mapping[str, torch.Tensor], tokens: int
+) -> tuple[torch.Tensor, ExtrasLayout]:
+    """One padded row of bytes per token, and how to read it."""
+    if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
+        raise ArgumentError(f"extras must map names to tensors, not {describe(extras)}")
+    columns, layout = [], []
+    for name, tensor in sorted(extras.items()):
+        if not isinstance(tensor, torch.Tensor) or tensor.shape[:1] != (tokens,) or tensor.device != device:
+            raise ArgumentError(f"extras[{name!r}] must have {tokens} rows and be on {device}, not {describe(tensor)}")
+        layout.append((name, tensor.dtype, tuple(tensor.shape[1:])))
+        columns.append(as_bytes(tensor.detach()))
+    size = sum(column.shape[1] for column in columns)
+    if size > config.extra_bytes:
+        raise ArgumentError(f"extras take {size} bytes a token, but Config.extra_bytes is {config.extra_bytes}")
+    padding = columns[0].new_zeros((tokens, round_up(config.extra_bytes, 16) - size))
+    return torch.cat((*columns, padding), dim=1), tuple(layout)
+
+
+def unpack_extras(rows: torch.Tensor, layout: ExtrasLayout) -> dict[str, torch.Tensor]:
+    extras, start = {}, 0
+    for name, dtype, shape in layout:
+        stop = start + math.prod(shape) * dtype.itemsize
+        extras[name] = from_bytes(rows[:, start:stop], dtype).view(len(rows), *shape)
+        start = stop
+    return extras
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """[rows, ...] of any type as uint8 [rows, bytes]."""
+    shape = (len(tensor), math.prod(tensor.shape[1:]) * tensor.dtype.itemsize)
+    flat = tensor.reshape(-1)
+    if not flat.numel() or flat.stride() != (1,):
+        flat = flat.new_empty(flat.shape).copy_(flat)
+    return flat.view(torch.uint8).view(shape)
+
+
+def from_bytes(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous copy of uint8 [rows, bytes], as [rows, bytes / itemsize] of `dtype`."""
+    flat = rows.new_empty(rows.numel())
+    flat.view(rows.shape).copy_(rows)
+    return flat.view(dtype).view(len(rows), rows.shape[1] // dtype.itemsize)

@@ -1,0 +1,3 @@
+"""The transports that call NCCL or gloo. Private."""
+
+__all__: list[str] = []

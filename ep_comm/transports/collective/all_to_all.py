@@ -1,0 +1,51 @@
+"""Send each token once to each rank that serves it, with `all_to_all_single`. Batches have no dead rows."""
+
+from typing import NamedTuple
+
+import torch
+
+from ep_comm.data.errors import ArgumentError
+from ep_comm.protocol.step import Step
+from ep_comm.transports.collective.base import CollectiveTransport
+from ep_comm.transports.collective.headers import ROW_COUNTS
+
+
+class _Plan(NamedTuple):
+    tokens: torch.Tensor
+    """The token of each row sent, by destination and then by token."""
+    outgoing: list[int]
+    incoming: list[int]
+
+
+class AllToAll(CollectiveTransport):
+    has_dead_rows = False
+
+    def check_capture(self) -> None:
+        if self.capturing():
+            raise ArgumentError(
+                "all_to_all reads its sizes on the host, so a CUDA graph can't capture it; transport='naive' can"
+            )
+
+    def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
+        assert headers is not None
+        outgoing, incoming = headers[self.rank][ROW_COUNTS:], [header[ROW_COUNTS + self.rank] for header in headers]
+        tokens = torch.nonzero_static(hits, size=sum(outgoing))[:, 1]
+        step.transit.plan = _Plan(tokens, outgoing, incoming)
+        step.transit.received = rows.new_empty((sum(incoming), rows.shape[1]))
+        step.transit.work = self.engine.all_to_all(step.transit.received, rows[tokens], incoming, outgoing)
+
+    def start_sums(self, step: Step, partial: torch.Tensor) -> None:
+        plan, sums = step.transit.plan, self.to_wire(partial)
+        step.transit.received = sums.new_empty((len(plan.tokens), sums.shape[1]))
+        step.transit.work = self.engine.all_to_all(step.transit.received, sums, plan.outgoing, plan.incoming)
+
+    def add_sums(self, step: Step) -> torch.Tensor:
+        plan = step.transit.plan
+        total = torch.zeros((step.token_count, self.rows.output), dtype=torch.float32, device=self.device)
+        # Rank by rank, and with no atomic add, which on a GPU flushes subnormals.
+        for tokens, rows in zip(
+            plan.tokens.split(plan.outgoing), step.transit.received.split(plan.outgoing), strict=True
+        ):
+            if len(tokens):
+                total[tokens] += self.from_wire(rows)
+        return total

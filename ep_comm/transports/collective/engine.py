@@ -1,0 +1,139 @@
+"""The collectives under `naive` and `all_to_all`, on a process group of their own.
+
+With its own group a communicator has its own timeout, can abort without harming the caller's groups, and gets
+NCCL even if the caller's group is gloo.
+"""
+
+import contextlib
+import datetime
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ep_comm.data.errors import UnavailableError
+from ep_comm.ranks.group import Group
+
+Work = Callable[[], None]
+"""Completes a collective: blocks on gloo, and makes the current stream wait on NCCL."""
+
+# By default NCCL's watchdog ends the process. These make it abort the communicator only.
+_WATCHDOG_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
+}
+
+
+class CollectiveFailed(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise CollectiveFailed(str(error).partition("\n")[0]) from error
+
+
+class Engine:
+    def __init__(self, group: Group, device: torch.device, timeout_s: float) -> None:
+        self._device, self._timeout_s = device, timeout_s
+        self._backend: Any = None
+        # Ranks inside one process can't use NCCL, and gloo also moves CUDA tensors.
+        self._is_nccl = device.type == "cuda" and group.neighbours is None
+        self.was_captured = False
+        if group.size == 1:
+            return
+        store = dist.PrefixStore("collectives", group.store)
+        try:
+            self._backend = self._new_backend(store, group)
+            self._connect_all_pairs(group)
+        except (RuntimeError, CollectiveFailed) as error:
+            raise UnavailableError(f"{'NCCL' if self._is_nccl else 'gloo'} could not connect: {error}") from error
+        # `wait_for_stream` gives a better error, so NCCL's own watchdog is only the backstop.
+        self._backend._set_default_timeout(datetime.timedelta(seconds=timeout_s + 2 * self._is_nccl))
+
+    def _new_backend(self, store: dist.Store, group: Group) -> Any:
+        if not self._is_nccl:
+            return dist.ProcessGroupGloo(store, group.rank, group.size, group.setup_timeout)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = group.setup_timeout
+        with _environment(_WATCHDOG_SETTINGS):
+            return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+
+    def _connect_all_pairs(self, group: Group) -> None:
+        """NCCL connects on first use, with no timeout, so that must not be in a step."""
+        one, many = torch.zeros(1, device=self._device), torch.zeros(group.size, device=self._device)
+        self.all_gather(many, one)()
+        self.reduce_scatter(one, many)()
+        self.all_to_all(torch.empty_like(many), many, [1] * group.size, [1] * group.size)()
+        self.wait_for_stream(group.setup_timeout.total_seconds())
+
+    @property
+    def can_be_captured(self) -> bool:
+        return self._is_nccl or self._backend is None
+
+    def _start(self, name: str, output: torch.Tensor, source: torch.Tensor, *args: Any) -> Work:
+        if self._backend is None:
+            output.view(source.shape).copy_(source)
+            return lambda: None
+        with _reported():
+            work = getattr(self._backend, name)(output, source, *args)
+
+        def finish() -> None:
+            with _reported():
+                work.wait()
+
+        return finish
+
+    def all_gather(self, output: torch.Tensor, source: torch.Tensor) -> Work:
+        return self._start("_allgather_base", output.view(-1), source.view(-1)) if source.numel() else lambda: None
+
+    def reduce_scatter(self, output: torch.Tensor, source: torch.Tensor) -> Work:
+        return self._start("_reduce_scatter_base", output.view(-1), source.view(-1)) if source.numel() else lambda: None
+
+    def all_to_all(self, output: torch.Tensor, source: torch.Tensor, incoming: list[int], outgoing: list[int]) -> Work:
+        return self._start("alltoall_base", output, source, incoming, outgoing, dist.AllToAllOptions())
+
+    def wait_for_stream(self, timeout_s: float | None = None) -> None:
+        if self._device.type != "cuda":
+            return
+        stream, start = torch.cuda.current_stream(self._device), time.monotonic()
+        while not stream.query():
+            waited = time.monotonic() - start
+            if waited > (timeout_s or self._timeout_s):
+                raise CollectiveFailed("timed out")
+            if waited > 0.01:
+                time.sleep(0.001)
+
+    def close(self, flush: bool) -> None:
+        """NCCL's teardown blocks while a graph that uses it is alive, so a thread does it, and may be left behind."""
+        backend, self._backend = self._backend, None
+        if backend is not None and self._is_nccl:
+            teardown = threading.Thread(target=backend.shutdown if flush else backend.abort, daemon=True)
+            teardown.start()
+            teardown.join(1.0 if self.was_captured else self._timeout_s + 5)

@@ -1,0 +1,113 @@
+"""Step headers for the collective transports: exchanged before any payload, and compared on the host."""
+
+import struct
+
+import torch
+
+from ep_comm.data.quantized import LARGEST_GLOBAL_SCALE, SMALLEST_GLOBAL_SCALE
+from ep_comm.protocol.faults import Fault, Kind, StepFailed
+from ep_comm.protocol.step import Step
+from ep_comm.transports.base import Site
+from ep_comm.transports.collective.engine import Engine, Work
+from ep_kernels.comm.layout import HEADER_FIELDS
+
+# A message is the header, these words, and the number of rows that the sender has for each rank.
+TOKENS = HEADER_FIELDS.index("tokens")
+FAULT, BAD_ID, CAPTURED, ROW_COUNTS = range(len(HEADER_FIELDS), len(HEADER_FIELDS) + 4)
+_STEP, _SCALE = HEADER_FIELDS.index("step"), HEADER_FIELDS.index("global_scale")
+_NEVER_ARRIVED = -2
+
+
+def _bits(value: float) -> int:
+    return struct.unpack("<i", struct.pack("<f", value))[0]
+
+
+class Headers:
+    def __init__(self, site: Site, engine: Engine) -> None:
+        self._engine, self._device, self._placement = engine, site.device, site.placement
+        self._rank, self._size = site.group.rank, site.group.size
+        self._step = torch.tensor([site.first_step - 1], device=self._device)
+        self._shape = (self._size, ROW_COUNTS + self._size)
+        # The first messages that showed a fault, then a word that says whether there are any, and its direction.
+        self._evidence = torch.zeros(self._shape[0] * self._shape[1] + 1, dtype=torch.int64, device=self._device)
+        self._record = torch.zeros(self._evidence.shape, dtype=torch.int64, pin_memory=self._device.type == "cuda")
+        self._recorded = self._record.numpy().data
+
+    def _constants(self, capturing: bool, *values: int) -> torch.Tensor:
+        if capturing:
+            return torch.cat([self._step.new_full((1,), value) for value in values])
+        return torch.tensor(values, device=self._device)
+
+    def build(
+        self, step: Step, scale: torch.Tensor | None, bad_id: torch.Tensor, row_counts: torch.Tensor, capturing: bool
+    ) -> torch.Tensor:
+        """`bad_id` is one element, -1 if all ids are good."""
+        fields = (
+            0,
+            step.format_field,
+            _bits(1.0),
+            step.max_tokens,
+            step.tag_code,
+            step.extras_code,
+            0,
+            step.token_count,
+        )
+        message = torch.cat((self._constants(capturing, *fields, 0, -1, capturing), row_counts))
+        message[_STEP : _STEP + 1] = self._step.add_(1)
+        message[TOKENS - 1 : TOKENS] = self._placement.fingerprint
+        message[BAD_ID : BAD_ID + 1] = bad_id
+        if scale is not None:
+            message[_SCALE : _SCALE + 1] = scale.view(torch.int32)
+        return message
+
+    def abort_message(self, fault: Fault) -> torch.Tensor:
+        words = [0] * self._shape[1]
+        words[FAULT] = fault.word
+        return torch.tensor(words, device=self._device)
+
+    def gather(self, message: torch.Tensor) -> tuple[torch.Tensor, Work]:
+        messages = message.new_full(self._shape, _NEVER_ARRIVED)
+        return messages, self._engine.all_gather(messages, message)
+
+    def read(self, messages: torch.Tensor, returning: bool = False) -> list[list[int]]:
+        """The one sync of a step. Raises if any rank objects or disagrees."""
+        self._engine.wait_for_stream()
+        rows = messages.tolist()
+        if fault := self._first_fault(rows, returning):
+            raise StepFailed(fault)
+        return rows
+
+    def watch(self, messages: torch.Tensor, returning: bool) -> torch.Tensor:
+        """Check on the device, where the host can't wait. Returns whether this or an earlier step has failed."""
+        scales = messages[:, _SCALE]
+        wrong = (messages[:, :TOKENS] != messages[self._rank, :TOKENS]).any(dim=1)
+        wrong |= (messages[:, FAULT] != 0) | (messages[:, BAD_ID] != -1)
+        wrong |= (scales < _bits(SMALLEST_GLOBAL_SCALE)) | (scales > _bits(LARGEST_GLOBAL_SCALE))
+        evidence = torch.cat((messages.view(-1), wrong.any().view(1) * (1 + returning)))
+        torch.where(self._evidence[-1] != 0, self._evidence, evidence, out=self._evidence)
+        # Two copies, so that the host never sees the verdict before its evidence.
+        self._record[:-1].copy_(self._evidence[:-1], non_blocking=True)
+        self._record[-1:].copy_(self._evidence[-1:], non_blocking=True)
+        return self._evidence[-1] != 0
+
+    def recorded_fault(self) -> Fault | None:
+        verdict = self._recorded[-1]
+        return self._first_fault(self._record[:-1].view(self._shape).tolist(), verdict == 2) if verdict else None
+
+    def _first_fault(self, messages: list[list[int]], returning: bool) -> Fault | None:
+        rank, ours = self._rank, messages[self._rank]
+        step = max(ours[_STEP], 0)
+        for sender, theirs in enumerate(messages):
+            if theirs[FAULT] == _NEVER_ARRIVED:
+                return Fault(Kind.COLLECTIVE_FAILED, None, rank, returning, step=step, cause="it was aborted")
+            if theirs[FAULT]:
+                return Fault.decode(theirs[FAULT], step)
+            if theirs[BAD_ID] != -1:
+                return Fault(Kind.BAD_ID, sender, sender, step=step, theirs=theirs[BAD_ID])
+            if not _bits(SMALLEST_GLOBAL_SCALE) <= theirs[_SCALE] <= _bits(LARGEST_GLOBAL_SCALE):
+                return Fault(Kind.BAD_SCALE, sender, sender, detail=theirs[_SCALE], step=step)
+        for field in range(TOKENS):
+            for sender, theirs in enumerate(messages):
+                if theirs[field] != ours[field]:
+                    return Fault(Kind.MISMATCH, sender, rank, returning, field, step, theirs[field], ours[field])
+        return None

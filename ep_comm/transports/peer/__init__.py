@@ -1,0 +1,3 @@
+"""The transports whose kernels write into other ranks' memory. Private."""
+
+__all__: list[str] = []

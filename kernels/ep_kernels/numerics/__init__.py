@@ -1,0 +1,3 @@
+"""Number formats: encodings, scale layouts, quantizing and dequantizing. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,159 @@
+"""Decides whether a kernel is compiled or interpreted: CUDA devices compile, the CPU interprets."""
+
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import JITFunction, mangle_type
+
+from ep_kernels.runtime import interpreter
+
+INTERPRETER = 0
+"""The `architecture` of the CPU."""
+
+_dry_run: contextvars.ContextVar[tuple[int, list[CompiledKernel]] | None] = contextvars.ContextVar(
+    "dry_run", default=None
+)
+
+
+@functools.cache
+def _properties(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
+
+
+def architecture(device: torch.device) -> int:
+    """The device's compute capability (90 for Hopper), or `INTERPRETER`."""
+    if device.type == "cuda":
+        return 10 * _properties(device).major + _properties(device).minor
+    dry_run = _dry_run.get()
+    return dry_run[0] if dry_run else INTERPRETER
+
+
+def multiprocessors(device: torch.device) -> int:
+    return _properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+@contextlib.contextmanager
+def compile_only(sm: int) -> Iterator[list[CompiledKernel]]:
+    """Treat the CPU as a GPU of generation `sm` that compiles each launch and runs nothing. Yields the kernels."""
+    compiled: list[CompiledKernel] = []
+    token = _dry_run.set((sm, compiled))
+    try:
+        yield compiled
+    finally:
+        _dry_run.reset(token)
+
+
+def _bind(kernel: JITFunction, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {parameter.name: parameter.default for parameter in kernel.params if parameter.has_default}
+    return defaults | dict(zip(kernel.arg_names, args, strict=False)) | dict(keywords)
+
+
+def _compile(kernel: JITFunction, sm: int, arguments: Mapping[str, Any]) -> CompiledKernel:
+    """Compile for `sm`. Arguments that are given are specialized the way that a launch would."""
+    signature, constants, hints = {}, {}, {}
+    for index, parameter in enumerate(kernel.params):
+        name, value = parameter.name, arguments.get(parameter.name, ...)
+        if parameter.is_constexpr or value is None:
+            signature[name], constants[name] = "constexpr", value
+            continue
+        signature[name] = parameter.annotation_type or mangle_type(value)
+        number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+        if type(number) is int and number % 16 == 0 and not parameter.do_not_specialize:
+            hints[(index,)] = [["tt.divisibility", 16]]
+    options = {name: value for name, value in arguments.items() if name not in signature}
+    with interpreter.turn:
+        compiled = triton.compile(ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", sm, 32), options)
+    if dry_run := _dry_run.get():
+        dry_run[1].append(compiled)
+    return compiled
+
+
+def launch(kernel: JITFunction, grid: tuple[int, ...], device: torch.device, *args: Any, **keywords: Any) -> None:
+    """`kernel[grid](*args, **keywords)` on `device`, which need not be the current one and may be the CPU."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            kernel[grid](*args, **keywords)
+    elif dry_run := _dry_run.get():
+        _compile(kernel, dry_run[0], _bind(kernel, args, keywords))
+    else:
+        interpreter.run(kernel, grid, _bind(kernel, args, keywords))
+
+
+class Bound:
+    """A kernel compiled and loaded once for fixed constants, so that a launch never compiles and costs little.
+
+    Its run-time parameters come first and are annotated scalars; memory is passed as `tl.int64` addresses.
+    With `overlap`, the launch may begin before the previous kernel ends (Hopper and later), so the kernel must
+    call `target.follow_previous_kernel` before it touches memory.
+    """
+
+    def __init__(
+        self, kernel: JITFunction, device: torch.device, *, num_warps: int = 4, overlap: bool = False, **constants: Any
+    ) -> None:
+        self._kernel, self._device = kernel, device
+        self._constants = tuple(constants[p.name] for p in kernel.params if p.is_constexpr)
+        self._compiled: CompiledKernel | None = None
+        self.programs_per_multiprocessor = 1
+        sm = architecture(device)
+        if sm == INTERPRETER:
+            return
+        # Fused multiply-adds would round differently from the torch twins.
+        options = {"num_warps": num_warps, "launch_pdl": overlap and sm >= 90, "enable_fp_fusion": False}
+        self._compiled = _compile(kernel, sm, constants | options)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                self._compiled._init_handles()
+            self._run, self._handles = self._compiled.run, (self._compiled.function, self._compiled.packed_metadata)
+            self.programs_per_multiprocessor = _occupancy(self._compiled, num_warps, _properties(device))
+
+    def __call__(self, programs: int, *args: int | float) -> None:
+        index = self._device.index
+        if self._compiled is None:
+            interpreter.run(self._kernel, (programs,), _bind(self._kernel, args + self._constants, {}))
+        elif self._device.type != "cuda":
+            return
+        elif torch._C._cuda_getDevice() == index:
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            # `compiled[grid]` would spend more on describing the launch to Triton's hooks than on the launch.
+            self._run(programs, 1, 1, stream, *self._handles, None, None, None, *args, *self._constants)
+        else:
+            with torch.cuda.device(index):
+                self(programs, *args)
+
+
+_loading = threading.Lock()
+
+
+@functools.cache
+def _load_once(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
+    return Bound(kernel, device, **options)
+
+
+def shared_bound(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
+    """One `Bound` for all its users on a GPU. Copies of the same code would compete for the instruction cache."""
+    if device.type != "cuda":
+        return Bound(kernel, device, **options)
+    with _loading:
+        return _load_once(kernel, device, **options)
+
+
+def _occupancy(compiled: CompiledKernel, num_warps: int, properties: Any) -> int:
+    """How many programs fit on one multiprocessor at once."""
+    threads = 32 * num_warps
+    # Each of the four schedulers has its own registers, for whole warps.
+    warps_that_fit = 4 * (properties.regs_per_multiprocessor // 4 // (32 * -(-compiled.n_regs // 8) * 8))
+    reserved_shared = 1024
+    return min(
+        16,
+        properties.max_threads_per_multi_processor // threads,
+        warps_that_fit // num_warps,
+        properties.shared_memory_per_multiprocessor // (compiled.metadata.shared + reserved_shared),
+    )

@@ -1,0 +1,120 @@
+"""The transport kernels as GPUs get them, checked without one."""
+
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ep_comm
+from ep_comm.comm.connecting import connect_group
+from ep_comm.data.formats import encoding_of
+from ep_comm.ranks.group import Group
+from ep_kernels.runtime.launch import compile_only
+from tests.transports.common import PEER_TRANSPORTS, inputs, peer_transports, scale_for
+
+
+class Mirrors(Group):
+    """One rank, whose peers say and hold whatever it does."""
+
+    def exchange(self, value):
+        self.neighbours.update(dict.fromkeys(range(self.size), self.neighbours.get(0)))
+        return [value] * self.size
+
+
+def connect_alone(config, ranks, transport):
+    group = Mirrors(0, ranks, dist.HashStore(), 1, neighbours={})
+    return connect_group(config, group, transport, torch.device("cpu"), 132)
+
+
+def stores_by_file(ptx):
+    """(source file, instruction) for each global store."""
+    files, current = dict(re.findall(r'\.file\s+(\d+)\s+"[^"]*?([^"/]+)"', ptx)), None
+    for match in re.finditer(r"\.loc\s+(\d+)|\b(st\.(?:\w+\.)*global\S*)", ptx):
+        if match[1]:
+            current = files[match[1]]
+        else:
+            yield current, match[2]
+
+
+def assert_protocol_rules(kernel):
+    ptx = kernel.asm["ptx"]
+    stores = list(stores_by_file(ptx))
+    if kernel.name in ("dispatch_kernel", "ring_dispatch_kernel", "ring_return_kernel", "stage_kernel"):
+        payload = {store for file, store in stores if file == "copy.py"}
+        assert payload and payload <= {"st.global.v4.b32", "st.global.v2.b64"}, kernel.name
+    flags = {store for file, store in stores if file == "signals.py"}
+    assert flags <= {"st.release.sys.global.b64"}
+    if "dispatch" in kernel.name or "return" in kernel.name:
+        assert flags and "ld.acquire.sys" in ptx and "%globaltimer" in ptx
+    assert not re.search(r"ld\.acquire\.(gpu|cta)|ld\.global\.nc", ptx)
+
+
+# Each format is compiled for one generation and transport here, and for all of them under --slow.
+GENERATIONS = (80, 90, 100)
+
+
+@peer_transports
+@pytest.mark.parametrize("sm", GENERATIONS)
+@pytest.mark.parametrize("every_format", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_kernels_compile_and_keep_the_rules(transport, sm, every_format):
+    turn = GENERATIONS.index(sm)
+    some = ep_comm.FORMATS[turn :: len(GENERATIONS)][PEER_TRANSPORTS.index(transport) :: len(PEER_TRANSPORTS)]
+    formats = ep_comm.FORMATS if every_format else some
+    options = [{"combine_format": "fp8_block"}, {}, {"extra_bytes": 4}][turn]
+    with compile_only(sm) as kernels:
+        connect_alone(ep_comm.Config(2880, 32, 4, 4, **options), [2, 8, 4][turn], transport).warm_up(formats)
+    assert sum("dispatch" in kernel.name for kernel in kernels) == len({encoding_of(format) for format in formats})
+    for kernel in kernels:
+        assert_protocol_rules(kernel)
+
+
+@peer_transports
+def test_the_largest_group_compiles(transport):
+    with compile_only(90) as kernels:
+        connect_alone(ep_comm.Config(16384, 1024, 32, 1), 72, transport).warm_up(["none"])
+    for kernel in kernels:
+        assert_protocol_rules(kernel)
+
+
+def test_warm_up_covers_the_kernels_of_long_batches():
+    with compile_only(90) as kernels:
+        comm = connect_alone(ep_comm.Config(2880, 32, 4, 512), 8, "one_sided")
+        comm.warm_up(["nvfp4_swizzled"])
+        warm = len(kernels)
+        for count in (1, 512):
+            batch = comm.prepare(*inputs(comm, count), "nvfp4_swizzled", 4.0, max_tokens=count)
+            comm.finalize(batch.expert_output, batch)
+    assert len(kernels) == warm and sum(kernel.name == "dispatch_kernel" for kernel in kernels) == 2
+    for kernel in kernels:
+        assert_protocol_rules(kernel)
+
+
+@pytest.mark.parametrize("format", ["none", "mxfp8_swizzled", "nvfp4_swizzled", "fp8_block"])
+def test_a_one_sided_round_trip_takes_at_most_three_launches(format, monkeypatch):
+    from ep_kernels.runtime import interpreter
+
+    launches, run = [], interpreter.run
+    monkeypatch.setattr(
+        interpreter, "run", lambda kernel, *args: (launches.append(kernel.__name__), run(kernel, *args))
+    )
+    with ep_comm.connect(ep_comm.Config(128, 4, 2, 4), transport="one_sided", device="cpu") as comm:
+        for foreign in (False, True):
+            launches.clear()
+            batch = comm.prepare(*inputs(comm, 3), format, scale_for(format))
+            comm.finalize(batch.expert_output.float() if foreign else batch.expert_output, batch)
+            assert launches == ["dispatch_kernel", *["stage_kernel"] * foreign, "combine_kernel"]
+
+
+@peer_transports
+def test_nothing_compiles_after_warm_up(transport):
+    with compile_only(90) as kernels:
+        comm = connect_alone(ep_comm.Config(128, 4, 2, 32), 2, transport)
+        comm.warm_up(["mxfp8_swizzled"])
+        warm = len(kernels)
+        for tokens, id_type, partial_type in [(16, torch.int32, torch.bfloat16), (1, torch.int64, torch.float32)] * 2:
+            for count in (tokens, 17, 0):
+                x, ids, weights = inputs(comm, count)
+                batch = comm.prepare_async(x, ids.to(id_type), weights, "mxfp8_swizzled", max_tokens=count).wait()
+                comm.finalize_async(batch.expert_output.to(partial_type, copy=True), batch).wait()
+    assert len(kernels) == warm > 0
