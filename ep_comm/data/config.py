@@ -29,6 +29,7 @@ _RANGES = {
     "max_in_flight": (1, 8),
     "extra_bytes": (0, 256),
     "ring_bytes": (1, 2**40),
+    "zero_experts": (0, 2**20),
 }
 
 
@@ -71,6 +72,8 @@ class Config:
     """Room per token for `prepare(extras=...)`."""
     ring_bytes: int = 32 * 2**20
     """The peer memory that `two_sided` may take on each rank. Its rings never shrink below one row a slot."""
+    zero_experts: int = 0
+    """How many ids after `num_experts` stand for the identity, as in LongCat. `MoE` adds them without sending."""
 
     def __post_init__(self) -> None:
         for name, (lowest, highest) in _RANGES.items():
