@@ -38,6 +38,8 @@ def test_expert_and_tensor_parallelism_together():
 
 def test_doctor_finds_the_gpu_and_every_transport():
     report = run_alone("doctor")
-    assert report["machines"][0]["gpus"][0]["name"] == torch.cuda.get_device_name(0)
+    gpu = report["machines"][0]["gpus"][0]
+    assert gpu["name"] == torch.cuda.get_device_name(0)
+    assert {"uuid", "architecture", "multiprocessors", "memory_bytes", "peers"} <= set(gpu)
     assert {verdict["status"] for verdict in report["transports"].values()} == {"available"}
     assert (report["backends"]["triton"]["status"], report["auto"]["transport"]) == ("available", "one_sided")
