@@ -19,7 +19,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction, KernelParam, _normalize_ty, mangle_type
 
 _ABSENT = object()
 _builder = interpreter.interpreter_builder
@@ -90,7 +90,18 @@ def from_array(array: np.ndarray, dtype: tl.dtype, shape: list[int]) -> tl.tenso
     return tl.tensor(interpreter.TensorHandle(array, dtype), tl.block_type(dtype, shape) if shape else dtype)
 
 
-def _argument(value: Any, annotation: str) -> Any:
+@functools.cache
+def declared_type(parameter: KernelParam) -> Any:
+    """Triton's name for the parameter's annotation, or "". For a `NamedTuple`, one that holds its fields' names."""
+    record = parameter._param.annotation
+    if hasattr(record, "_fields"):
+        return record(*map(_normalize_ty, record.__annotations__.values()))
+    return parameter.annotation_type
+
+
+def _argument(value: Any, annotation: Any) -> Any:
+    if isinstance(annotation, tuple):
+        return type(annotation)(*itertools.starmap(_argument, zip(value, annotation, strict=True)))
     if isinstance(value, torch.Tensor):
         pointer = tl.str_to_ty(mangle_type(value), None)
         return from_array(np.array([value.data_ptr()], np.uint64), pointer, [])
@@ -105,7 +116,7 @@ def run(kernel: JITFunction, grid: tuple[int, ...], arguments: Mapping[str, Any]
     converted = {
         parameter.name: arguments[parameter.name]
         if parameter.is_constexpr
-        else _argument(arguments[parameter.name], parameter.annotation_type)
+        else _argument(arguments[parameter.name], declared_type(parameter))
         for parameter in kernel.params
     }
     x, y, z = (*grid, 1, 1)[:3]

@@ -64,7 +64,7 @@ def _compile(kernel: JITFunction, sm: int, arguments: Mapping[str, Any]) -> Comp
         if parameter.is_constexpr or value is None:
             signature[name], constants[name] = "constexpr", value
             continue
-        signature[name] = parameter.annotation_type or mangle_type(value)
+        signature[name] = interpreter.declared_type(parameter) or mangle_type(value)
         number = value.data_ptr() if isinstance(value, torch.Tensor) else value
         if type(number) is int and number % 16 == 0 and not parameter.do_not_specialize:
             hints[(index,)] = [["tt.divisibility", 16]]
@@ -90,7 +90,8 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], device: torch.device, *ar
 class Bound:
     """A kernel compiled and loaded once for fixed constants, so that a launch never compiles and costs little.
 
-    Its run-time parameters come first and are annotated scalars; memory is passed as `tl.int64` addresses.
+    Its run-time parameters come first and are annotated scalars, or `NamedTuple`s of them (in which Triton keeps the
+    names `values` and `type` for itself). Memory is passed as `tl.int64` addresses.
     With `overlap`, the launch may begin before the previous kernel ends (Hopper and later), so the kernel must
     call `target.follow_previous_kernel` before it touches memory.
     """
@@ -114,7 +115,7 @@ class Bound:
             self._run, self._handles = self._compiled.run, (self._compiled.function, self._compiled.packed_metadata)
             self.programs_per_multiprocessor = _occupancy(self._compiled, num_warps, _properties(device))
 
-    def __call__(self, programs: int, *args: int | float) -> None:
+    def __call__(self, programs: int, *args: float | tuple[Any, ...]) -> None:
         index = self._device.index
         if self._compiled is None:
             interpreter.run(self._kernel, (programs,), _bind(self._kernel, args + self._constants, {}))
