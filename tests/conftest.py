@@ -1,11 +1,12 @@
-import importlib.util
+import gc
 import os
-import shutil
-import subprocess
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from ep_comm.testing import _processes
+from tests import selection
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -14,28 +15,39 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # With fewer hardware queues than streams, one virtual rank can get stuck behind another that waits for it.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+_processes.PRELOADED.append("tests.preload")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that download a model or take minutes")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests, and every case of the others")
+    parser.addoption("--require", default="", metavar="MARKERS", help="fail unless these can run, as in gpu,vllm")
 
 
-def can_make_network_namespaces():
-    """Root in a container often can't. The probe's namespace ends with its process."""
-    probe = "unshare --net --mount ip link add left type veth peer name right".split()
-    has_tools = os.geteuid() == 0 and all(map(shutil.which, ("unshare", "ip")))
-    return has_tools and subprocess.run(probe, capture_output=True).returncode == 0
+def pytest_configure(config):
+    left_out, known = selection.left_out(config.getoption("--slow")), [*selection.NEEDS, "slow"]
+    for marker in config.getoption("--require").replace(",", " ").split():
+        if marker not in known:
+            raise pytest.UsageError(f"--require can't be {marker!r}; the choices are {', '.join(known)}")
+        if marker in left_out:
+            raise pytest.UsageError(f"--require {marker}, but those tests can't run: {left_out[marker]}")
 
 
+# Last, so that the cases are chosen among those that -k and -m have left.
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    unwanted = {"gpu": not torch.cuda.is_available(), "slow": not config.getoption("--slow")}
-    unwanted |= {package: importlib.util.find_spec(package) is None for package in ("flashinfer", "vllm")}
-    unwanted["spin"] = not (shutil.which("spin") and shutil.which("gcc"))
-    unwanted["mpirun"] = not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py"))
-    unwanted["network_namespaces"] = not can_make_network_namespaces()
-    dropped = {item for item in items if any(drop and item.get_closest_marker(m) for m, drop in unwanted.items())}
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
+    slow = config.getoption("--slow")
+    runnable = [item for item in items if not any(map(item.get_closest_marker, selection.left_out(slow)))]
+    kept = set(runnable) if slow else selection.representatives(runnable)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+    # Otherwise every full collection walks all of torch again.
+    gc.freeze()
+    config.add_cleanup(gc.unfreeze)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for marker, reason in selection.left_out(config.getoption("--slow")).items():
+        terminalreporter.write_line(f"left out, marked {marker}: {reason}", yellow=True)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

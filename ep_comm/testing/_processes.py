@@ -25,6 +25,8 @@ from ep_comm.ranks import machine
 _Result = TypeVar("_Result")
 # After one rank has failed, the others get this long to report their own view.
 _GRACE_S = 5.0
+PRELOADED = ["ep_comm.testing"]
+"""The modules that the ranks' fork server imports."""
 
 
 class RankError(Error):
@@ -90,7 +92,7 @@ def run_ranks(
     on_gpu = resolve_device(device).type == "cuda" if device is not None else torch.cuda.is_available()
     # Forking from a server that has already imported torch makes a rank start in milliseconds.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ep_comm.testing"])
+    context.set_forkserver_preload(PRELOADED)
     try:
         job = pickle.dumps((function, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:

@@ -23,7 +23,7 @@ def _call(name, *args):
 
 def _preload():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    multiprocessing.set_forkserver_preload(["ep_comm.testing", BODIES])
+    multiprocessing.set_forkserver_preload(["ep_comm.testing", BODIES, "tests.preload"])
     multiprocessing.forkserver.ensure_running()
 
 

@@ -22,7 +22,7 @@ ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_LO
 def _start_fork_server():
     os.environ.update(ENVIRONMENT, VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
     os.environ.pop("EP_COMM_TRANSPORT", None)
-    multiprocessing.set_forkserver_preload(["ep_comm.testing", HARNESS])
+    multiprocessing.set_forkserver_preload(["ep_comm.testing", HARNESS, "tests.preload"])
     multiprocessing.forkserver.ensure_running()
 
 
