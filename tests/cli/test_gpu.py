@@ -10,25 +10,31 @@ from ep_comm import FORMATS, TRANSPORTS
 from tests.cli.running import finish, passed, report_of, run_script, start
 
 pytestmark = pytest.mark.gpu
-MATRIX = list(itertools.product(TRANSPORTS, FORMATS))
+SOME_FORMATS = ("none", "nvfp4_swizzled")
+some_formats_or_all = pytest.mark.parametrize(
+    "formats", [SOME_FORMATS, pytest.param(FORMATS, marks=pytest.mark.slow)], ids=("some", "all")
+)
 
 
 def run_alone(arguments):
     return report_of(finish(start([sys.executable, "-m", "ep_comm", *arguments.split(), "--json"]))[0])
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("mpirun", marks=pytest.mark.mpirun)])
-def test_the_matrix_passes_on_four_processes(launcher):
-    report = report_of(run_script(f"{launcher}.sh", "verify --json", RANKS=4))
-    assert (passed(report), report["not_run"]) == (MATRIX, [])
+@some_formats_or_all
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("mpirun", marks=[pytest.mark.mpirun, pytest.mark.slow])])
+def test_the_matrix_passes_on_four_processes(launcher, formats):
+    report = report_of(run_script(f"{launcher}.sh", f"verify --format {','.join(formats)} --json", RANKS=4))
+    assert (passed(report), report["not_run"]) == (list(itertools.product(TRANSPORTS, formats)), [])
     mode = "gpu_per_rank" if torch.cuda.device_count() >= 4 else "shared_gpu"
     assert (report["world"]["started_by"], report["world"]["mode"], report["backend"]) == (launcher, mode, "triton")
     assert {case["engine"] for case in report["cases"]} == {"NCCL", "compiled kernels"}
 
 
-def test_the_matrix_passes_on_virtual_ranks():
-    report = run_alone("verify --virtual --ranks 4")
-    assert (passed(report), report["world"]["mode"], report["kernels"]) == (MATRIX, "virtual", "compiled")
+@some_formats_or_all
+def test_the_matrix_passes_on_virtual_ranks(formats):
+    report = run_alone(f"verify --virtual --ranks 4 --format {','.join(formats)}")
+    assert passed(report) == list(itertools.product(TRANSPORTS, formats))
+    assert (report["world"]["mode"], report["kernels"]) == ("virtual", "compiled")
 
 
 def test_expert_and_tensor_parallelism_together():

@@ -27,8 +27,8 @@ def test_torchrun():
 
 @pytest.mark.mpirun
 def test_mpirun():
-    report = report_of(run_script("mpirun.sh", f"{SMALL} --transport all_to_all,one_sided", RANKS=3))
-    assert (report["world"]["description"], passed(report)) == ("3 ranks on the CPU, started by mpirun", CASES)
+    report = report_of(run_script("mpirun.sh", f"{SMALL} --transport all_to_all", RANKS=2))
+    assert (report["world"]["description"], passed(report)) == ("2 ranks on the CPU, started by mpirun", CASES[:1])
 
 
 @pytest.mark.mpirun

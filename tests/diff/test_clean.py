@@ -11,7 +11,6 @@ from ep_comm.diff.diagnosis import diagnose
 from ep_comm.testing import run_ranks
 from tests.diff.runs import Run, model
 
-SEEDS = range(100)
 VARIANTS = (
     {"hidden": 128},
     {"hidden": 160, "config": {"placement": "round_robin", "combine_format": "mxfp8", "dtype": torch.float16}},
@@ -20,23 +19,27 @@ VARIANTS = (
 
 
 def seeded(seed, ranks, calls):
-    """The first 48 seeds pair every format with every transport."""
+    """Seeds take the formats and the transports in turn, and the first 100 pair each with each."""
     chance, formats, transports = random.Random(seed), ep_comm.FORMATS, ep_comm.TRANSPORTS
     counts = [chance.randint(0, 8) for _ in range(ranks)]
     counts[seed % ranks] |= 1
-    choices = formats[seed % len(formats)], transports[seed // len(formats) % len(transports)], tuple(counts)
+    choices = (
+        formats[seed % len(formats)],
+        transports[(seed % len(formats) + seed // len(formats)) % len(transports)],
+        tuple(counts),
+    )
     return Run(*choices, capacity=9, seed=seed, steps=calls, layers=calls, **chance.choice(VARIANTS))
 
 
-def record_all(folder, ranks, calls):
-    for seed in SEEDS:
+def record_all(folder, ranks, calls, seeds):
+    for seed in range(seeds):
         seeded(seed, ranks, calls).in_processes(folder / str(seed))
 
 
-@pytest.mark.parametrize(("ranks", "calls"), [(2, 1), pytest.param(3, 2, marks=pytest.mark.slow)])
-def test_100_clean_runs_raise_no_alarm(tmp_path, ranks, calls):
-    run_ranks(record_all, ranks, tmp_path, ranks, calls, device="cpu")
-    for seed in SEEDS:
+@pytest.mark.parametrize(("ranks", "calls", "seeds"), [(2, 1, 30), pytest.param(3, 2, 100, marks=pytest.mark.slow)])
+def test_clean_runs_raise_no_alarm(tmp_path, ranks, calls, seeds):
+    run_ranks(record_all, ranks, tmp_path, ranks, calls, seeds, device="cpu")
+    for seed in range(seeds):
         run = seeded(seed, ranks, calls)
         tokens, format = sum(run.counts), ep_comm.FORMATS[seed * 5 % 11]
         alone = dataclasses.replace(

@@ -62,6 +62,7 @@ def test_a_missing_rank(folder, tmp_path):
     assert_still_finds_the_fault(diagnosis)
 
 
+@pytest.mark.diagonal
 @pytest.mark.parametrize("stage", ["input", "received", "experts", "output"])
 @pytest.mark.parametrize(
     ("harm", "words"),

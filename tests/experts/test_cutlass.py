@@ -69,6 +69,7 @@ def check(weights, batch):
     return experts
 
 
+@pytest.mark.diagonal
 @pytest.mark.parametrize("weight_format, format", PAIRS)
 @pytest.mark.parametrize("hidden, intermediate", [(256, 128), (100, 75)])
 def test_matches_fp32_with_dead_rows_repeats_and_idle_experts(device, weight_format, format, hidden, intermediate):

@@ -41,6 +41,7 @@ def name(value):
     return "-".join(map(str, dataclasses.astuple(value))) if isinstance(value, Tile) else None
 
 
+@pytest.mark.diagonal
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("format", WEIGHT_FORMATS)
 def test_weight_formats(device, format, dtype):
@@ -90,12 +91,14 @@ def check_tile(monkeypatch, tile, weights, counts):
     return assert_matches(weights, batch)[live_rows(batch)]
 
 
+@pytest.mark.sample(18)
 @pytest.mark.parametrize(("kind", "tile"), tile_shapes(), ids=name)
 def test_every_tile_shape(monkeypatch, kind, tile):
     weights = random_weights(FORMAT_OF_KIND[kind], 1, tile.depth + 16, 32, bias=True)
     check_tile(monkeypatch, tile, weights, [tile.rows + 1 if tile.few_rows else 3])
 
 
+@pytest.mark.sample(16)
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "tile"), shipped_tiles(), ids=name)
 def test_every_shipped_tile_on_the_gpu(monkeypatch, kind, tile):

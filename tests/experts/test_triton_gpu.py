@@ -39,6 +39,7 @@ def release_memory():
     torch.cuda.empty_cache()
 
 
+@pytest.mark.diagonal
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("format", WEIGHT_FORMATS)
 def test_real_shapes(format, model):

@@ -257,6 +257,7 @@ def lose_a_rank(transport, signal_number, mid_step):
     return "carried on"
 
 
+@pytest.mark.diagonal
 @every_transport
 @pytest.mark.parametrize(
     ("signal_number", "mid_step"), [(signal.SIGKILL, False), (signal.SIGKILL, True), (signal.SIGSTOP, True)]

@@ -76,6 +76,7 @@ def swizzle_edges(comm, row_counts):
             inspected_round_trip(comm, [rows, rows // 2][: comm.size], format, max_tokens=rows)
 
 
+@pytest.mark.diagonal
 @every_transport
 @pytest.mark.parametrize(("ranks", "hidden"), [(1, 160), (2, 2880)])
 def test_swizzled_scales_and_their_padding(device, transport, ranks, hidden):
@@ -90,6 +91,7 @@ def several_ranks(comm):
         inspected_round_trip(comm, counts, format)
 
 
+@pytest.mark.diagonal
 @every_transport
 @pytest.mark.parametrize("ranks", [3, 4])
 def test_more_ranks_through_a_ring_much_smaller_than_the_batch(device, transport, ranks):

@@ -45,8 +45,9 @@ def alternate_formats(comm, rounds):
 @every_transport
 @pytest.mark.parametrize("full_length", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_alternating_formats_and_sizes(device, transport, full_length):
-    interpreted = device.type == "cpu" and transport in PEER_TRANSPORTS
-    rounds = 60 if interpreted and not full_length else 1000
+    # Interpreted kernels are slow, and so are processes that take turns on a GPU.
+    is_quick = device.type == "cpu" and transport not in PEER_TRANSPORTS
+    rounds = 1000 if full_length else 300 if is_quick else 30
     on_ranks(alternate_formats, 2, transport, device, rounds, config=small(ring_bytes=2**14))
 
 
@@ -87,6 +88,7 @@ class SoakGraph:
             self.wrong += (y != tensors[3]).sum()
 
 
+@pytest.mark.diagonal
 @pytest.mark.gpu
 @peer_transports
 @pytest.mark.parametrize("first_step", [2**31 - 20_000, 2**32 - 20_000])

@@ -42,6 +42,7 @@ def assert_kernel_equals_twin(x, format, device):
         assert_same_bytes(result[1], twin[1])
 
 
+@pytest.mark.diagonal
 @pytest.mark.parametrize("format", ep_comm.FORMATS)
 @pytest.mark.parametrize(
     ("rows", "width", "dtype"),
