@@ -157,10 +157,14 @@ class Communicator:
 
         return Pending(finish)
 
-    def check(self) -> None:
-        """Wait for the current stream, and raise any fault now. This is also how a graph replay is checked."""
+    def check(self, *, wait: bool = True) -> None:
+        """Wait for the current stream, and raise any fault now. This is also how a graph replay is checked.
+
+        `wait=False` only reads host memory, and raises the faults of the steps that the device has finished.
+        """
         self._check_usable()
-        self._run(self._transport.synchronize)
+        if wait:
+            self._run(self._transport.synchronize)
 
     def close(self) -> None:
         """Release the buffers. Raises no fault: call `check` first for that.

@@ -7,8 +7,11 @@ import torch
 
 from ep_comm.data.errors import ArgumentError, UnavailableError
 from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, WHOLE_ROW, Encoding
+from ep_kernels.numerics.scale_layout import COLUMN_MAJOR, PACKED, SWIZZLED
 from ep_kernels.runtime.launch import INTERPRETER, architecture
 
+_FP8_BLOCK = Encoding("e4m3", 128, "fp32", amax_floor=1e-10)
+_UE8M0 = dataclasses.replace(_FP8_BLOCK, scale="fp32_pow2")
 _MXFP8 = Encoding("e4m3", 32, "e8m0")
 _MXFP4 = Encoding("e2m1", 32, "e8m0")
 _NVFP4 = Encoding("e2m1", 16, "e4m3", has_global_scale=True)
@@ -18,15 +21,18 @@ _REGISTRY: dict[str, Encoding | None] = {
     "none": None,
     "fp8_tensor": Encoding("e4m3", has_global_scale=True),
     "fp8_token": Encoding("e4m3", WHOLE_ROW, "fp32", amax_floor=1 / 512),
-    "fp8_block": Encoding("e4m3", 128, "fp32", amax_floor=1e-10),
-    "fp8_block_ue8m0": Encoding("e4m3", 128, "fp32_pow2", amax_floor=1e-10),
+    "fp8_block": _FP8_BLOCK,
+    "fp8_block_ue8m0": _UE8M0,
     "int8_token": Encoding("int8", WHOLE_ROW, "fp32", amax_floor=1e-10),
     "mxfp8": _MXFP8,
-    "mxfp8_swizzled": dataclasses.replace(_MXFP8, swizzled=True),
+    "mxfp8_swizzled": dataclasses.replace(_MXFP8, scale_layout=SWIZZLED),
     "mxfp4": _MXFP4,
-    "mxfp4_swizzled": dataclasses.replace(_MXFP4, swizzled=True),
+    "mxfp4_swizzled": dataclasses.replace(_MXFP4, scale_layout=SWIZZLED),
     "nvfp4": _NVFP4,
-    "nvfp4_swizzled": dataclasses.replace(_NVFP4, swizzled=True),
+    "nvfp4_swizzled": dataclasses.replace(_NVFP4, scale_layout=SWIZZLED),
+    "fp8_block_column_major": dataclasses.replace(_FP8_BLOCK, scale_layout=COLUMN_MAJOR),
+    "fp8_block_ue8m0_column_major": dataclasses.replace(_UE8M0, scale_layout=COLUMN_MAJOR),
+    "fp8_block_ue8m0_packed": dataclasses.replace(_UE8M0, scale="exponent", scale_layout=PACKED),
 }
 
 FORMATS: tuple[str, ...] = tuple(_REGISTRY)

@@ -19,13 +19,16 @@ SMALLEST_GLOBAL_SCALE, LARGEST_GLOBAL_SCALE = 2.0**-126, 2.0**126
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantized:
-    """Rows of activations in one format. Real value = value * scale / global scale."""
+    """Rows of activations in one format. Real value = value * scale / global scale.
+
+    In a masked batch, `values` and `scales` have a leading slot dimension, and `activations[slot]` is one slot's.
+    """
 
     format: str
     values: torch.Tensor
     """[rows, width], or uint8 [rows, width / 2] for the 4-bit formats."""
     scales: torch.Tensor | None = None
-    """[rows, columns] if row-major, flat if swizzled, None if the format has none."""
+    """[rows, columns], flat if swizzled, None if the format has none. Column-major ones get the format's strides."""
     global_scale: torch.Tensor | None = None
     """One fp32 element on the values' device, for the formats that need it."""
 
@@ -34,20 +37,31 @@ class Quantized:
         if not isinstance(values, torch.Tensor) or not (scales is None or isinstance(scales, torch.Tensor)):
             raise ArgumentError(f"values and scales must be tensors, not {describe(values)} and {describe(scales)}")
         encoding = self._encoding
-        if values.dim() != 2 or values.dtype != encoding.value_dtype:
-            raise ArgumentError(f"{self.format} values must be a 2-D {encoding.value_dtype}, not {describe(values)}")
-        if not encoding.has_scales:
-            if scales is not None:
-                raise ArgumentError(f"format {self.format!r} has no scales")
-        else:
-            shape = encoding.scale_shape(len(values), self._width)
-            if scales is None or scales.shape != shape or scales.dtype != encoding.scale_dtype:
-                layout = "swizzled, so flat" if encoding.swizzled else "row-major"
-                raise ArgumentError(
-                    f"{self.format} scales are {layout}: expected {encoding.scale_dtype} {list(shape)} "
-                    f"for {len(values)} rows of {self._width}, not {describe(scales)}"
-                )
+        if values.dim() not in (2, 3) or values.dtype != encoding.value_dtype:
+            raise ArgumentError(
+                f"{self.format} values must be a 2-D {encoding.value_dtype}, or one for each slot, "
+                f"not {describe(values)}"
+            )
+        if encoding.has_scales:
+            object.__setattr__(self, "scales", self._checked_scales(encoding))
+        elif scales is not None:
+            raise ArgumentError(f"format {self.format!r} has no scales")
         object.__setattr__(self, "global_scale", global_scale_tensor(self.global_scale, self.format, values.device))
+
+    def _checked_scales(self, encoding: Encoding) -> torch.Tensor:
+        scales, layout, (*slots, rows, stored) = self.scales, encoding.scale_layout, self.values.shape
+        width = stored * encoding.packing
+        columns, dtype = encoding.scale_columns(width), layout.dtype(encoding.scale_dtype)
+        shape, strides = (*slots, *layout.shape(rows, columns)), layout.strides(rows, columns)
+        if scales is None or scales.shape != shape or scales.dtype != dtype:
+            raise ArgumentError(
+                f"{self.format} scales are {layout.name}: expected {dtype} {list(shape)} "
+                f"for {rows} rows of {width}, not {describe(scales)}"
+            )
+        # Here the strides are part of the format, and even `clone` loses them.
+        if layout.runs_down and scales.stride()[len(slots) :] != strides:
+            return layout.empty(tuple(slots), rows, columns, encoding.scale_dtype, scales.device).copy_(scales)
+        return scales
 
     @property
     def _encoding(self) -> Encoding:
@@ -55,11 +69,22 @@ class Quantized:
 
     @property
     def _width(self) -> int:
-        return self.values.shape[1] * self._encoding.packing
+        return self.values.shape[-1] * self._encoding.packing
+
+    def __getitem__(self, slot: int) -> "Quantized":
+        if self.values.dim() != 3:
+            raise ArgumentError("only the activations of a masked batch have slots to index")
+        scales = None if self.scales is None else self.scales[slot]
+        return Quantized(self.format, self.values[slot], scales, self.global_scale)
 
     def dequantize(self) -> torch.Tensor:
-        """The real values, as fp32 [rows, width]."""
-        return dequantize_torch(self.values, self.scales, self.global_scale, self._encoding)
+        """The real values, as fp32 [rows, width], or [slots, rows, width]."""
+        if self.values.dim() == 2:
+            return dequantize_torch(self.values, self.scales, self.global_scale, self._encoding)
+        real = self.values.new_empty((*self.values.shape[:2], self._width), dtype=torch.float32)
+        for slot in range(len(real)):
+            real[slot] = self[slot].dequantize()
+        return real
 
 
 def describe(value: object) -> str:

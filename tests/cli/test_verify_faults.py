@@ -8,8 +8,8 @@ import torch
 
 from ep_comm import TRANSPORTS, Communicator, Experts
 from ep_comm.testing import run_ranks
-from ep_comm.transports import OneSided, TwoSided, collective
-from ep_kernels.numerics.scale_layout import swizzle_torch
+from ep_comm.transports import OneSided, TwoSided
+from ep_kernels.numerics.scale_layout import SWIZZLED, Swizzled
 from tests.cli.running import invoke, invoke_json
 
 QUICK = "verify --virtual --device cpu --transport all_to_all"
@@ -18,12 +18,14 @@ QUICK = "verify --virtual --device cpu --transport all_to_all"
 def leave_scales_row_major(monkeypatch):
     """Every transport skips the swizzle. The buffer keeps its size and its label, so no type check can notice."""
 
-    def only_pad(scales):
-        buffer = torch.zeros_like(swizzle_torch(scales))
+    swizzle = SWIZZLED.arrange
+
+    def only_pad(layout, scales):
+        buffer = torch.zeros_like(swizzle(scales))
         buffer[: scales.numel()] = scales.flatten()
         return buffer
 
-    monkeypatch.setattr(collective, "swizzle_torch", only_pad)
+    monkeypatch.setattr(Swizzled, "arrange", only_pad)
     for transport in (OneSided, TwoSided):
         kernels = transport.dispatch_kernels
         monkeypatch.setattr(transport, "dispatch_kernels", lambda self, e, kernels=kernels: kernels(self, e.row_major))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -26,6 +27,30 @@ def small(**changes):
 
 def scale_for(format):
     return 4.0 if encoding_of(format).has_global_scale else None
+
+
+def row_major(format):
+    return re.sub("_(swizzled|column_major|packed)$", "", format)
+
+
+def laid_out(scales, format):
+    """Row-major scales (fp32, or bytes) as `format` holds them. The layouts are written out here a second time."""
+    rows, columns = scales.shape
+    r, c, words = torch.arange(rows)[:, None], torch.arange(columns), -(-columns // 4)
+    if format.endswith("_swizzled"):
+        flat = torch.zeros(-(-rows // 128) * words * 512, dtype=scales.dtype)
+        flat[((r // 128) * words + c // 4) * 512 + (r % 32) * 16 + (r % 128 // 32) * 4 + c % 4] = scales
+        return flat
+    if format.endswith("_packed"):
+        exponents = torch.where(scales > 0, scales.log2() + 127, 0).long()
+        return torch.zeros(rows, words, dtype=torch.int64).index_add_(1, c // 4, exponents << (8 * (c % 4))).int()
+    return scales
+
+
+def assert_scales(actual, expected, format):
+    if format.endswith(("_column_major", "_packed")):
+        assert actual.stride() == (1, -(-len(expected) // 4) * 4)
+    assert_exact(actual.view(torch.uint8) if actual.dtype.itemsize == 1 else actual, laid_out(expected, format))
 
 
 def inputs(comm, count, seed=0, rank=None):
@@ -94,7 +119,7 @@ def checked_round_trip(comm, counts, format="none", seed=0, **options):
 
 
 def assert_batch(comm, batch, counts, format, seed=0):
-    """Every row, against what its sender must have sent. The swizzle is written out here a second time."""
+    """Every row, against what its sender must have sent."""
     config, activations = comm.config, batch.activations
     assert activations.format == format and len(batch.source) <= comm.size * config.max_tokens_per_rank
     tensors = (activations.values, batch.topk_ids, batch.topk_weights, batch.local_ids, batch.source)
@@ -116,7 +141,7 @@ def assert_batch(comm, batch, counts, format, seed=0):
     assert (source[~live] == -1).all() and (local_ids[~live] == -1).all() and not topk_weights[~live].any()
 
     x = torch.nn.functional.pad(x[order], (0, config.padded_size - config.hidden_size))
-    wanted = ep_comm.quantize(x, format.removesuffix("_swizzled"), scale_for(format))
+    wanted = ep_comm.quantize(x, row_major(format), scale_for(format))
     assert_exact(values.view(torch.uint8)[live], wanted.values.view(torch.uint8))
     if wanted.scales is None:
         assert activations.scales is None
@@ -125,13 +150,8 @@ def assert_batch(comm, batch, counts, format, seed=0):
     columns = wanted.scales.shape[1]
     scales = torch.zeros((len(live), columns), dtype=raw)
     scales[live] = wanted.scales.view(raw)
-    if format.endswith("_swizzled"):
-        r, c, tiles = torch.arange(len(live))[:, None], torch.arange(columns), -(-columns // 4)
-        flat = torch.zeros(-(-len(live) // 128) * tiles * 512, dtype=raw)
-        flat[((r // 128) * tiles + c // 4) * 512 + (r % 32) * 16 + (r % 128 // 32) * 4 + c % 4] = scales
-        scales = flat
-    assert activations.scales.dtype == wanted.scales.dtype
-    assert_exact(activations.scales.view(raw), scales)
+    assert activations.scales.dtype == (torch.int32 if format.endswith("_packed") else wanted.scales.dtype)
+    assert_scales(activations.scales, scales, format)
 
 
 def meet(comm):

@@ -17,7 +17,6 @@ from ep_comm.transports.collective.headers import Headers
 from ep_kernels.comm.layout import ID_MASK, RANK_SHIFT, SLOT_SHIFT
 from ep_kernels.numerics.dequantize import dequantize_torch
 from ep_kernels.numerics.encoding import Encoding
-from ep_kernels.numerics.scale_layout import swizzle_torch
 
 
 @dataclasses.dataclass
@@ -126,9 +125,9 @@ class CollectiveTransport(Transport):
         if self.has_dead_rows:
             source, extras, scale_bytes = source.masked_fill(~live, -1), extras * live, scale_bytes * live
             values = values * live if step.zero_dead_rows else values
-        scales = from_bytes(scale_bytes, encoding.scale_dtype) if encoding.has_scales else None
-        if scales is not None and encoding.swizzled:
-            scales = swizzle_torch(scales)
+        scales = None
+        if encoding.has_scales:
+            scales = encoding.scale_layout.arrange(from_bytes(scale_bytes, encoding.scale_dtype))
         ids = (places & ID_MASK.value) * served
         self.placement.expert_load.index_add_(0, ids.view(-1), served.view(-1).long())
         arrival = Arrival(

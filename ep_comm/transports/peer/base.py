@@ -19,7 +19,7 @@ from ep_kernels.comm.combine import combine_kernel, stage_kernel
 from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, row_tile
 from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
-from ep_kernels.runtime.launch import Bound, architecture, shared_bound
+from ep_kernels.runtime.launch import Bound, architecture, load
 
 
 def typed_view(buffer: torch.Tensor, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -74,7 +74,7 @@ class PeerTransport(Transport):
 
     def _set_up(self, first_step: int) -> None:
         self.lanes = [self._new_lane(index, first_step) for index in range(self.config.max_in_flight)]
-        self._farewell = Bound(farewell_kernel, self.device, L=self.layout)
+        self._farewell = load(farewell_kernel, self.device, L=self.layout)
         tiles = [combine_tile(self.rows.returned, self.rows.output, self.sm, is_long) for is_long in self.lengths]
         self._combiners = [self.tiled(combine_kernel, tile, PULL=not self.uses_rings) for tile in tiles]
         self._wait_for_stream()
@@ -97,7 +97,7 @@ class PeerTransport(Transport):
         # Lanes may run on different streams. Neither one lane's waiting programs, nor a next kernel that launched
         # early behind them, may keep another lane's off the GPU.
         lanes = self.config.max_in_flight
-        bound = shared_bound(kernel, self.device, num_warps=warps, overlap=lanes == 1, **constants)
+        bound = load(kernel, self.device, num_warps=warps, overlap=lanes == 1, **constants)
         return bound, max(1, bound.programs_per_multiprocessor * self._sm_count // lanes)
 
     def tiled(self, kernel: Any, tile: Tile, **constants: Any) -> Tiled:
@@ -121,9 +121,11 @@ class PeerTransport(Transport):
     def _batch_views(self, lane: int, encoding: Encoding, count: int) -> tuple[Any, ...]:
         """What `unpack` writes, as tensors. Cached, because making a view costs more than a small kernel."""
         layout, private, picks = self.layout, self.lanes[lane].private, (count, self.rows.top_k)
-        scale_shape = encoding.scale_shape(count, self.rows.padded)
+        scale_memory, columns = private[layout.scales :], encoding.scale_columns(self.rows.padded)
         return (
-            typed_view(private, layout.scales, scale_shape, encoding.scale_dtype) if encoding.has_scales else None,
+            encoding.scale_layout.view(scale_memory, count, columns, encoding.scale_dtype)
+            if encoding.has_scales
+            else None,
             typed_view(private, 8 * words.GLOBAL_SCALE.value, (1,), torch.float32)
             if encoding.has_global_scale
             else None,

@@ -64,7 +64,7 @@ def combine_tile(encoding: Encoding, width: int, sm: int, is_long: bool) -> Tile
 
 @dataclasses.dataclass(frozen=True)
 class Unpacking:
-    """The receiver's tiles. A *unit* is one scale, or a word of four if they are swizzled."""
+    """The receiver's tiles. A *unit* is one scale, or a word of four where their layout keeps those together."""
 
     pick_rows: int
     scale_rows: int
@@ -75,15 +75,15 @@ class Unpacking:
     """A tile counts its picks before it adds them to the expert load, where additions to one counter take turns."""
 
     def count(self, encoding: Encoding, rows: int) -> int:
-        covered = round_up(rows, 128) if encoding.swizzled else rows
+        covered = round_up(rows, encoding.scale_layout.row_multiple)
         return ceil_div(rows, self.pick_rows) + ceil_div(covered, self.scale_rows) * self.scale_tiles
 
 
 def unpacking(encoding: Encoding, rows: Rows, sm: int, warps: int, is_long: bool) -> Unpacking:
-    units = ceil_div(encoding.scale_columns(rows.padded), 4 if encoding.swizzled else 1)
+    units = ceil_div(encoding.scale_columns(rows.padded), encoding.scale_layout.group)
     threads = min(32 * warps, 128)
     picks, scale_bytes = (max(256, 4 * threads), 128) if is_long else (max(64, threads), threads)
-    widest = 1024 if sm == INTERPRETER else scale_bytes // (4 if encoding.swizzled else encoding.scale_dtype.itemsize)
+    widest = 1024 if sm == INTERPRETER else scale_bytes // (encoding.scale_layout.group * encoding.scale_dtype.itemsize)
     width = min(power_of_two_above(max(units, 4)), widest)
     heights = (128, 128) if sm == INTERPRETER else (max(4, picks // rows.pick_lanes), 32)
     return Unpacking(*heights, width, ceil_div(units, width), tallies=is_long)

@@ -16,7 +16,6 @@ from ep_kernels.comm.layout import (
     SLOT_SHIFT,
     TOKENS_FIELD,
 )
-from ep_kernels.numerics.scale_layout import scale_offsets
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
@@ -122,28 +121,35 @@ def _unpack_picks(
 
 @triton.jit
 def _unpack_scales(inbox: Inbox, item: tl.tensor, L: tl.constexpr, ENCODING: tl.constexpr, U: tl.constexpr) -> None:
-    """Swizzled scales move as words: the four columns of a word stay together."""
-    DTYPE: tl.constexpr = tl.int32 if ENCODING.swizzled else ENCODING.scale_type
+    """Scales move in units, and rows in the order that the layout stores them, so that a tile fills whole lines."""
+    GROUP: tl.constexpr = ENCODING.scale_layout.group
+    MULTIPLE: tl.constexpr = ENCODING.scale_layout.row_multiple
+    DTYPE: tl.constexpr = tl.int32 if GROUP > 1 else ENCODING.scale_type
     COLUMNS: tl.constexpr = ENCODING.scale_columns(L.rows.padded)
     STORED: tl.constexpr = (L.rows.side_bytes(ENCODING) - L.rows.side_scales) * 8 // DTYPE.primitive_bitwidth
     first_position, first = item // U.scale_tiles * U.scale_rows, item % U.scale_tiles * U.scale_units
-    rows = first_position + tl.arange(0, U.scale_rows)
-    if ENCODING.swizzled:
-        # Take rows in the order that their scales are stored, so that a tile fills whole lines.
-        rows = (rows & -128) + (rows & 3) * 32 + ((rows & 127) >> 2)
-    exists = rows < L.rows.ranks * inbox.max_tokens
+    positions, row_count = first_position + tl.arange(0, U.scale_rows), L.rows.ranks * inbox.max_tokens
+    rows = ENCODING.scale_layout.row_at(positions)
+    exists = rows < row_count
     scale_rows = inbox.scale_rows + rows.to(tl.int64) * L.scale_stride(ENCODING)
     scales = load_rows(scale_rows, exists, DTYPE, first, U.scale_units, STORED)
     _, served = _load_places(inbox, rows, exists, L)
     scales = tl.where(tl.max(served.to(tl.int32), axis=1)[:, None] != 0, scales, 0).to(DTYPE)
 
     target, units = pointer(inbox.local + L.scales, DTYPE), first + tl.arange(0, U.scale_units)
-    if ENCODING.swizzled:
-        corners = scale_offsets((first_position & -128).to(tl.int64), 4 * units, COLUMNS, ENCODING) >> 2
-        offsets = tl.multiple_of(corners + (first_position & 127), 4)[:, None] + tl.arange(0, U.scale_rows)
-        tl.store(target + offsets, tl.trans(scales), 4 * units[:, None] < COLUMNS)
+    if GROUP > 1 and ENCODING.amax_floor > 0:
+        # The sender's scales past the last column are those of zeros, which a floor makes other than zero.
+        scales = tl.where(units[None, :] == COLUMNS // GROUP, scales & ((1 << 8 * (COLUMNS % GROUP)) - 1), scales)
+    if ENCODING.scale_layout.runs_down:
+        first_row = ENCODING.scale_layout.row_at(first_position).to(tl.int64)
+        starts = ENCODING.scale_layout.offsets(first_row, GROUP * units, row_count, COLUMNS) >> (GROUP // 2)
+        offsets = tl.multiple_of(starts, 4)[:, None] + tl.arange(0, U.scale_rows)
+        mask = GROUP * units[:, None] < COLUMNS
+        if MULTIPLE < U.scale_rows:
+            mask = mask & (positions[None, :] < (row_count + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE)
+        tl.store(target + offsets, tl.trans(scales), mask)
     else:
-        offsets = scale_offsets(rows.to(tl.int64)[:, None], units[None, :], COLUMNS, ENCODING)
+        offsets = ENCODING.scale_layout.offsets(rows.to(tl.int64)[:, None], units[None, :], row_count, COLUMNS)
         tl.store(target + offsets, scales, exists[:, None] & (units[None, :] < COLUMNS))
 
 
@@ -165,8 +171,7 @@ def unpack(
         _unpack_picks(inbox, expert_load, zero_dead_rows, item, L, ENCODING, U)
         item += programs
     if ENCODING.has_scales:
-        if ENCODING.swizzled:
-            row_count = (row_count + 127) & -128
+        row_count = (row_count + (ENCODING.scale_layout.row_multiple - 1)) & -ENCODING.scale_layout.row_multiple
         item -= pick_items
         while item // U.scale_tiles * U.scale_rows < row_count:
             _unpack_scales(inbox, item, L, ENCODING, U)

@@ -6,7 +6,10 @@ import triton.language as tl
 
 from ep_kernels.numerics import narrow
 from ep_kernels.numerics.encoding import WHOLE_ROW, Encoding
-from ep_kernels.numerics.scale_layout import unswizzle_torch
+
+FP32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+SCALE_OF_INF = tl.constexpr(2.0**127)
+"""Only an Inf gets a scale this large. Under any other, a product that overflows is a finite value rounded up."""
 
 
 @triton.jit
@@ -26,7 +29,7 @@ def decode_values(values: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode_scales(scales: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
-    if ENCODING.scale == "e8m0":
+    if ENCODING.has_exponent_scales:
         decoded = narrow.decode_e8m0(scales)
     elif ENCODING.scale == "e4m3":
         decoded = narrow.decode_e4m3(scales)
@@ -63,10 +66,11 @@ def dequantize_torch(
     x = decode_e2m1_torch(values) if encoding.element == "e2m1" else values.to(torch.float32, copy=True)
     rows, width = x.shape
     if scales is not None:
-        if encoding.swizzled:
-            scales = unswizzle_torch(scales, rows, encoding.scale_columns(width))
-        factors = decode_e8m0_torch(scales) if encoding.scale == "e8m0" else scales.float()
+        scales = encoding.scale_layout.restore(scales, rows, encoding.scale_columns(width))
+        factors = decode_e8m0_torch(scales) if encoding.has_exponent_scales else scales.float()
         if encoding.block != WHOLE_ROW:
             factors = factors.repeat_interleave(encoding.block, dim=1)[:, :width]
         x = x * factors
-    return x if global_scale is None else x / global_scale
+        x = torch.where(factors < SCALE_OF_INF.value, x.clamp(-FP32_MAX.value, FP32_MAX.value), x)
+    # Values under a global scale saturate when they are quantized, so none stands for an Inf.
+    return x if global_scale is None else (x / global_scale).clamp(-FP32_MAX.value, FP32_MAX.value)

@@ -6,8 +6,13 @@ from typing import Literal
 import torch
 import triton.language as tl
 
+from ep_kernels.numerics.scale_layout import ROW_MAJOR, SWIZZLED, ScaleLayout
+from ep_kernels.numerics.sizes import ceil_div, power_of_two_above
+from ep_kernels.numerics.sizes import round_up as round_up
+
 Element = Literal["bf16", "fp16", "fp32", "e4m3", "int8", "e2m1"]
-Scale = Literal["none", "fp32", "fp32_pow2", "e8m0", "e4m3"]
+Scale = Literal["none", "fp32", "fp32_pow2", "exponent", "e8m0", "e4m3"]
+""""exponent" is the exponent byte of an "fp32_pow2". It reads as an "e8m0", which treats an Inf differently."""
 
 WHOLE_ROW = -1
 """The `block` of an encoding with one scale per row."""
@@ -20,21 +25,8 @@ _VALUE_DTYPES = {element: dtype for dtype, element in PLAIN_ELEMENTS.items()} | 
     "int8": torch.int8,
     "e2m1": torch.uint8,
 }
-_SCALE_DTYPES = {"e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
+_SCALE_DTYPES = {"exponent": torch.uint8, "e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
 _LARGEST = {"e4m3": 448.0, "int8": 127.0, "e2m1": 6.0}
-
-
-def ceil_div(count: int, unit: int) -> int:
-    return -(-count // unit)
-
-
-def round_up(count: int, unit: int) -> int:
-    return ceil_div(count, unit) * unit
-
-
-def power_of_two_above(count: int) -> int:
-    """The smallest power of two that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +36,7 @@ class Encoding:
     element: Element
     block: int = 0
     scale: Scale = "none"
-    swizzled: bool = False
+    scale_layout: ScaleLayout = ROW_MAJOR
     has_global_scale: bool = False
     amax_floor: float = 0.0
 
@@ -55,6 +47,14 @@ class Encoding:
     @property
     def has_scales(self) -> bool:
         return self.scale != "none"
+
+    @property
+    def has_exponent_scales(self) -> bool:
+        return self.scale in ("exponent", "e8m0")
+
+    @property
+    def swizzled(self) -> bool:
+        return self.scale_layout == SWIZZLED
 
     @property
     def largest(self) -> float:
@@ -84,7 +84,7 @@ class Encoding:
 
     @property
     def row_major(self) -> "Encoding":
-        return dataclasses.replace(self, swizzled=False)
+        return dataclasses.replace(self, scale_layout=ROW_MAJOR)
 
     def value_bytes(self, width: int) -> int:
         """The bytes of one row's values."""
@@ -100,8 +100,14 @@ class Encoding:
         return self.scale_columns(width) * self.scale_dtype.itemsize
 
     def scale_shape(self, rows: int, width: int) -> tuple[int, ...]:
-        columns = self.scale_columns(width)
-        return (round_up(rows, 128) * round_up(columns, 4),) if self.swizzled else (rows, columns)
+        return self.scale_layout.shape(rows, self.scale_columns(width))
+
+    def empty_scales(
+        self, rows: int, width: int, device: torch.device, slots: tuple[int, ...] = ()
+    ) -> torch.Tensor | None:
+        if not self.has_scales:
+            return None
+        return self.scale_layout.empty(slots, rows, self.scale_columns(width), self.scale_dtype, device)
 
     def tile_columns(self, width: int, wanted: int) -> int:
         """A tile width near `wanted` that holds whole blocks, with at least 16 bytes of values and of scales."""

@@ -1,7 +1,5 @@
 """The one quantizer: a tile function that every kernel shares, a kernel around it, and its torch twin."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -9,8 +7,7 @@ import triton.language as tl
 from ep_kernels.numerics import narrow
 from ep_kernels.numerics.dequantize import decode_e8m0_torch
 from ep_kernels.numerics.encoding import TRITON_TYPES, WHOLE_ROW, Encoding, ceil_div, round_up
-from ep_kernels.numerics.scale_layout import scale_offsets, swizzle_torch
-from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture
+from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture, load
 from ep_kernels.runtime.target import follow_previous_kernel, pointer, row_pointers, sm
 
 
@@ -88,9 +85,11 @@ def _scale_blocks(blocks: tl.tensor, global_scale: tl.tensor, ENCODING: tl.const
     else:
         usable = amax_bits < 0x7F800000
         scales = exact
-        if ENCODING.scale == "fp32_pow2":
+        if ENCODING.scale != "fp32":
             scales = tl.where(usable, narrow.decode_e8m0(narrow.encode_e8m0_up(exact)), exact)
         scaled = _divide(blocks, scales)
+        if ENCODING.scale == "exponent":
+            scales = (scales.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
     return scaled, scales, usable
 
 
@@ -164,12 +163,14 @@ def _quantize_kernel(
     tl.store(pointer(values, ENCODING.value_type) + rows * STORED + columns, value_tile, mask)
     if ENCODING.has_scales:
         columns = (tile * scale_tile.shape[1] + tl.arange(0, scale_tile.shape[1]))[None, :]
-        if ENCODING.swizzled:
-            # The grid covers the padding too, where the zeros that were loaded give zero scales.
-            mask = (rows < (row_count + 127) // 128 * 128) & (columns < (SCALE_COLUMNS + 3) // 4 * 4)
-        else:
-            mask = (rows < row_count) & (columns < SCALE_COLUMNS)
-        offsets = scale_offsets(rows, columns, SCALE_COLUMNS, ENCODING)
+        # The grid covers the padding too, where the zeros that were loaded give zero scales.
+        MULTIPLE: tl.constexpr = ENCODING.scale_layout.row_multiple
+        GROUP: tl.constexpr = ENCODING.scale_layout.group
+        mask = rows < (row_count + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE
+        mask = mask & (columns < (SCALE_COLUMNS + GROUP - 1) // GROUP * GROUP)
+        if ENCODING.amax_floor > 0 and MULTIPLE * GROUP > 1:
+            scale_tile = tl.where((rows < row_count) & (columns < SCALE_COLUMNS), scale_tile, 0).to(scale_tile.dtype)
+        offsets = ENCODING.scale_layout.offsets(rows, columns, row_count, SCALE_COLUMNS)
         tl.store(pointer(scales, ENCODING.scale_type) + offsets, scale_tile, mask)
 
 
@@ -180,14 +181,13 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-@functools.cache
 def load_quantizer(
     encoding: Encoding, dtype: torch.dtype, width: int, device: torch.device, sm: int
 ) -> tuple[Bound, int, int]:
     """The compiled kernel, and the rows and columns of its tiles."""
     columns = encoding.tile_columns(width, 8192 if sm == INTERPRETER else 512)
     rows = max(1, (2**17 if sm == INTERPRETER else 4096) // columns)
-    kernel = Bound(
+    kernel = load(
         _quantize_kernel,
         device,
         num_warps=min(16, max(4, columns // 1024)),
@@ -208,11 +208,11 @@ def quantize_triton(
     """`x` [rows, width] to its values and its scales, in one launch."""
     rows, width = x.shape
     values = x.new_empty((rows, width // encoding.packing), dtype=encoding.value_dtype)
-    scales = x.new_empty(encoding.scale_shape(rows, width), dtype=encoding.scale_dtype) if encoding.has_scales else None
+    scales = encoding.empty_scales(rows, width, x.device)
     if x.numel():
         x = aligned(x)
         kernel, tile_rows, tile_columns = load_quantizer(encoding, x.dtype, width, x.device, architecture(x.device))
-        covered = round_up(rows, 128) if encoding.swizzled else rows
+        covered = round_up(rows, encoding.scale_layout.row_multiple)
         addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (x, values, scales, global_scale))
         kernel(ceil_div(covered, tile_rows) * ceil_div(width, tile_columns), *addresses, rows)
     return values, scales
@@ -252,9 +252,11 @@ def _scale_blocks_torch(
         usable, scaled = scales.float() > 0, blocks * ((1 / inverse) / scales.float())
     else:
         usable, scales = amax.isfinite(), exact
-        if encoding.scale == "fp32_pow2":
+        if encoding.scale != "fp32":
             scales = torch.where(usable, decode_e8m0_torch(_e8m0_up_torch(exact)), exact)
         scaled = blocks / scales
+        if encoding.scale == "exponent":
+            scales = (scales.view(torch.int32) >> 23).to(torch.uint8)
     return torch.where(usable, scaled, 0.0), scales.squeeze(2)
 
 
@@ -271,7 +273,7 @@ def quantize_torch(
         blocks = torch.nn.functional.pad(scaled, (0, -width % block)).reshape(rows, columns, block)
         blocks, scales = _scale_blocks_torch(blocks, global_scale, encoding)
         scaled = blocks.flatten(1)[:, :width]
-        scales = swizzle_torch(scales.contiguous()) if encoding.swizzled else scales.contiguous()
+        scales = encoding.scale_layout.arrange(scales.contiguous())
     elif global_scale is not None:
         scaled = scaled * global_scale
     if encoding.element == "int8":

@@ -10,7 +10,6 @@ import functools
 import inspect
 import itertools
 import threading
-import time
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,13 +17,14 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton._utils import type_canonicalisation_dict
 from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction, KernelParam, _normalize_ty, mangle_type
+from triton.runtime.jit import JITFunction, mangle_type
 
 _ABSENT = object()
 _builder = interpreter.interpreter_builder
 # The patches and the program id are global, so threads take turns: see `pause`.
-turn = threading.RLock()
+turn = threading.Condition()
 
 
 @functools.cache
@@ -56,30 +56,26 @@ def _patches() -> list[tuple[Any, str, Any, Any]]:
     return [(owner, name, vars(owner).get(name, _ABSENT), value) for (owner, name), value in patched.items()]
 
 
-def _enter() -> None:
-    turn.acquire()
+def _apply_patches() -> None:
     for owner, name, _, interpreted in _patches():
         setattr(owner, name, interpreted)
 
 
-def _leave() -> None:
+def _remove_patches() -> None:
     for owner, name, normal, _ in _patches():
-        if normal is _ABSENT:
-            delattr(owner, name)
-        else:
+        if normal is not _ABSENT:
             setattr(owner, name, normal)
-    turn.release()
+        elif name in vars(owner):
+            delattr(owner, name)
 
 
 def pause(seconds: float) -> None:
     """Sleep inside a kernel, and let another thread's kernel run meanwhile."""
     grid, program = _builder.grid_dim, _builder.grid_idx
-    _leave()
-    try:
-        time.sleep(seconds)
-    finally:
-        _enter()
-        _builder.grid_dim, _builder.grid_idx = grid, program
+    _remove_patches()
+    turn.wait(seconds)
+    _apply_patches()
+    _builder.grid_dim, _builder.grid_idx = grid, program
 
 
 def to_array(value: tl.tensor) -> np.ndarray:
@@ -90,42 +86,50 @@ def from_array(array: np.ndarray, dtype: tl.dtype, shape: list[int]) -> tl.tenso
     return tl.tensor(interpreter.TensorHandle(array, dtype), tl.block_type(dtype, shape) if shape else dtype)
 
 
+def _type_name(annotation: Any) -> Any:
+    if fields := getattr(annotation, "_fields", None):
+        return annotation(*(_type_name(annotation.__annotations__[field]) for field in fields))
+    return type_canonicalisation_dict[annotation.name] if isinstance(annotation, tl.dtype) else None
+
+
 @functools.cache
-def declared_type(parameter: KernelParam) -> Any:
-    """Triton's name for the parameter's annotation, or "". For a `NamedTuple`, one that holds its fields' names."""
-    record = parameter._param.annotation
-    if hasattr(record, "_fields"):
-        return record(*map(_normalize_ty, record.__annotations__.values()))
-    return parameter.annotation_type
+def declared_types(function: Callable[..., Any]) -> dict[str, Any]:
+    """Triton's name for each parameter's annotated type: a named tuple of names for a named tuple, or else None."""
+    return {name: _type_name(annotation) for name, annotation in function.__annotations__.items()}
 
 
-def _argument(value: Any, annotation: Any) -> Any:
-    if isinstance(annotation, tuple):
-        return type(annotation)(*itertools.starmap(_argument, zip(value, annotation, strict=True)))
+def _argument(value: Any, declared: Any) -> Any:
+    if isinstance(declared, tuple):
+        return type(declared)(*(_argument(*pair) for pair in zip(value, declared, strict=True)))
     if isinstance(value, torch.Tensor):
         pointer = tl.str_to_ty(mangle_type(value), None)
         return from_array(np.array([value.data_ptr()], np.uint64), pointer, [])
     if isinstance(value, int | float):
-        dtype = tl.str_to_ty(annotation or mangle_type(value), None)
+        dtype = tl.str_to_ty(declared or mangle_type(value), None)
         return from_array(np.array([value], interpreter._get_np_dtype(dtype)), dtype, [])
     return value
 
 
 def run(kernel: JITFunction, grid: tuple[int, ...], arguments: Mapping[str, Any]) -> None:
     """Run the programs of `grid` one after the other, in the order that a GPU starts them."""
-    converted = {
-        parameter.name: arguments[parameter.name]
-        if parameter.is_constexpr
-        else _argument(arguments[parameter.name], declared_type(parameter))
-        for parameter in kernel.params
-    }
     x, y, z = (*grid, 1, 1)[:3]
-    _enter()
-    try:
-        _builder.set_grid_dim(x, y, z)
-        with np.errstate(all="ignore"):
-            for program in itertools.product(range(z), range(y), range(x)):
-                _builder.set_grid_idx(*reversed(program))
-                _rewritten(kernel.fn)(**converted)
-    finally:
-        _leave()
+    declared = declared_types(kernel.fn)
+    with turn:
+        converted = {
+            parameter.name: arguments[parameter.name]
+            if parameter.is_constexpr
+            else _argument(arguments[parameter.name], declared.get(parameter.name))
+            for parameter in kernel.params
+        }
+        try:
+            _apply_patches()
+            _builder.set_grid_dim(x, y, z)
+            with np.errstate(all="ignore"):
+                for program in itertools.product(range(z), range(y), range(x)):
+                    _builder.set_grid_idx(*reversed(program))
+                    _rewritten(kernel.fn)(**converted)
+            _remove_patches()
+        except BaseException:
+            # Not a `finally`: Ctrl-C may have cut the removal itself short.
+            _remove_patches()
+            raise

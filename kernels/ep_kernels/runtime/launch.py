@@ -8,17 +8,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.compiler import CompiledKernel
+from triton.runtime.jit import JITFunction
 
 from ep_kernels.runtime import interpreter
+from ep_kernels.runtime.compiling import compile_kernel
 
 INTERPRETER = 0
 """The `architecture` of the CPU."""
 
-_dry_run: contextvars.ContextVar[tuple[int, list[CompiledKernel]] | None] = contextvars.ContextVar(
+_dry_run: contextvars.ContextVar[tuple[int, list[CompiledKernel], dict[Any, Any]] | None] = contextvars.ContextVar(
     "dry_run", default=None
 )
 
@@ -44,7 +43,7 @@ def multiprocessors(device: torch.device) -> int:
 def compile_only(sm: int) -> Iterator[list[CompiledKernel]]:
     """Treat the CPU as a GPU of generation `sm` that compiles each launch and runs nothing. Yields the kernels."""
     compiled: list[CompiledKernel] = []
-    token = _dry_run.set((sm, compiled))
+    token = _dry_run.set((sm, compiled, {}))
     try:
         yield compiled
     finally:
@@ -57,20 +56,7 @@ def _bind(kernel: JITFunction, args: tuple[Any, ...], keywords: Mapping[str, Any
 
 
 def _compile(kernel: JITFunction, sm: int, arguments: Mapping[str, Any]) -> CompiledKernel:
-    """Compile for `sm`. Arguments that are given are specialized the way that a launch would."""
-    signature, constants, hints = {}, {}, {}
-    for index, parameter in enumerate(kernel.params):
-        name, value = parameter.name, arguments.get(parameter.name, ...)
-        if parameter.is_constexpr or value is None:
-            signature[name], constants[name] = "constexpr", value
-            continue
-        signature[name] = interpreter.declared_type(parameter) or mangle_type(value)
-        number = value.data_ptr() if isinstance(value, torch.Tensor) else value
-        if type(number) is int and number % 16 == 0 and not parameter.do_not_specialize:
-            hints[(index,)] = [["tt.divisibility", 16]]
-    options = {name: value for name, value in arguments.items() if name not in signature}
-    with interpreter.turn:
-        compiled = triton.compile(ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", sm, 32), options)
+    compiled = compile_kernel(kernel, sm, arguments)
     if dry_run := _dry_run.get():
         dry_run[1].append(compiled)
     return compiled
@@ -90,8 +76,8 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], device: torch.device, *ar
 class Bound:
     """A kernel compiled and loaded once for fixed constants, so that a launch never compiles and costs little.
 
-    Its run-time parameters come first and are annotated scalars, or `NamedTuple`s of them (in which Triton keeps the
-    names `values` and `type` for itself). Memory is passed as `tl.int64` addresses.
+    Get one from `load`. Its run-time parameters come first, and are annotated scalars or named tuples of them; memory
+    is passed as `tl.int64` addresses.
     With `overlap`, the launch may begin before the previous kernel ends (Hopper and later), so the kernel must
     call `target.follow_previous_kernel` before it touches memory.
     """
@@ -115,7 +101,7 @@ class Bound:
             self._run, self._handles = self._compiled.run, (self._compiled.function, self._compiled.packed_metadata)
             self.programs_per_multiprocessor = _occupancy(self._compiled, num_warps, _properties(device))
 
-    def __call__(self, programs: int, *args: float | tuple[Any, ...]) -> None:
+    def __call__(self, programs: int, *args: Any) -> None:
         index = self._device.index
         if self._compiled is None:
             interpreter.run(self._kernel, (programs,), _bind(self._kernel, args + self._constants, {}))
@@ -131,19 +117,20 @@ class Bound:
 
 
 _loading = threading.Lock()
+# Never emptied: a CUDA graph may hold a kernel for ever, and Triton unloads one whose object is collected.
+_loaded: dict[tuple[Any, ...], Bound] = {}
 
 
-@functools.cache
-def _load_once(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
-    return Bound(kernel, device, **options)
-
-
-def shared_bound(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
-    """One `Bound` for all its users on a GPU. Copies of the same code would compete for the instruction cache."""
-    if device.type != "cuda":
-        return Bound(kernel, device, **options)
-    with _loading:
-        return _load_once(kernel, device, **options)
+def load(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
+    """The process's one `Bound` for these options. Copies of the same code would compete for the instruction cache."""
+    dry_run = _dry_run.get()
+    cache = dry_run[2] if dry_run and device.type != "cuda" else _loaded
+    key = (kernel.fn, device, frozenset(options.items()))
+    if (bound := cache.get(key)) is None:
+        with _loading:
+            if (bound := cache.get(key)) is None:
+                bound = cache[key] = Bound(kernel, device, **options)
+    return bound
 
 
 def _occupancy(compiled: CompiledKernel, num_warps: int, properties: Any) -> int:

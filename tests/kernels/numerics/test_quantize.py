@@ -7,6 +7,7 @@ import ep_comm
 from ep_comm.data.formats import encoding_of
 from ep_kernels.numerics.quantize import quantize_torch, quantize_triton
 from ep_kernels.runtime.launch import compile_only
+from tests.transports.common import assert_scales, row_major
 
 GLOBAL_SCALE = 37.3
 
@@ -173,3 +174,30 @@ def test_zeros_get_zero_scales_whatever_the_global_scale(device, global_scale):
     x, scale = torch.zeros(2, 32, dtype=torch.bfloat16, device=device), torch.full((1,), global_scale, device=device)
     for quantizer in (quantize_triton, quantize_torch):
         assert not any(part.view(torch.uint8).any() for part in quantizer(x, scale, encoding_of("nvfp4_swizzled")))
+
+
+DEEPGEMM_FORMATS = ("fp8_block_column_major", "fp8_block_ue8m0_column_major", "fp8_block_ue8m0_packed")
+
+
+@pytest.mark.parametrize("format", DEEPGEMM_FORMATS)
+def test_deepgemm_formats_only_move_the_scales(device, format):
+    for rows in (1, 3, 5, 130):
+        x = activations(rows, 2880).to(device)
+        ours, plain = ep_comm.quantize(x, format), ep_comm.quantize(x, row_major(format))
+        assert_same_bytes(ours.values, plain.values)
+        assert_scales(ours.scales, plain.scales.cpu(), format)
+        assert torch.equal(ours.dequantize(), plain.dequantize())
+        # Scales with other strides are the same numbers, so they are moved into place.
+        moved = ep_comm.Quantized(format, ours.values, ours.scales.contiguous())
+        assert moved.scales.stride() == ours.scales.stride() and torch.equal(moved.scales, ours.scales)
+
+
+@pytest.mark.parametrize("format", [name for name in ep_comm.FORMATS if name != "none"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_largest_finite_value_stays_finite_and_inf_does_not(format, dtype):
+    x = torch.full((2, 32), torch.finfo(dtype).max, dtype=dtype)
+    x[0, 1], x[1, 0] = -x[0, 1], torch.inf
+    scale = 2.0**-120 if scale_for(format) else None
+    restored = ep_comm.quantize(x, format, scale).dequantize()
+    torch.testing.assert_close(restored[0], x[0].float(), rtol=0.13, atol=0)
+    assert scale or not restored[1, 0].isfinite()

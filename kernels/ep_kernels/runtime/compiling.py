@@ -1,0 +1,87 @@
+"""Compiles a kernel for a GPU generation, under a cache key that covers all the source that it can reach."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import JITFunction, mangle_type
+
+from ep_kernels.runtime import interpreter
+
+
+def _digest(files: Iterable[Path]) -> str:
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in sorted(files))).hexdigest()
+
+
+_PACKAGE = Path(__file__).parents[1]
+# Read on import, so that they describe the code that runs even if a file is edited later.
+_FOLDERS = {init.parent.name: _digest(init.parent.rglob("*.py")) for init in _PACKAGE.glob("*/__init__.py")}
+
+
+@functools.cache
+def _source_digest(definition: Any) -> str:
+    """Of the code behind a function or a class. The package's folders import no sibling but these two."""
+    module = inspect.getmodule(definition)
+    package, _, rest = getattr(module, "__name__", "").partition(".")
+    if package == _PACKAGE.name:
+        return _FOLDERS[rest.partition(".")[0]] + _FOLDERS["numerics"] + _FOLDERS["runtime"]
+    file = getattr(module, "__file__", None)
+    return _digest([Path(file)]) if file and Path(file).is_file() else ""
+
+
+def _definitions(value: Any) -> Iterator[Any]:
+    """The classes whose methods a kernel can call through a constant."""
+    if dataclasses.is_dataclass(value):
+        yield from type(value).__mro__
+        for field in dataclasses.fields(value):
+            yield from _definitions(getattr(value, field.name))
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _definitions(item)
+
+
+class _KeyedBySource:
+    """Triton knows a constant by its repr alone, and so misses an edit to a method that a kernel calls on it."""
+
+    fn: JITFunction
+    constants: dict[Any, Any]
+
+    def hash(self) -> str:
+        definitions = (self.fn.fn, *_definitions(tuple(self.constants.values())))
+        key = "".join((super().hash(), *sorted(set(map(_source_digest, definitions)))))  # type: ignore[misc]
+        return hashlib.sha256(key.encode()).hexdigest()
+
+
+@functools.cache
+def _source_class(is_gluon: bool) -> type[ASTSource]:
+    base = ASTSource
+    if is_gluon:
+        from triton.experimental.gluon._runtime import GluonASTSource as base
+    return type(base.__name__, (_KeyedBySource, base), {})
+
+
+def compile_kernel(kernel: JITFunction, sm: int, arguments: Mapping[str, Any]) -> CompiledKernel:
+    """Compile for `sm`. Arguments that are given are specialized as a launch would; other names are options."""
+    signature, constants, hints = {}, {}, {}
+    declared = interpreter.declared_types(kernel.fn)
+    for index, parameter in enumerate(kernel.params):
+        name, value = parameter.name, arguments.get(parameter.name, ...)
+        if parameter.is_constexpr or value is None:
+            signature[name], constants[name] = "constexpr", value
+            continue
+        signature[name] = declared.get(name) or mangle_type(value)
+        number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+        if type(number) is int and number % 16 == 0 and not parameter.do_not_specialize:
+            hints[(index,)] = [["tt.divisibility", 16]]
+    options = {name: value for name, value in arguments.items() if name not in signature}
+    source = _source_class(kernel.is_gluon())(kernel, signature, constants, hints)
+    with interpreter.turn:
+        return triton.compile(source, GPUTarget("cuda", sm, 32), options)
