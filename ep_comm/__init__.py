@@ -17,6 +17,7 @@ from ep_comm.diff.recorder import record
 from ep_comm.diff.recorder import record_if_the_environment_asks as _record_if_asked
 from ep_comm.experts import Experts
 from ep_comm.layer.moe import MoE
+from ep_comm.planner.balance import balance
 from ep_comm.ranks.launchers import init
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "Pending",
     "Quantized",
     "UnavailableError",
+    "balance",
     "connect",
     "init",
     "load_experts",
