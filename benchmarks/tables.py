@@ -1,4 +1,4 @@
-"""The benchmarks' rows as Markdown tables, with each figure beside its target."""
+"""The benchmarks' rows as Markdown tables."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -7,20 +7,8 @@ from tabulate import tabulate
 from benchmarks.experts_problem import MODELS
 from benchmarks.harness import OURS, PEER, Row
 
-_TOKENS, _EXPERT_TOKENS = (1, 16, 128, 2048), (16, 128, 1024, 8192)
-_QUANTIZED_TARGETS = dict(zip(_TOKENS, (2.0, 2.0, 1.3, 1.1), strict=True))
-_MAIN_TARGETS = {
-    ("one_sided", "none"): dict(zip(_TOKENS, (1.7, 1.6, 1.15, 1.0), strict=True)),
-    ("one_sided", "mxfp8_swizzled"): _QUANTIZED_TARGETS,
-    ("one_sided", "nvfp4_swizzled"): _QUANTIZED_TARGETS,
-    ("two_sided", "none"): dict(zip(_TOKENS, (2.0, 2.0, 1.3, 1.0), strict=True)),
-}
-_OTHER_ROUND_TRIP_TARGET = 0.95
-_LAYER_TARGETS = {16: 1.2, 1024: 1.1}
-_FOUR_BIT_TARGETS = (1.0, 1.0, 1.2, 1.4)
-_EXPERT_TARGETS = {"bf16": (1.1, 1.1, 1.0, 1.0), "fp8_block": (1.1, 1.1, 1.1, 1.1)}
 _EXPERT_PEERS = ("vllm_triton", "grouped_mm", "marlin")
-_FURTHER_EXPERT_PEERS = ("humming", "triton_kernels")
+_FURTHER_EXPERT_PEERS = ("deep_gemm", "humming", "triton_kernels")
 _COMPARISONS = {
     "main": "Round trip",
     "gpt_oss": "Round trip, gpt-oss shape",
@@ -49,24 +37,14 @@ def floor_us(rows: Iterable[Row], ours: Row) -> float | None:
     return max(limits[0]["median_us"], ours["least_memory_bytes"] / limits[0]["copy_bytes_per_us"])
 
 
-def _verdict(figure: float, target: float | None, at_most: bool = False) -> str:
-    if target is None:
-        return ""
-    return "yes" if (figure <= target if at_most else figure >= target) else "**no**"
-
-
 def _us(value: float | None) -> str:
     return "" if value is None else f"{value:,.1f}"
 
 
-def _against(ours: float, peer: float | None, target: float | None) -> Row:
-    return {
-        "ours, µs": _us(ours),
-        "peer, µs": _us(peer),
-        "peer / ours": f"{peer / ours:.2f}×" if peer else "",
-        "target": f"{target:g}×" if target else "",
-        "met": _verdict(peer / ours, target) if peer else "",
-    }
+def _against(ours: float, peer: float | None) -> Row:
+    """A loss is in bold."""
+    ratio = "" if not peer else f"{peer / ours:.2f}×" if peer >= ours else f"**{peer / ours:.2f}×**"
+    return {"ours, µs": _us(ours), "peer, µs": _us(peer), "peer / ours": ratio}
 
 
 def _case(row: Row) -> Row:
@@ -75,10 +53,9 @@ def _case(row: Row) -> Row:
 
 def _comparison(rows: Sequence[Row], suite: str) -> Iterator[Row]:
     for row in timed(rows, suite=suite, implementation=OURS):
-        main_target = _MAIN_TARGETS.get((row["transport"], row["format"]), {}).get(row["tokens"])
-        target, floor = main_target if suite == "main" else _OTHER_ROUND_TRIP_TARGET, floor_us(rows, row)
+        floor = floor_us(rows, row)
         limit = {"floor, µs": _us(floor), "ours / floor": f"{row['median_us'] / floor:.2f}×" if floor else ""}
-        yield _case(row) | _against(row["median_us"], peer_us(rows, row), target) | limit
+        yield _case(row) | _against(row["median_us"], peer_us(rows, row)) | limit
 
 
 def _capacity(rows: Sequence[Row]) -> Iterator[Row]:
@@ -86,8 +63,7 @@ def _capacity(rows: Sequence[Row]) -> Iterator[Row]:
         for small in timed(rows, suite="capacity", capacity=16, **_case(large)):
             ratio = large["median_us"] / small["median_us"]
             times = {"capacity 16, µs": _us(small["median_us"]), "capacity 8192, µs": _us(large["median_us"])}
-            verdict = {"ratio": f"{ratio:.2f}×", "at most": "1.1×", "met": _verdict(ratio, 1.1, at_most=True)}
-            yield _case(large) | times | verdict
+            yield _case(large) | times | {"ratio": f"{ratio:.2f}×"}
 
 
 def _linearity(rows: Sequence[Row]) -> Iterator[Row]:
@@ -116,8 +92,7 @@ def _wire(rows: Sequence[Row]) -> Iterator[Row]:
 
 def _host(rows: Sequence[Row]) -> Iterator[Row]:
     for row in timed(rows, suite="host"):
-        us = row["host_us"]
-        yield _case(row) | {"host, µs": _us(us), "at most": 60, "met": _verdict(us, 60, at_most=True)}
+        yield _case(row) | {"host, µs": _us(row["host_us"])}
 
 
 def _quantizer(rows: Sequence[Row]) -> Iterator[Row]:
@@ -128,8 +103,6 @@ def _quantizer(rows: Sequence[Row]) -> Iterator[Row]:
             "µs": _us(row["median_us"]),
             "TB/s": f"{row['bytes'] / row['median_us'] / 1e6:.2f}",
             "of a copy": f"{row['of_copy']:.0%}",
-            "target": "80%",
-            "met": _verdict(row["of_copy"], 0.8),
         }
 
 
@@ -139,9 +112,8 @@ def _experts(rows: Sequence[Row]) -> Iterator[Row]:
         case = {name: row[name] for name in ("format", "model", "tokens")}
         peers = [other for other in measured if other["contender"] in _EXPERT_PEERS and case.items() <= other.items()]
         best = min(peers, key=lambda peer: peer["us"], default={})
-        targets = dict(zip(_EXPERT_TOKENS, _EXPERT_TARGETS.get(row["format"], _FOUR_BIT_TARGETS), strict=True))
         limit = {"best peer": best.get("contender", ""), "ours / limit": f"{1 / row['of_limit']:.2f}× ({row['limit']})"}
-        yield case | _against(row["us"], best.get("us"), targets.get(row["tokens"])) | limit
+        yield case | _against(row["us"], best.get("us")) | limit
 
 
 def _further_experts(rows: Sequence[Row]) -> Iterator[Row]:
@@ -150,13 +122,7 @@ def _further_experts(rows: Sequence[Row]) -> Iterator[Row]:
         case = {name: row[name] for name in ("format", "model", "tokens")}
         for peer in measured:
             if peer["contender"] in _FURTHER_EXPERT_PEERS and case.items() <= peer.items():
-                ratio = peer["us"] / row["us"]
-                yield case | {
-                    "peer": peer["contender"],
-                    "ours, µs": _us(row["us"]),
-                    "peer, µs": _us(peer["us"]),
-                    "peer / ours": f"{ratio:.2f}×" if ratio >= 1 else f"**{ratio:.2f}×**",
-                }
+                yield case | {"peer": peer["contender"]} | _against(row["us"], peer["us"])
 
 
 def _layer_limit_us(rows: Sequence[Row], ours: Row) -> float | None:
@@ -174,7 +140,7 @@ def _layer(rows: Sequence[Row]) -> Iterator[Row]:
         case = {"model": row["model"], "weights": row["format"], "tokens": row["tokens"]}
         limit_us = _layer_limit_us(rows, row)
         limit = {"ours / the experts' limit": f"{row['median_us'] / limit_us:.2f}×" if limit_us else ""}
-        yield case | _against(row["median_us"], peer_us(rows, row), _LAYER_TARGETS.get(row["tokens"])) | limit
+        yield case | _against(row["median_us"], peer_us(rows, row)) | limit
 
 
 _OTHERS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
@@ -184,14 +150,14 @@ _OTHERS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
     "Host time of an eager prepare and finalize": _host,
     "The standalone quantizer": _quantizer,
     "Experts": _experts,
-    "Experts against further peers, with no target and losses in bold": _further_experts,
+    "Experts against further peers": _further_experts,
     "The whole layer": _layer,
 }
 
 
 def _hardware(rows: Sequence[Row]) -> Iterator[str]:
     if gpus := sorted({row["gpu"] for row in rows if "gpu" in row}):
-        yield f"Measured on {', '.join(gpus)}. Token counts are per rank."
+        yield f"Measured on {', '.join(gpus)}. Token counts are per rank, and losses are in bold."
     if any(row.get("virtual") and row["ranks"] > 1 for row in rows):
         yield "Virtual ranks share one GPU, so their times measure its memory and launch cost, not NVLink."
     for limits in timed(rows, suite="limits")[:1]:

@@ -26,8 +26,8 @@ def test_further_peers_have_their_own_table():
     case = {"format": "mxfp4", "model": "small", "tokens": 16, "of_limit": 0.5, "limit": "bytes"}
     times = {"ep_comm": 100.0, "marlin": 150.0, "humming": 80.0, "triton_kernels": 120.0}
     text = markdown([case | {"contender": name, "us": us} for name, us in times.items()])
-    targets, further = text.split("## Experts against further peers")
-    assert "1.50×" in targets and "humming" not in targets
+    main, further = text.split("## Experts against further peers")
+    assert "1.50×" in main and "humming" not in main
     assert "**0.80×**" in further and " 1.20× " in further and "marlin" not in further
 
 
