@@ -1,12 +1,14 @@
 """`record`: the observer that saves each rank's stages."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 import threading
 import warnings
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +27,23 @@ from ep_comm.protocol.step import Step, Tag, as_bytes
 
 _LOCK = threading.RLock()
 _thread = threading.local()
+_TAKEN = "it already holds a recording of rank {}; choose a new folder"
+
+
+def _refusal(folder: Path, reason: object) -> ArgumentError:
+    return ArgumentError(f"can't record into {folder}: {reason}")
+
+
+def _check_folder(folder: Path) -> None:
+    """Refuse what can be known before a communicator has shown its group, which is usually the default one."""
+    group, rank = (group_name(dist.group.WORLD), dist.get_rank()) if dist.group.WORLD else ("local0", 0)
+    status = files.status_path(folder, group, rank)
+    try:
+        status.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _refusal(folder, error) from None
+    if status.exists():
+        raise _refusal(folder, _TAKEN.format(rank))
 
 
 class Stream:
@@ -46,8 +65,7 @@ class Stream:
                 file.write(files.encode_status(size=self.size))
         except OSError as error:
             taken = isinstance(error, FileExistsError) and self._status.exists()
-            reason = f"it already holds a recording of rank {self.rank}; choose a new folder" if taken else error
-            raise ArgumentError(f"can't record into {self.settings.folder}: {reason}") from None
+            raise _refusal(self.settings.folder, _TAKEN.format(self.rank) if taken else error) from None
         self.stopped = False
 
     def write(self, address: files.Address, stage: str, tensors: dict[str, torch.Tensor], info: dict[str, Any]) -> None:
@@ -100,11 +118,20 @@ class Take:
 class Recorder:
     def __init__(self, settings: Settings, may_raise: bool) -> None:
         self.settings, self.users, self._may_raise = settings, 0, may_raise
+        self.refusal: ArgumentError | None = None
+        """Raised when `record` ends. Raised in a step, it would leave the communicator with an open batch."""
         self._streams: dict[tuple[str, int], Stream] = {}
         self._local_groups: list[object] = []
         self._callers: weakref.WeakKeyDictionary[Watched, tuple[Hashable, object]] = weakref.WeakKeyDictionary()
         self._takes: dict[Step, Take] = {}
         self._warned_of_capture = False
+        self._inherited: list[object] = []
+
+    def forget_the_parent(self) -> None:
+        """A forked child claims files of its own, or is refused. It never writes over those of its parent."""
+        # Kept alive: the destructor of a store would wait for a thread that the child doesn't have.
+        self._inherited.append((self._streams, self._local_groups, self._takes))
+        self.refusal, self._streams, self._local_groups, self._takes = None, {}, [], {}
 
     def stream(self, group: str, rank: int, size: int, store: dist.Store) -> Stream:
         with _LOCK:
@@ -113,9 +140,9 @@ class Recorder:
                 try:
                     stream.claim()
                 except ArgumentError as error:
-                    if self._may_raise:
-                        raise
-                    warn(str(error))
+                    self.refusal = error
+                    if not self._may_raise:
+                        warn(str(error))
             return self._streams[group, rank]
 
     def begin(self, stream: Stream, device: torch.device, tag: Tag, caller: Hashable = None) -> Take | None:
@@ -244,6 +271,7 @@ def record(
         # Virtual ranks may each enter the same recording.
         recorder = next((other for other in active_recorders() if other.settings.folder == settings.folder), None)
         if recorder is None:
+            _check_folder(settings.folder)
             recorder = Recorder(settings, may_raise=True)
             PROCESS_OBSERVERS.append(recorder)
         recorder.users += 1
@@ -254,6 +282,19 @@ def record(
             recorder.users -= 1
             if not recorder.users:
                 PROCESS_OBSERVERS.remove(recorder)
+    if recorder.refusal is not None:
+        raise copy.copy(recorder.refusal)
+
+
+def _after_fork() -> None:
+    # Another thread may have held the lock.
+    global _LOCK
+    _LOCK = threading.RLock()
+    for recorder in active_recorders():
+        recorder.forget_the_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def record_if_the_environment_asks() -> None:

@@ -7,11 +7,12 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import shutil
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -32,6 +33,20 @@ PRELOADED = ["ep_comm.testing"]
 class RankError(Error):
     """A rank started by `run_ranks` raised, died or hung."""
 
+    _has_cause = False
+    """A rank died, or raised something other than a `FaultError`."""
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[str]:
+    """Removed by this process only. `TemporaryDirectory` has an exit handler, which a forked child would run."""
+    folder, process = tempfile.mkdtemp(prefix="ep-comm-"), os.getpid()
+    try:
+        yield folder
+    finally:
+        if os.getpid() == process:
+            shutil.rmtree(folder)
+
 
 def _rank_main(
     pipe: multiprocessing.connection.Connection,
@@ -46,6 +61,9 @@ def _rank_main(
     os.environ.update(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)})
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     faulthandler.enable()
+    # A child that the rank forks, such as a data loader, must neither answer for it nor hide its death.
+    process = os.getpid()
+    os.register_at_fork(after_in_child=pipe.close)
     try:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // size))
         if on_gpu:
@@ -65,7 +83,11 @@ def _rank_main(
         function, args = pickle.loads(job)
         outcome = pickle.dumps((None, function(*args)))
     except BaseException as error:
+        if os.getpid() != process:
+            raise
         outcome = pickle.dumps(((isinstance(error, FaultError), traceback.format_exc()), None))
+    if os.getpid() != process:
+        return
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(outcome)
@@ -97,7 +119,7 @@ def run_ranks(
         job = pickle.dumps((function, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ArgumentError(f"run_ranks needs a module-level function and picklable arguments: {error}") from error
-    with tempfile.TemporaryDirectory(prefix="ep-comm-") as folder:
+    with temporary_folder() as folder:
         pipes, processes = [], []
         try:
             for rank in range(ranks):
@@ -136,5 +158,7 @@ def _collect(pipes: list[Any], processes: list[Any], timeout_s: float, may_die: 
                 deadline = min(deadline, time.monotonic() + _GRACE_S)
     if failures:
         # Causes first, then the faults that they caused on other ranks.
-        raise RankError("\n".join(text for _, text in sorted(failures)))
+        error = RankError("\n".join(text for _, text in sorted(failures)))
+        error._has_cause = not all(is_echo for is_echo, _ in failures)
+        raise error
     return results

@@ -58,7 +58,7 @@ class VirtualRanks(Sequence[Communicator]):
     """The communicators of all ranks. On a GPU each rank has its own stream and its own multiprocessors."""
 
     def __init__(self, config: Config, count: int, transport: str, device: torch.device, first_step: int = 1) -> None:
-        self.device = device
+        self.device, self._process = device, os.getpid()
         self._streams, sm_count = partition(device, count) if device.type == "cuda" else ([], 1)
         store, neighbours = dist.HashStore(), dict[int, Any]()
 
@@ -133,6 +133,9 @@ class VirtualRanks(Sequence[Communicator]):
                 stream.synchronize()
 
     def close(self) -> None:
+        # A forked child that exits through the `with` block shares the ranks' sockets, and can't use their streams.
+        if os.getpid() != self._process:
+            return
         for rank, comm in enumerate(self):
             with self.on_rank(rank):
                 comm.close()

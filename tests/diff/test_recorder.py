@@ -1,6 +1,7 @@
 """What is recorded, and under which step, layer and group."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -132,6 +133,39 @@ def test_a_used_folder_is_refused(tmp_path):
     with pytest.raises(ep_comm.ArgumentError, match="already holds a recording"):
         Run(steps=1).in_threads(tmp_path)
     assert diagnose(tmp_path).ok
+
+
+@pytest.mark.parametrize("obstacle", ["a recording", "a file", "a recording that begins later"])
+def test_the_communicator_works_after_its_folder_was_refused(comm, tmp_path, obstacle):
+    folder, expected = tmp_path / "run", round_trip(comm)
+    with ep_comm.record(tmp_path / "used"):
+        round_trip(comm)
+    if obstacle == "a file":
+        folder.touch()
+    elif obstacle == "a recording":
+        shutil.copytree(tmp_path / "used", folder)
+    with pytest.raises(ep_comm.ArgumentError, match="can't record into"), ep_comm.record(folder):
+        shutil.copytree(tmp_path / "used", folder, dirs_exist_ok=True)
+        assert obstacle.endswith("later") and torch.equal(round_trip(comm, tag=5), expected)
+    assert torch.equal(round_trip(comm), expected)
+    assert obstacle == "a file" or calls(folder) == [(0, 0)]
+
+
+def record_and_fork(folder):
+    torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
+    dist.destroy_process_group()
+    with ep_comm.connect(CONFIG) as comm, ep_comm.record(folder):
+        round_trip(comm)
+        if not (child := os.fork()):
+            round_trip(ep_comm.connect(CONFIG), tag=1)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        round_trip(comm)
+
+
+def test_a_forked_child_adds_nothing_to_the_files_of_its_parent(tmp_path):
+    run_ranks(record_and_fork, 1, tmp_path, device="cpu", timeout_s=120)
+    assert calls(tmp_path) == [(0, 0), (1, 0)]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
+import multiprocessing
 import os
+import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ep_comm
-from ep_comm.testing import RankError, assert_close, on_ranks, virtual_ranks
+from ep_comm.testing import RankError, assert_close, on_ranks, run_ranks, virtual_ranks
+from ep_comm.testing._processes import temporary_folder
 
 
 @pytest.mark.parametrize("wrong_rank", [2])
@@ -72,3 +76,29 @@ def test_a_format_allows_its_noise_but_not_a_wrong_row(format, wrong):
     noisy[4] = wrong
     with pytest.raises(AssertionError, match=r"1/6 .* 4$"):
         assert_close(noisy, x, format=format)
+
+
+def fork_a_child_that_exits():
+    config = ep_comm.Config(16, 2, 1)
+    with mock.patch.object(ep_comm.Communicator, "close", side_effect=lambda: os._exit(9)) as close:
+        with temporary_folder() as folder, virtual_ranks(config, 1, "naive", device="cpu"):
+            if not (child := os.fork()):
+                sys.exit(7)
+            code, close.side_effect = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), None
+            return code, os.path.isdir(folder)
+
+
+def test_a_forked_child_cleans_nothing_up_and_does_not_answer_for_its_rank():
+    assert run_ranks(fork_a_child_that_exits, 1, device="cpu", timeout_s=120) == [(7, True)]
+
+
+def die_before_a_child():
+    if not os.fork():
+        multiprocessing.parent_process().join(timeout=90)
+        os._exit(0)
+    os._exit(3)
+
+
+def test_a_forked_child_does_not_hide_the_death_of_its_rank():
+    with pytest.raises(RankError, match="rank 0 failed: exit code 3"):
+        run_ranks(die_before_a_child, 1, device="cpu", timeout_s=60)
