@@ -20,6 +20,8 @@ from ep_comm.layer.moe import MoE
 from ep_comm.planner.balance import balance
 from ep_comm.ranks.launchers import init
 
+__version__ = "0.2.0"
+
 __all__ = [
     "FORMATS",
     "TRANSPORTS",

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import ep_comm
+
 ROOT = Path(__file__).parents[1]
 needs_git = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
 
@@ -22,7 +24,7 @@ def run(*command, **options):
 @needs_git
 def test_a_wheel_built_from_the_git_url_runs_verify(tmp_path):
     run("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{ROOT.as_uri()}")
-    [wheel] = tmp_path.glob("ep_comm-*-py3-none-any.whl")
+    [wheel] = tmp_path.glob(f"ep_comm-{ep_comm.__version__}-py3-none-any.whl")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")}
     tracked = subprocess.check_output(["git", "ls-tree", "-r", "--name-only", "HEAD", "ep_comm", "kernels"], cwd=ROOT)
     assert packed == {name.removeprefix("kernels/") for name in tracked.decode().split() if name.endswith(".py")}

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+import ep_comm
 from ep_comm.cli.launching import (
     DeviceOption,
     JsonOption,
@@ -32,13 +33,14 @@ from ep_comm.data.errors import Error, UnavailableError
 from ep_comm.diff.reference import reference_layer
 from ep_comm.experts import Experts, _availability
 from ep_comm.layer.moe import MoE
+from ep_kernels.runtime.versions import untested
 
 Verdict = dict[str, str]
 
 _PACKAGES = (
-    "ep-comm",
     "torch",
     "triton",
+    "cuda-bindings",
     "numpy",
     "safetensors",
     "mpi4py",
@@ -69,7 +71,8 @@ def doctor(
 
 def _examine(world: World) -> dict[str, Any]:
     machines: list[dict[str, Any]] = []
-    for rank, facts in enumerate(world.gather({"host": socket.gethostname(), "versions": _versions()} | _gpus())):
+    own = {"host": socket.gethostname(), "versions": _versions(), "untested_versions": untested()}
+    for rank, facts in enumerate(world.gather(own | _gpus())):
         if same := [machine for machine in machines if facts.items() <= machine.items()]:
             same[0]["ranks"].append(rank)
         else:
@@ -91,7 +94,7 @@ def _examine(world: World) -> dict[str, Any]:
 
 
 def _versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = {"python": platform.python_version()}
+    versions: dict[str, str | None] = {"python": platform.python_version(), "ep-comm": ep_comm.__version__}
     for package in _PACKAGES:
         try:
             versions[package] = importlib.metadata.version(package)
@@ -188,6 +191,10 @@ def _show(found: dict[str, Any], console: Console) -> None:
         say("  versions: " + ", ".join(f"{name} {version}" for name, version in versions.items() if version))
         if missing := [name for name, version in versions.items() if not version]:
             say(f"  absent:   {', '.join(missing)}")
+        for sentence in machine["untested_versions"]:
+            say(f"  untested: {sentence}", style="yellow")
+        if not machine["untested_versions"]:
+            say("  tested:   ep_comm has run with these releases of torch and triton")
         if not machine["gpus"]:
             say(f"  GPUs:     {'none is visible' if versions['CUDA'] else 'none, as this PyTorch has no CUDA'}")
         for index, gpu in enumerate(machine["gpus"]):

@@ -13,6 +13,7 @@ import pickle
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -21,6 +22,7 @@ import torch
 import torch.distributed as dist
 import typer
 from rich.console import Console
+from typer.core import TyperCommand
 
 from ep_comm.comm.communicator import Communicator
 from ep_comm.comm.connecting import connect, resolve_device
@@ -182,6 +184,8 @@ def launch(
             causes = [error for error in errors if not isinstance(error, FaultError)]
             if causes or len(errors) == count:
                 raise (causes or errors)[0] from None
+            if failure._has_cause:
+                raise
             raise FaultError(str(failure)) from None
 
 
@@ -214,25 +218,42 @@ class Report:
     """Prints the same for people."""
 
 
+class Command(TyperCommand):
+    """Under --json, a flag that doesn't parse gets its JSON object too."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        as_json = "--json" in args
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if as_json and launched_rank() == 0 and not isinstance(error, typer.Exit):
+                _print_error(ArgumentError(error.format_message()) if hasattr(error, "format_message") else error)
+            raise
+
+
 def run_command(work: Callable[[], Report], as_json: bool) -> None:
     """Do a command's work, print its report once, and exit: 0 if all is well, 1 on a fault, 2 if it couldn't run."""
     prints = launched_rank() == 0
     try:
         with _stdout_to_stderr():
             report = work()
-    except Error as error:
+        if prints and as_json:
+            _print_json({"ok": report.ok} | report.data)
+        elif prints:
+            # A log file has no width, and rich would fold tables at 80 columns.
+            width = None if sys.stdout.isatty() else 160
+            report.show(Console(markup=False, emoji=False, highlight=False, width=width))
+            sys.stdout.flush()
+    except Exception as error:
+        # Left to Python, a crash would exit with 1, which says that the command found a fault.
+        if not isinstance(error, Error):
+            traceback.print_exc()
         # Every rank speaks, since only one of them may know the cause.
         print(f"error{'' if prints else f' on rank {launched_rank()}'}: {error}", file=sys.stderr, flush=True)
         if as_json and prints:
-            _print_json({"ok": False, "error": {"type": type(error).__name__, "message": str(error)}})
+            _print_error(error)
         _leave_together(patience_s=3.0)
         raise typer.Exit(EXIT_FAULT if isinstance(error, FaultError) else EXIT_COULD_NOT_RUN) from None
-    if prints and as_json:
-        _print_json({"ok": report.ok} | report.data)
-    elif prints:
-        # A log file has no width, and rich would fold tables at 80 columns.
-        report.show(Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 160))
-        sys.stdout.flush()
     if _leave_together(patience_s=60.0) and report.ok:
         with _stdout_to_stderr():
             dist.destroy_process_group()
@@ -271,6 +292,10 @@ def _stdout_to_stderr() -> Iterator[None]:
         ctypes.CDLL(None).fflush(None)
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def _print_error(error: Exception) -> None:
+    _print_json({"ok": False, "error": {"type": type(error).__name__, "message": str(error)}})
 
 
 def _print_json(data: dict[str, Any]) -> None:

@@ -35,11 +35,13 @@ def test_the_probes_are_real(monkeypatch):
     monkeypatch.setattr(Naive, "add_sums", lambda self, step: add_sums(self, step) * (1 + self.rank))
     monkeypatch.setattr(torch_backend, "activate", lambda gate, up, activation: gate * up)
     monkeypatch.setattr(triton_backend.Implementation, "run", no_compiler)
+    monkeypatch.setattr("triton.__version__", "4.0.0")
     result = invoke("doctor --virtual --device cpu")
     assert result.exit_code == 1
     lines = " ".join(result.stdout.split())
     for expected in (
         "naive broken on rank 1: a round trip came back wrong",
+        "untested: ep_comm has run with triton 3.6, 3.7, 3.8, 3.9, but this is triton 4.0.0",
         "all_to_all available",
         "one_sided unavailable rank 0 could not set up peer memory: no space left",
         "torch broken a small layer is off by",
