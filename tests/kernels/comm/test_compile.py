@@ -50,10 +50,11 @@ def assert_protocol_rules(kernel):
     assert not re.search(r"ld\.acquire\.(gpu|cta)|ld\.global\.nc", ptx)
 
 
-# Each format is compiled for one generation and transport here, and for all of them under --slow.
+# Each generation and transport compiles a share of the formats here, and all of them under --slow.
 GENERATIONS = (80, 90, 100)
 
 
+@pytest.mark.diagonal
 @peer_transports
 @pytest.mark.parametrize("sm", GENERATIONS)
 @pytest.mark.parametrize("every_format", [False, pytest.param(True, marks=pytest.mark.slow)])
