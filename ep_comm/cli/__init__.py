@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import ep_comm
+from ep_comm.cli.balance.command import balance
 from ep_comm.cli.bench.command import bench
 from ep_comm.cli.diff import diff
 from ep_comm.cli.doctor import doctor
@@ -18,6 +19,7 @@ app.command(cls=Command)(verify)
 app.command(cls=Command)(bench)
 app.command(cls=Command)(diff)
 app.command(cls=Command)(doctor)
+app.command(cls=Command)(balance)
 
 
 def _print_version(asked: bool) -> None:
