@@ -74,6 +74,11 @@ class Communicator:
         return [list(experts) for experts in self._placement.table]
 
     @property
+    def islands(self) -> list[list[int]]:
+        """The sets of ranks that can map each other's memory, ordered by their first rank."""
+        return [list(members) for members in self._transport.islands.members]
+
+    @property
     def expert_load(self) -> torch.Tensor:
         """int64 [num_experts] on the device: the picks that this rank has served. Steps add to it; zero it at will."""
         return self._placement.expert_load
@@ -171,7 +176,7 @@ class Communicator:
 
         Waits for no other rank, except that a collective transport gives its last messages `timeout_s` to arrive.
         """
-        if not self._closed:
+        if not self._closed and not self._group.is_inherited:
             self._closed = True
             self._open.clear()
             self._transport.close(self._death is None)
@@ -184,7 +189,7 @@ class Communicator:
     ) -> None:
         """Closes. A fault that no call has raised yet is raised here, so that the last step's can't be missed."""
         try:
-            if self._death is None and not self._closed:
+            if self._death is None and not self._closed and not self._group.is_inherited:
                 if error is None:
                     self.check()
                 else:

@@ -3,12 +3,14 @@
 import dataclasses
 import numbers
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import FORMATS, encoding_of
+from ep_comm.data.islands import Islands, IslandsSpec
+from ep_comm.data.memory import ESTIMATES, Demand, Memory
 from ep_comm.data.model.model_config import read_model_shape
 from ep_comm.data.placement import PlacementSpec, normalize
 from ep_kernels.comm.layout import Layout, Rows, plan_inbox, plan_rings
@@ -31,21 +33,6 @@ _RANGES = {
     "ring_bytes": (1, 2**40),
     "zero_experts": (0, 2**20),
 }
-
-
-class Memory(NamedTuple):
-    """The bytes that one rank needs on its device."""
-
-    peer: int
-    """Mapped by the other ranks, from `connect` to `close`."""
-    local: int
-    """Private, from `connect` to `close`."""
-    transient: int
-    """At most this much more while batches are open, from PyTorch's allocator. It follows a step's token counts."""
-
-    @property
-    def total(self) -> int:
-        return self.peer + self.local + self.transient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,24 +90,19 @@ class Config:
         found = {name: getattr(shape, name) for name in ("hidden_size", "num_experts", "top_k", "dtype")}
         return cls(**(found | settings))
 
-    def memory(self, transport: str, ranks: int) -> Memory:
-        """What `transport` needs on each of `ranks` GPUs. Allocates nothing."""
+    def memory(self, transport: str, ranks: int, *, islands: IslandsSpec = None, format: str = "none") -> Memory:
+        """What `transport` needs on each of `ranks` GPUs, for steps in `format`. Allocates nothing.
+
+        `islands` is how many there are, or their ranks, as in `comm.islands`. By default each has 8 ranks.
+        """
         check_ranks(ranks)
         if transport not in TRANSPORTS:
             raise ArgumentError(f"unknown transport {transport!r}; the transports are {', '.join(TRANSPORTS)}")
-        rows = plan_rows(self, ranks)
-        count, lanes = ranks * self.max_tokens_per_rank, self.max_in_flight
-        token, partial = rows.value_stride(rows.plain) + rows.side_stride, rows.plain.value_bytes(self.output_size)
-        if transport in ("naive", "all_to_all"):
-            # Rows as sent, received and unpacked; sums as computed, widened to fp32, and received.
-            return Memory(0, 0, lanes * count * (3 * token + 2 * partial + 8 * self.output_size))
-        layout = plan_layout(self, ranks, transport == "two_sided", sm=90)
-        transient = token + partial + 2 * rows.return_stride
-        if transport == "one_sided":
-            copies_rows = rows.value_stride(rows.plain) != rows.plain.value_bytes(self.padded_size)
-            copies_rows |= self.padded_size % 32 != 0
-            transient = copies_rows * token + (rows.return_stride != partial) * partial
-        return Memory(lanes * layout.peer_bytes, lanes * layout.local_bytes, lanes * count * transient)
+        split, encoding, layout = Islands.of(islands, ranks), encoding_of(format, self.dtype), None
+        if transport in ("one_sided", "two_sided"):
+            layout = plan_layout(self, ranks, transport == "two_sided", sm=90)
+        demand = Demand(plan_rows(self, ranks), encoding, self.max_tokens_per_rank, self.max_in_flight, split, layout)
+        return ESTIMATES[transport](demand)
 
 
 def check_ranks(ranks: int) -> None:

@@ -61,7 +61,7 @@ class ExpertParallel:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         """Closes. After an exception it serves nobody, and the other ranks raise."""
-        if self._closed:
+        if self._closed or self._group.is_inherited:
             return
         self._closed = True
         with contextlib.closing(self._lockstep):

@@ -8,13 +8,18 @@ import torch
 
 
 def host_identity() -> str:
-    """Equal for processes that can share memory: same boot, host name and network namespace."""
+    """Equal for processes with the same boot, host name and network namespace."""
     parts = [socket.gethostname()]
     try:
         parts += [os.readlink("/proc/self/ns/net"), Path("/proc/sys/kernel/random/boot_id").read_text().strip()]
     except OSError:
         parts.append("no /proc")
     return " ".join(parts)
+
+
+def island_name() -> str:
+    """Ranks with different names are never in one island."""
+    return os.environ.get("EP_COMM_ISLAND", "")
 
 
 def device_identity(device: torch.device) -> str:
@@ -39,7 +44,7 @@ def default_backend(on_gpu: bool) -> str:
 
 
 def allow_sharing_a_gpu(rank: int) -> None:
-    """NCCL and symmetric memory refuse two ranks on one GPU, unless each poses as a host of its own.
+    """NCCL refuses two ranks on one GPU, unless each poses as a host of its own.
 
     NCCL reads these once, so they must be set before its first use in the process.
     """
@@ -50,8 +55,6 @@ def allow_sharing_a_gpu(rank: int) -> None:
         "NCCL_IB_DISABLE": "1",
         "NCCL_NVLS_ENABLE": "0",
         "NCCL_SOCKET_IFNAME": "lo",
-        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-        "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",
     }
     for name, value in settings.items():
         os.environ.setdefault(name, value)

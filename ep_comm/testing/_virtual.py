@@ -14,6 +14,7 @@ from ep_comm.comm.communicator import Communicator
 from ep_comm.comm.connecting import connect_group, resolve_device
 from ep_comm.data.config import Config, check_ranks
 from ep_comm.data.errors import ArgumentError, FaultError
+from ep_comm.data.islands import Islands, IslandsSpec
 from ep_comm.protocol.step import Step
 from ep_comm.ranks.group import Group
 from ep_comm.testing._partitions import partition
@@ -57,14 +58,23 @@ class _Lockstep:
 class VirtualRanks(Sequence[Communicator]):
     """The communicators of all ranks. On a GPU each rank has its own stream and its own multiprocessors."""
 
-    def __init__(self, config: Config, count: int, transport: str, device: torch.device, first_step: int = 1) -> None:
+    def __init__(
+        self,
+        config: Config,
+        count: int,
+        transport: str,
+        device: torch.device,
+        first_step: int = 1,
+        islands: IslandsSpec = 1,
+    ) -> None:
+        index_of = Islands.of(islands, count).index_of
         self.device, self._process = device, os.getpid()
         self._streams, sm_count = partition(device, count) if device.type == "cuda" else ([], 1)
         store, neighbours = dist.HashStore(), dict[int, Any]()
 
         def join(rank: int) -> Communicator:
             group = Group(rank, count, store, config.timeout_s, neighbours=neighbours)
-            return connect_group(config, group, transport, device, sm_count, first_step)
+            return connect_group(config, group, transport, device, sm_count, first_step, island=str(index_of[rank]))
 
         self._comms = self._in_threads(join, count, lambda: None)
 
@@ -143,13 +153,21 @@ class VirtualRanks(Sequence[Communicator]):
 
 @contextlib.contextmanager
 def virtual_ranks(
-    config: Config, ranks: int, transport: str = "one_sided", *, device: torch.device | str | None = None
+    config: Config,
+    ranks: int,
+    transport: str = "one_sided",
+    *,
+    device: torch.device | str | None = None,
+    islands: IslandsSpec = 1,
 ) -> Iterator[VirtualRanks]:
-    """Connect `ranks` ranks inside this process, on one device. Use the result's `run` to drive them."""
+    """Connect `ranks` ranks inside this process, on one device. Use the result's `run` to drive them.
+
+    `islands` splits them as if they were on several hosts: a count, or the ranks of each.
+    """
     if not isinstance(config, Config):
         raise ArgumentError(f"config must be an ep_comm.Config, not a {type(config).__name__}")
     check_ranks(ranks)
     # With fewer hardware queues than ranks, one can get stuck behind another. CUDA reads this when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-    with contextlib.closing(VirtualRanks(config, ranks, transport, resolve_device(device))) as virtual:
+    with contextlib.closing(VirtualRanks(config, ranks, transport, resolve_device(device), islands=islands)) as virtual:
         yield virtual

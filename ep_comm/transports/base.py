@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ep_comm.data.config import Config, plan_rows
+from ep_comm.data.islands import Islands
 from ep_comm.data.placement import Placement
 from ep_comm.data.quantized import Quantized
 from ep_comm.protocol.faults import Fault
@@ -25,6 +26,7 @@ class Site:
     placement: Placement
     sm_count: int
     first_step: int
+    islands: Islands
 
 
 class Arrival(NamedTuple):
@@ -51,6 +53,7 @@ class Transport(abc.ABC):
     def __init__(self, site: Site) -> None:
         self.config, self.device, self.placement = site.config, site.device, site.placement
         self.rank, self.size = site.group.rank, site.group.size
+        self.islands = site.islands
         self.rows = plan_rows(site.config, site.group.size)
 
     @abc.abstractmethod

@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
-from ep_comm.comm import communicator, connecting
+from ep_comm.comm import communicator
 from ep_comm.testing import run_ranks
-from ep_comm.transports.peer import memory
 from tests.transports.common import (
     PEER_TRANSPORTS,
     SMALL,
@@ -280,42 +279,3 @@ def leave_early(transport):
 @peer_transports
 def test_an_exception_on_one_rank_reaches_the_others_in_words(device, transport):
     assert run_ranks(leave_early, 2, transport, device=device) == [ep_comm.FaultError, KeyError]
-
-
-def without_peer_memory():
-    def refuse(self, size):
-        raise OSError("no peer mappings here")
-
-    if dist.get_rank() == 1:
-        memory.SharedMemory.allocate = memory.SymmetricMemory.allocate = refuse
-    if not torch.cuda.is_available():
-        order = connecting._auto_order
-        connecting._auto_order = lambda device, one_host: order(torch.device("cuda"), one_host)
-    for transport in PEER_TRANSPORTS:
-        with pytest.raises(ep_comm.UnavailableError, match="rank 1 .*no peer mappings here"):
-            ep_comm.connect(SMALL, transport=transport)
-    with ep_comm.connect(SMALL) as comm:
-        checked_round_trip(comm, [3, 2])
-        return comm.transport, comm.transport_reason
-
-
-def test_auto_falls_back_together_and_says_why(device):
-    first, second = run_ranks(without_peer_memory, 2, device=device)
-    assert first == second and first[0] == "all_to_all"
-    assert "one_sided is unavailable: rank 1" in first[1] and "no peer mappings here" in first[1]
-
-
-def file_modes():
-    modes, map_peers = [], memory.SharedMemory.map_peers
-
-    def spy(self, handles):
-        modes.extend((os.stat(path).st_mode & 0o777, os.stat(path).st_nlink) for path, _ in handles)
-        map_peers(self, handles)
-
-    memory.SharedMemory.map_peers = spy
-    with ep_comm.connect(SMALL, transport="one_sided"):
-        return modes, mapped_buffers()
-
-
-def test_shared_memory_is_private_and_nameless():
-    assert run_ranks(file_modes, 2, device="cpu") == [([(0o600, 0)] * 2, 2)] * 2

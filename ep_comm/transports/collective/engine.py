@@ -70,12 +70,16 @@ class Engine:
             return
         store = dist.PrefixStore("collectives", group.store)
         try:
-            self._backend = self._new_backend(store, group)
-            self._connect_all_pairs(group)
+            group.bounded(lambda: self._connect(store, group))
         except (RuntimeError, CollectiveFailed) as error:
             raise UnavailableError(f"{'NCCL' if self._is_nccl else 'gloo'} could not connect: {error}") from error
         # `wait_for_stream` gives a better error, so NCCL's own watchdog is only the backstop.
         self._backend._set_default_timeout(datetime.timedelta(seconds=timeout_s + 2 * self._is_nccl))
+
+    def _connect(self, store: dist.Store, group: Group) -> None:
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
+            self._backend = self._new_backend(store, group)
+            self._connect_all_pairs(group)
 
     def _new_backend(self, store: dist.Store, group: Group) -> Any:
         if not self._is_nccl:

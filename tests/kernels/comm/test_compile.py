@@ -18,7 +18,6 @@ class Mirrors(Group):
     """One rank, whose peers say and hold whatever it does."""
 
     def exchange(self, value):
-        self.neighbours.update(dict.fromkeys(range(self.size), self.neighbours.get(0)))
         return [value] * self.size
 
 

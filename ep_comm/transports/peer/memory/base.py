@@ -23,8 +23,16 @@ class PeerMemory(abc.ABC):
         """Set `buffer`, and return what peers need to find it, as JSON."""
 
     @abc.abstractmethod
+    def map_peer(self, handle: Any) -> int:
+        """The address of another rank's buffer. Needs no call from that rank, so it can't hang on one."""
+
     def map_peers(self, handles: list[Any]) -> None:
         """Set `addresses`. Every rank has allocated by now."""
+        self.addresses = [
+            self.buffer.data_ptr() if rank == self.group.rank else self.map_peer(handle)
+            for rank, handle in enumerate(handles)
+        ]
 
-    def end_setup(self) -> None:  # noqa: B027
+    @abc.abstractmethod
+    def end_setup(self) -> None:
         """Drop what only the mapping needed."""

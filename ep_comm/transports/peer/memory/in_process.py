@@ -1,22 +1,24 @@
 """Peer memory for ranks inside one process: plain tensors."""
 
-from typing import Any
-
 import torch
 
+from ep_comm.ranks.group import Group
 from ep_comm.transports.peer.memory.base import PeerMemory
 
 
 class InProcessMemory(PeerMemory):
-    def allocate(self, size: int) -> None:
-        assert self.group.neighbours is not None
-        self.buffer = self.group.neighbours[self.group.rank] = torch.empty(size, dtype=torch.uint8, device=self.device)
+    def __init__(self, group: Group, device: torch.device) -> None:
+        super().__init__(group, device)
+        assert group.neighbours is not None
+        self._offered, self._key, self._buffers = group.neighbours, group.members[group.rank], list[torch.Tensor]()
 
-    def map_peers(self, handles: list[Any]) -> None:
-        assert self.group.neighbours is not None
-        self._buffers = [self.group.neighbours[rank] for rank in range(self.group.size)]
-        self.addresses = [buffer.data_ptr() for buffer in self._buffers]
+    def allocate(self, size: int) -> int:
+        self.buffer = self._offered[self._key] = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return self._key
+
+    def map_peer(self, handle: int) -> int:
+        self._buffers.append(self._offered[handle])
+        return self._buffers[-1].data_ptr()
 
     def end_setup(self) -> None:
-        assert self.group.neighbours is not None
-        self.group.neighbours.pop(self.group.rank, None)
+        self._offered.pop(self._key, None)

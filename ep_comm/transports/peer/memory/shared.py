@@ -1,16 +1,12 @@
-"""Peer memory for CPU processes: shared-memory files that have no name.
-
-Peers open a file through its owner's /proc entry, which only the same user may do. With no name to unlink, nothing
-is left behind, however a process ends.
-"""
+"""Peer memory for CPU processes: shared-memory files with no name, so nothing is left, however a process ends."""
 
 import mmap
 import os
-from typing import Any
 
 import torch
 
 from ep_comm.transports.peer.memory.base import PeerMemory
+from ep_comm.transports.peer.memory.descriptors import Offer, fetch
 
 
 def _map(descriptor: int) -> torch.Tensor:
@@ -18,24 +14,21 @@ def _map(descriptor: int) -> torch.Tensor:
 
 
 class SharedMemory(PeerMemory):
-    _descriptor: int | None = None
+    _offer: Offer | None = None
 
-    def allocate(self, size: int) -> tuple[str, int]:
-        self._descriptor = os.memfd_create("ep_comm")
-        os.fchmod(self._descriptor, 0o600)
-        os.ftruncate(self._descriptor, size)
-        self.buffer = _map(self._descriptor)
-        return f"/proc/{os.getpid()}/fd/{self._descriptor}", os.fstat(self._descriptor).st_ino
+    def allocate(self, size: int) -> str:
+        descriptor = os.memfd_create("ep_comm")
+        self._offer = Offer(descriptor)
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, size)
+        self.buffer, self._buffers = _map(descriptor), list[torch.Tensor]()
+        return self._offer.name
 
-    def map_peers(self, handles: list[Any]) -> None:
-        self._buffers = []
-        for rank, (path, inode) in enumerate(handles):
-            if os.stat(path).st_ino != inode:
-                raise OSError(f"{path} is not rank {rank}'s buffer; are the ranks in different PID namespaces?")
-            with open(path, "r+b") as file:
-                self._buffers.append(self.buffer if rank == self.group.rank else _map(file.fileno()))
-        self.addresses = [buffer.data_ptr() for buffer in self._buffers]
+    def map_peer(self, handle: str) -> int:
+        with fetch(handle, self.group.setup_timeout.total_seconds()) as descriptor:
+            self._buffers.append(_map(descriptor))
+        return self._buffers[-1].data_ptr()
 
     def end_setup(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
+        if self._offer is not None:
+            self._offer.close()

@@ -1,0 +1,112 @@
+"""What each transport takes of a rank's device: arithmetic only."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ep_comm.data.islands import Islands
+from ep_kernels.comm.layout import Layout, Rows
+from ep_kernels.numerics.encoding import Encoding
+
+
+class _Parts(NamedTuple):
+    peer: int
+    """Mapped by the other ranks, from `connect` to `close`."""
+    local: int
+    """Private, from `connect` to `close`."""
+    transient: int
+    """At most this much more while batches are open, from PyTorch's allocator. It follows a step's token counts."""
+
+
+class Memory(_Parts):
+    """The bytes that one rank needs on its device."""
+
+    expected: int
+    """In all, when every rank sends a full batch and experts are picked evenly."""
+
+    @property
+    def total(self) -> int:
+        return self.peer + self.local + self.transient
+
+    @property
+    def worst(self) -> int:
+        """In all, however tokens are routed. The same as `total`."""
+        return self.total
+
+
+@dataclasses.dataclass(frozen=True)
+class Demand:
+    """Full steps in one format."""
+
+    rows: Rows
+    encoding: Encoding
+    tokens: int
+    lanes: int
+    islands: Islands
+    layout: Layout | None
+    """One lane of the transport's peer memory, if it has any."""
+
+    @property
+    def token_bytes(self) -> int:
+        return self.rows.value_stride(self.encoding) + self.rows.side_stride
+
+    @property
+    def sum_bytes(self) -> int:
+        return self.rows.plain.value_bytes(self.rows.output)
+
+    @property
+    def most_rows(self) -> int:
+        return self.rows.ranks * self.tokens
+
+    def chance_to_need(self, ranks: int) -> float:
+        """That a token has a pick on any of `ranks` ranks, if its picks are distinct and equally likely."""
+        experts = self.rows.experts
+        elsewhere = experts * (1 - ranks / self.rows.ranks)
+        picks = range(min(self.rows.top_k, experts))
+        return 1 - math.prod(max(elsewhere - pick, 0) / (experts - pick) for pick in picks)
+
+    def memory(self, worst: float, expected: float | None = None) -> Memory:
+        """From one lane's transient bytes."""
+        fixed = (self.layout.peer_bytes, self.layout.local_bytes) if self.layout else (0, 0)
+        memory = Memory(*(self.lanes * math.ceil(part) for part in (*fixed, worst)))
+        memory.expected = self.lanes * (sum(fixed) + math.ceil(worst if expected is None else min(expected, worst)))
+        return memory
+
+
+def _naive(demand: Demand) -> Memory:
+    # Rows as sent, received and unpacked; sums as computed, widened to fp32, and received.
+    return demand.memory(demand.most_rows * (3 * demand.token_bytes + 2 * demand.sum_bytes + 8 * demand.rows.output))
+
+
+def _all_to_all(demand: Demand) -> Memory:
+    rows, token = demand.rows, demand.token_bytes
+
+    def peak(sent: float, arrived: float) -> float:
+        going = (2 * demand.tokens + sent + 2 * arrived) * token + arrived * demand.sum_bytes
+        # The batch, its sums and their wire form; the sums that return, and three fp32 rows a token to add them.
+        wire = rows.return_stride * (1 if rows.returned.is_plain else 2)
+        returning = arrived * (token + demand.sum_bytes + wire) + sent * rows.return_stride
+        return max(going, returning + demand.tokens * 12 * rows.output)
+
+    usual = demand.most_rows * demand.chance_to_need(1)
+    return demand.memory(peak(demand.tokens * min(rows.ranks, rows.top_k), demand.most_rows), peak(usual, usual))
+
+
+def _one_sided(demand: Demand) -> Memory:
+    rows = demand.rows
+    copies_rows = rows.value_stride(rows.plain) != rows.plain.value_bytes(rows.padded) or rows.padded % 32 != 0
+    stages = rows.return_stride != demand.sum_bytes
+    return demand.memory(demand.most_rows * (copies_rows * demand.token_bytes + stages * demand.sum_bytes))
+
+
+def _two_sided(demand: Demand) -> Memory:
+    return demand.memory(demand.most_rows * (demand.token_bytes + demand.sum_bytes + 2 * demand.rows.return_stride))
+
+
+ESTIMATES: dict[str, Callable[[Demand], Memory]] = {
+    "naive": _naive,
+    "all_to_all": _all_to_all,
+    "one_sided": _one_sided,
+    "two_sided": _two_sided,
+}
