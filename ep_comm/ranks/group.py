@@ -51,7 +51,7 @@ class Group:
         store: dist.Store,
         timeout_s: float,
         process_group: dist.ProcessGroup | None = None,
-        neighbours: dict[int, Any] | None = None,
+        neighbours: dict[Any, Any] | None = None,
     ) -> None:
         """`neighbours` is a dict that all ranks share if they live in one process."""
         self.rank, self.size, self.process_group, self.neighbours = rank, size, process_group, neighbours
@@ -72,7 +72,7 @@ class Group:
             return cls(0, 1, dist.HashStore(), timeout_s, neighbours={})
         if not isinstance(group, dist.ProcessGroup):
             raise ArgumentError(f"group must be a process group that includes this process, not {group!r}")
-        neighbours: dict[int, Any] | None = {} if group.size() == 1 else None
+        neighbours: dict[Any, Any] | None = {} if group.size() == 1 else None
         return cls(group.rank(), group.size(), group.get_group_store(), timeout_s, group, neighbours)
 
     def part(self, members: Sequence[int]) -> "Group":
@@ -130,7 +130,7 @@ class Group:
         """Take part in an exchange without waiting for its result."""
         self._go(self._come(value))
 
-    def exchange(self, value: Any) -> list[Any]:
+    def exchange(self, value: Any, occasion: str = "connect") -> list[Any]:
         """Every rank's `value`, as JSON. Names the ranks that don't show up. The last to leave clears the keys."""
         meeting, start, seconds = self._come(value), time.monotonic(), self.setup_timeout.total_seconds()
         while not self._ask(lambda: meeting.check(["complete"])) and (waited := time.monotonic() - start) < seconds:
@@ -140,7 +140,7 @@ class Group:
         values = dict(json.loads(b"[" + b",".join(lines) + b"]"))
         if missing := [member for rank, member in enumerate(self.members) if rank not in values]:
             names = ", ".join(f"rank {member}" for member in missing)
-            raise FaultError(f"{names} did not join connect within {seconds:g} s", missing[0])
+            raise FaultError(f"{names} did not join {occasion} within {seconds:g} s", missing[0])
         return [values[rank] for rank in range(self.size)]
 
     def sweep(self, folder: str) -> None:
