@@ -92,16 +92,7 @@ class ExpertsCheck:
                 self._run(weights=swapped),
                 every,
             )
-        if layouts.can_be_swizzled(encoding):
-            right, wrong = ("swizzled", "row-major") if encoding.swizzled else ("row-major", "swizzled")
-            text = f"The scales are {right}, as {rank.info.expects} says, but the experts read them as {wrong}."
-            cause = Cause(f"scales_misread_as_{wrong.replace('-', '_')}", text)
-            predicted = self._run(layouts.decode(values, rank.scales(not encoding.swizzled), scale, encoding))
-            yield cause, predicted, every
-            # What a kernel finds past the end of the buffer is anyone's guess.
-            inside = (rank.scale_offsets(not encoding.swizzled) < rank.received["scales"].numel()).all(dim=1)
-            if (measure.norms(predicted[inside]) > 0).any():
-                yield cause, predicted, inside
+        yield from self._misread_scales()
         if encoding.packing == 2:
             cause = Cause("nibbles_swapped", "The experts read the activations with their nibbles swapped.")
             yield cause, self._run(layouts.decode(layouts.swap_nibbles(values), rank.scales(), scale, encoding)), every
@@ -115,6 +106,24 @@ class ExpertsCheck:
             text = f"The global scale is inverted: the experts multiply by {scale.item():.6g} instead of dividing."
             yield Cause("global_scale_inverted", text), self._run(rank.decoded * scale * scale), every
             yield from self._other_global_scale(expected, scale.item())
+
+    def _misread_scales(self) -> Iterator[tuple[Cause, torch.Tensor, torch.Tensor | slice]]:
+        rank, encoding, buffer = self.rank, self.rank.encoding, self.rank.scale_buffer
+        if buffer is None:
+            return
+        right = rank.places().in_layout(encoding.scale_layout)
+        for wrong in layouts.others(encoding):
+            if torch.equal(where := rank.places().in_layout(wrong), right):
+                continue
+            text = f"The scales are {encoding.scale_layout.name}, as {rank.info.expects} says, but the experts read"
+            cause = Cause(f"scales_misread_as_{layouts.identifier(wrong)}", f"{text} them as {wrong.name}.")
+            scales = layouts.gather(buffer, where)
+            predicted = self._run(layouts.decode(rank.received["values"], scales, rank.global_scale, encoding))
+            yield cause, predicted, slice(None)
+            # What a kernel finds past the end of the buffer is anyone's guess.
+            inside = (where < buffer.numel()).all(dim=1)
+            if (measure.norms(predicted[inside]) > 0).any():
+                yield cause, predicted, inside
 
     def _changed_weights(self, field: str, change: Callable[[torch.Tensor], Any]) -> ExpertWeights:
         def changed(projection: Projection) -> Projection:

@@ -13,12 +13,6 @@ from ep_comm.diff.report import Cause, Verdict
 
 # Other quantizers round their scales differently, and may send router weights in bf16.
 _FOREIGN_MARGIN, _FOREIGN_WEIGHT_ERROR = 2.5, 2**-7
-_LAYOUT_MISTAKES = {
-    "scales_row_major": "The scales were left row-major, but the experts expect them swizzled ({expects}).",
-    "scales_swizzled": "The scales were swizzled, but the experts expect them row-major ({expects}).",
-    "scales_swizzled_twice": "The scales were swizzled twice.",
-    "scales_swizzled_for_other_block": "The scales were swizzled for blocks of {other}, not of {block}.",
-}
 
 
 def check_input(rank: Rank) -> Verdict:
@@ -131,7 +125,7 @@ class _Arrival:
         errors = self._errors(actual, sent)
         bad = errors > self.tolerance
         symptom = f"differ from what was sent, when read as {self.rank.info.expects}"
-        if not bad.any() and encoding_of(self.rank.info.format).swizzled != self.encoding.swizzled:
+        if not bad.any() and encoding_of(self.rank.info.format).scale_layout != self.encoding.scale_layout:
             bad, symptom = ~bad, f"are labelled {self.rank.info.format}, and read right only by luck"
         parts = self.rows, actual, sent, errors, bad
         return Verdict("received", self.rank.rank, *parts, symptom, lambda: self._explain_values(actual, bad))
@@ -164,27 +158,23 @@ class _Arrival:
         cause = self._stale(unscaled[bad]) if changed[bad].all() else None
         return cause or causes.nan_began(actual[bad], "in prepare: the input is finite, but what arrived is not")
 
-    def _fitting_layouts(self) -> Iterator[str]:
-        rank, buffer = self.rank, self.rank.received["scales"]
+    def _fitting_layouts(self) -> Iterator[Cause]:
+        rank, buffer = self.rank, self.rank.scale_buffer
+        if buffer is None:
+            return
         sent_scales = self.tokens.encoded_for(rank, self.token, rank.global_scale)[1]
-        for name, where in layouts.wrong_layouts(self.rows, rank.info.row_count, rank.width, self.encoding):
+        for cause, where in rank.places(self.rows).mistakes(rank.info.expects):
             # Some mistakes lose scales. Enough must be left to bear witness.
             if (where < buffer.numel()).double().mean() >= 1 / 8:
                 if self._fits(self.values, layouts.gather(buffer, where, sent_scales), rank.global_scale).all():
-                    yield name
+                    yield cause
 
     def _systematic_causes(self, bad: torch.Tensor) -> Iterator[Cause]:
         """Those that explain every row, the good ones included."""
         rank, encoding, scale = self.rank, self.encoding, self.rank.global_scale
-        if layouts.can_be_swizzled(encoding) and (names := list(dict.fromkeys(self._fitting_layouts()))):
-            words = {
-                "expects": rank.info.expects,
-                "block": encoding.block,
-                "other": layouts.OTHER_BLOCK[encoding.block],
-            }
-            first, *others = (_LAYOUT_MISTAKES[name].format(**words) for name in names)
+        if fitting := list(dict.fromkeys(self._fitting_layouts())):
             # With 16 scale columns, for one, swizzling twice restores row-major order.
-            yield Cause(names[0], first + "".join(f" Or, which looks the same here: {other}" for other in others))
+            yield Cause(fitting[0].name, " Or, which looks the same here: ".join(cause.text for cause in fitting))
         if encoding.packing == 2 and self._fits(layouts.swap_nibbles(self.values), self.scales, scale).all():
             yield Cause("nibbles_swapped", "The nibbles are swapped: the even element must be the low one of its byte.")
         if scale is None:

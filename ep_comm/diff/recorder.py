@@ -19,7 +19,7 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.placement import fingerprint
 from ep_comm.data.quantized import global_scale_tensor
-from ep_comm.diff import files
+from ep_comm.diff import files, layouts
 from ep_comm.diff.numbering import Numbering
 from ep_comm.diff.settings import DEFAULT_MAX_BYTES, Expects, Settings
 from ep_comm.experts import Experts
@@ -189,7 +189,8 @@ class Recorder:
         take.save("input", x=step.x, topk_ids=ids.int(), topk_weights=step.topk_weights, global_scale=scale)
         arrived = batch.activations
         by_row = {"values": arrived.values, "topk_weights": batch.topk_weights, "source": batch.source}
-        take.save_received(batch.topk_ids, by_row, scales=arrived.scales, global_scale=arrived.global_scale)
+        scales = None if arrived.scales is None else layouts.memory_of(arrived.scales)
+        take.save_received(batch.topk_ids, by_row, scales=scales, global_scale=arrived.global_scale)
 
     def finalizing(self, comm: Watched, step: Step, batch: Batch, partial: torch.Tensor) -> None:
         if take := self._takes.get(step):

@@ -18,7 +18,7 @@ from ep_comm.diff.report import Remarks
 from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
 
 Tensors = dict[str, torch.Tensor]
-_MOST_RANKS = 2**16
+_MOST_RANKS, _MOST_ROWS = 2**16, 2**28
 _FURTHEST_BACK = 256
 
 
@@ -88,7 +88,8 @@ class Rank:
             _require_matrices(tensors, "x", "topk_ids", "topk_weights")
         elif stage == "received":
             _require("rows" in tensors and tensors["rows"].dim() == 1 and tensors["rows"].dtype == torch.int64, "rows")
-            _require(bool((tensors["rows"] >= 0).all()), "rows")
+            _require(bool(((tensors["rows"] >= 0) & (tensors["rows"] < info.row_count)).all()), "rows")
+            _require(info.row_count <= _MOST_ROWS, "its row_count")
             _require_matrices(tensors, "values", "topk_ids", "topk_weights", rows=len(tensors["rows"]))
             _require("source" not in tensors or tensors["source"].shape == (len(tensors["rows"]), 2), "source")
         elif stage == "experts":
@@ -119,7 +120,7 @@ class Rank:
     @functools.cached_property
     def is_decodable(self) -> bool:
         """Whether what arrived has the types that the experts expect, whatever its layout."""
-        encoding, scales = self.encoding, self.received.get("scales")
+        encoding, scales = self.encoding, self.scale_buffer
         return (
             bool(self.received)
             and encoding_of(self.info.format, self.dtype).row_major == encoding.row_major
@@ -128,15 +129,23 @@ class Rank:
             and (self.global_scale is not None) == encoding.has_global_scale
         )
 
-    def scale_offsets(self, swizzled: bool) -> torch.Tensor:
-        return layouts.offsets(self.received["rows"], self.encoding.scale_columns(self.width), swizzled)
+    @property
+    def scale_buffer(self) -> torch.Tensor | None:
+        """The memory of the scales, with an element for each, also where four were packed into an int32."""
+        scales = self.received.get("scales")
+        return scales.flatten().view(torch.uint8) if scales is not None and scales.dtype == torch.int32 else scales
 
-    def scales(self, swizzled: bool | None = None) -> torch.Tensor | None:
-        """The live rows' scales, as a reader of one layout finds them: by default, of the expected one."""
-        if not self.encoding.has_scales:
+    def places(self, rows: torch.Tensor | None = None) -> layouts.Places:
+        """Of the scales of `rows`, by default of all live ones."""
+        rows = self.received["rows"] if rows is None else rows
+        stored = encoding_of(self.info.format).scale_layout
+        return layouts.Places(rows, 1, max(self.info.row_count, 1), self.width, self.encoding, stored)
+
+    def scales(self) -> torch.Tensor | None:
+        """The live rows' scales, as the experts find them."""
+        if (buffer := self.scale_buffer) is None:
             return None
-        where = self.scale_offsets(self.encoding.swizzled if swizzled is None else swizzled)
-        return layouts.gather(self.received["scales"], where)
+        return layouts.gather(buffer, self.places().in_layout(self.encoding.scale_layout))
 
     @functools.cached_property
     def decoded(self) -> torch.Tensor:

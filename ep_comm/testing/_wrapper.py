@@ -10,12 +10,16 @@ import torch.distributed as dist
 
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import encoding_of
+from ep_comm.diff import layouts
 from ep_comm.diff.recorder import Take, active_recorders, group_name, is_muted, muted, warn
 from ep_comm.protocol.step import Tag, encode_tag
+from ep_kernels.numerics.scale_layout import COLUMN_MAJOR, PACKED
 
 _Inner = TypeVar("_Inner")
 _PREPARE = ("a1", "topk_weights", "topk_ids", "num_experts", "expert_map", "on_input", "quant_config", "deferred")
 _FINALIZE = ("output", "fused_expert_output", "topk_weights", "topk_ids", "on_input", "reducer")
+_PACKED = "fp8_block_ue8m0_packed"
+_PACKABLE = ("fp8_block", _PACKED)
 _KEYWORDS = {"apply_router_weight_on_input": "on_input", "defer_input_quant": "deferred"}
 
 
@@ -146,10 +150,11 @@ class _Tap:
 
         def finish(result: Any) -> None:
             waiting.append(takes)
+            is_packed = getattr(result[1], "dtype", None) == torch.int32
             for take in takes:
                 take.info["experts"] = experts.tolist()
-                # Batched rows, and scales packed into int32, are layouts that no format describes.
-                take.info["ends_only"] |= result[0].dim() != 2 or getattr(result[1], "dtype", None) == torch.int32
+                # Batched rows have no picks to check, and int32 holds the scales of one format only.
+                take.info["ends_only"] |= result[0].dim() != 2 or (is_packed and take.info["format"] not in _PACKABLE)
                 take.save("input", **inputs)
                 if take.info["ends_only"]:
                     warn(f"can't read what {self._name}.prepare returns, so only inputs and outputs are recorded")
@@ -179,13 +184,19 @@ def _served(ids: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
 def _save_received(take: Take, call: dict[str, Any], experts: torch.Tensor, result: Any) -> None:
     values, scales, _, ids, weights = result
     ids, weights = call["topk_ids"] if ids is None else ids, call["topk_weights"] if weights is None else weights
+    if take.info["format"] == "fp8_block" and getattr(scales, "dtype", None) == torch.int32:
+        # A quant_config doesn't say that scales are packed, nor promise their strides.
+        take.info |= {"format": _PACKED, "expects": _PACKED}
+        scales = COLUMN_MAJOR.arrange(scales)
     encoding, global_scale = encoding_of(take.info["expects"], call["a1"].dtype), None
     if encoding.has_global_scale and encoding.has_scales:
         global_scale = getattr(call["quant_config"], "a1_gscale", None)
     elif encoding.has_global_scale:
         scale = getattr(call["quant_config"], "a1_scale", None) if scales is None else scales
         global_scale, scales = None if scale is None else 1 / scale.float(), None
-    if scales is not None and encoding.scale_dtype.itemsize == 1 and scales.dtype != torch.float32:
+    if scales is not None and encoding.scale_layout in (COLUMN_MAJOR, PACKED):
+        scales = layouts.memory_of(scales)
+    elif scales is not None and encoding.scale_dtype.itemsize == 1 and scales.dtype != torch.float32:
         scales = scales.contiguous().view(torch.uint8).view(encoding.scale_dtype)
     if values.element_size() == encoding.value_dtype.itemsize == 1:
         values = values.view(encoding.value_dtype)

@@ -33,11 +33,12 @@ def test_times_every_transport_and_says_that_the_cpu_interprets():
 
 
 def test_json_from_processes_counts_the_rows_sent():
+    formats = ["none", "nvfp4_swizzled", *ep_comm.FORMATS[12:]]
     options = ("--ranks", "3", "--experts", "3", "--top-k", "3", "--transports", "all_to_all")
-    result = run(*QUICK, *options, "--formats", "none,nvfp4_swizzled", "--json")
+    result = run(*QUICK, *options, "--formats", ",".join(formats), "--json")
     data = json.loads(result.stdout)
     assert (result.exit_code, data["ok"], data["mode"], data["ranks"]) == (0, True, "cpu", 3)
-    assert [row["format"] for row in data["results"]] == ["none", "nvfp4_swizzled"]
+    assert [row["format"] for row in data["results"]] == formats
     for row in data["results"]:
         # Each of 9 tokens picks an expert on each rank.
         assert (row["rows_sent"], row["remote_rows_sent"]) == (27, 18)

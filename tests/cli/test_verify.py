@@ -32,9 +32,15 @@ def test_the_table_has_every_format_and_rank_and_says_what_ran():
     assert result.exit_code == 0, result.output
     rows = [line.split() for line in result.stdout.splitlines() if line.startswith(" all_to_all")]
     assert [(row[1], row[2], row[-1]) for row in rows] == [(format, "exact", "ok") for format in FORMATS]
-    for expected in ("3 virtual ranks in one process on the CPU", "rank 2", "experts:    torch", "OK: 12 of 12"):
+    count = len(FORMATS)
+    for expected in (
+        "3 virtual ranks in one process on the CPU",
+        "rank 2",
+        "experts:    torch",
+        f"OK: {count} of {count}",
+    ):
         assert expected in result.stdout
-    assert "[12/12] all_to_all nvfp4_swizzled: ok" in result.stderr
+    assert f"[12/{count}] all_to_all nvfp4_swizzled: ok" in result.stderr
 
 
 def test_steps_are_uneven_and_padded_with_an_empty_rank():

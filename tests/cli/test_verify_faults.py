@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from ep_comm import TRANSPORTS, Communicator, Experts
 from ep_comm.testing import run_ranks
 from ep_comm.transports import OneSided, TwoSided
-from ep_kernels.numerics.scale_layout import SWIZZLED, Swizzled
+from ep_kernels.numerics.scale_layout import SWIZZLED, ColumnMajor, Swizzled
 from tests.cli.running import invoke, invoke_json
 
 QUICK = "verify --virtual --device cpu --transport all_to_all"
@@ -56,6 +57,31 @@ def test_only_the_affected_format_fails_and_the_text_names_the_cause(monkeypatch
     assert result.exit_code == 1 and "FAILED: 1 of 2" in result.stdout
     explanation = result.stdout.partition("all_to_all with mxfp8_swizzled failed:")[2]
     assert "rank 0, step 0, rows:" in explanation and "row-major" in explanation.partition("Cause:")[2]
+
+
+@pytest.mark.parametrize(
+    ("format", "cause"),
+    [("fp8_block_column_major", "scales_row_major"), ("fp8_block_ue8m0_packed", "scales_bytes_reversed")],
+)
+def test_deep_gemm_scales_in_the_wrong_order_fail_and_are_named(monkeypatch, format, cause):
+    arrange = ColumnMajor.arrange
+
+    def misarrange(layout, scales):
+        right = arrange(layout, scales)
+        if scales.dtype == torch.int32:
+            return right.copy_(scales.view(torch.uint8).unflatten(1, (-1, 4)).flip(2).flatten(1).view(torch.int32))
+        right.as_strided(scales.shape, (scales.shape[1], 1)).copy_(scales)
+        return right
+
+    prepare = Communicator.prepare
+
+    def preparing_wrongly(*args, **keywords):
+        with mock.patch.object(ColumnMajor, "arrange", misarrange):
+            return prepare(*args, **keywords)
+
+    monkeypatch.setattr(Communicator, "prepare", preparing_wrongly)
+    (case,) = invoke_json(QUICK, f"--ranks 1 --format {format} --intermediate 32 --tokens 18", exit_code=1)["cases"]
+    assert "wrong scales" in first_problems(case)[0]["message"] and case["diagnosis"]["first"]["cause"] == cause
 
 
 def tamper_with_batches(monkeypatch, change):

@@ -41,7 +41,7 @@ def test_clean_runs_raise_no_alarm(tmp_path, ranks, calls, seeds):
     run_ranks(record_all, ranks, tmp_path, ranks, calls, seeds, device="cpu")
     for seed in range(seeds):
         run = seeded(seed, ranks, calls)
-        tokens, format = sum(run.counts), ep_comm.FORMATS[seed * 5 % 11]
+        tokens, format = sum(run.counts), ep_comm.FORMATS[seed * 7 % len(ep_comm.FORMATS)]
         alone = dataclasses.replace(
             run, format=format, transport="all_to_all", counts=(tokens,), capacity=32, config={}
         )

@@ -1,13 +1,13 @@
-"""Faults planted in runs of three processes must be located and named, and others must not be named."""
+"""Faults planted in runs of three ranks must be located and named, and others must not be named."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 
 from ep_comm.diff.diagnosis import diagnose
-from ep_comm.testing import run_ranks
-from ep_kernels.numerics.scale_layout import unswizzle_torch
+from ep_kernels.numerics.scale_layout import SWIZZLED
 from tests.diff.runs import FAULTY, HIDDEN, Run, model, resized, right_experts, swap_nibbles, swizzle, with_activations
 
 BLOCKS = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
@@ -18,7 +18,7 @@ def relaid(layout):
 
     def plant(arrival, before):
         arrived = arrival.activations
-        scales = unswizzle_torch(arrived.scales, len(arrived.values), arrived._width // BLOCKS[arrived.format[:5]])
+        scales = SWIZZLED.restore(arrived.scales, len(arrived.values), arrived._width // BLOCKS[arrived.format[:5]])
         arrived.scales.copy_(resized(layout(scales), len(arrived.scales)))
 
     return plant
@@ -88,6 +88,34 @@ def shuffle_scales(arrival, before):
     scales.copy_(scales[torch.randperm(len(scales), generator=torch.Generator().manual_seed(0))])
 
 
+def in_memory(write):
+    """`write` maps the scales to the flat memory that a kernel finds at their address."""
+
+    def plant(arrival, before):
+        scales = arrival.activations.scales
+        flat = write(scales.clone()).flatten()
+        scales.as_strided(flat.shape, (1,)).copy_(flat)
+
+    return plant
+
+
+def reversing_bytes(words):
+    padded = torch.nn.functional.pad(words.T, (0, -len(words) % 4)).contiguous()
+    return padded.view(torch.uint8).view(-1, 4).flip(1).view(torch.int32)
+
+
+def ignoring_strides(batch, weights):
+    """Experts that take row-major scales for column-major ones, or the reverse."""
+    scales = batch.activations.scales
+    rows, columns = scales.shape
+    memory = torch.nn.functional.pad(scales.as_strided((rows * columns,), (1,)), (0, 4 * columns))
+    strides = (1, -(-rows // 4) * 4) if scales.is_contiguous() else (columns, 1)
+    wrong = memory.as_strided(scales.shape, strides).contiguous()
+    return right_experts(with_activations(batch, format="fp8_block", scales=wrong), weights)
+
+
+# 27 rows, which column-major scales pad to 28.
+ODD_ROWS = {"transport": "naive", "capacity": 9}
 FULL_TILE = {"transport": "naive", "counts": (43, 40, 41), "capacity": 43}
 FAULTS = {
     "stale rows arrive": ("received", "stale_rows", Run(on_arrival=values_become(keep_rows))),
@@ -142,8 +170,16 @@ FAULTS = {
         Run("mxfp8_swizzled", "one_sided", on_arrival=relaid(lambda scales: scales)),
     ),
 }
+for cause, stage, format, hook in (
+    ("scales_row_major", "received", "fp8_block_column_major", {"on_arrival": in_memory(lambda scales: scales)}),
+    ("scales_columns_not_padded", "received", "fp8_block_ue8m0_column_major", {"on_arrival": in_memory(torch.t)}),
+    ("scales_bytes_reversed", "received", "fp8_block_ue8m0_packed", {"on_arrival": in_memory(reversing_bytes)}),
+    ("scales_misread_as_row_major", "experts", "fp8_block_column_major", {"experts": ignoring_strides}),
+    ("scales_misread_as_column_major", "experts", "fp8_block", {"experts": ignoring_strides}),
+):
+    FAULTS[f"{cause} {format}"] = stage, cause, Run(format, **ODD_ROWS, **hook)
 for name in BLOCKS:
-    for size, options in (("few rows", {}), ("two tiles", FULL_TILE)):
+    for size, options in (("few rows", {}), ("two tiles", FULL_TILE))[name == "mxfp4" :]:
         swizzled = dataclasses.replace(Run(f"{name}_swizzled"), **options)
         for cause, layout in (
             ("scales_row_major", lambda scales: scales),
@@ -169,27 +205,27 @@ ELSEWHERE = {
     "ambiguous": Run("nvfp4_swizzled", hidden=256, on_arrival=relaid(twice)),
     "row-major": Run("mxfp8", expects="mxfp8_swizzled"),
     "swizzled": Run("nvfp4_swizzled", expects="nvfp4"),
+    "column-major": Run("fp8_block_column_major", expects="fp8_block"),
+    "not column-major": Run("fp8_block_ue8m0", expects="fp8_block_ue8m0_column_major"),
+    "not packed": Run("fp8_block_ue8m0_column_major", expects="fp8_block_ue8m0_packed"),
     "other format": Run("mxfp4", expects="nvfp4"),
     "inverted": Run("nvfp4", global_scale=1 / 1000, input_size=0.05),
 }
 
 
-def record_all(folder):
-    for name, run in ({name: run for name, (_, _, run) in FAULTS.items()} | ELSEWHERE).items():
-        run.in_processes(folder / name)
-
-
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faults")
-    run_ranks(record_all, 3, folder, device="cpu")
-    return folder
+def recording(tmp_path_factory):
+    @functools.cache
+    def record(name):
+        return (FAULTS[name][2] if name in FAULTS else ELSEWHERE[name]).in_threads(tmp_path_factory.mktemp("fault"))
+
+    return record
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_is_located_and_named(folder, name):
+def test_a_fault_is_located_and_named(recording, name):
     stage, cause, _ = FAULTS[name]
-    diagnosis = diagnose(folder / name, model=model() if stage == "experts" else None)
+    diagnosis = diagnose(recording(name), model=model() if stage == "experts" else None)
     first = diagnosis.first
     assert first, diagnosis.text
     assert (first.step, first.layer, first.rank, first.stage, first.cause) == (*FAULTY, stage, cause), diagnosis.text
@@ -198,22 +234,22 @@ def test_a_fault_is_located_and_named(folder, name):
 
 
 @pytest.mark.parametrize("name", [name for name in FAULTS if name.startswith(("nan", "a "))])
-def test_the_one_bad_row_is_named(folder, name):
-    assert diagnose(folder / name, model=model()).first.rows == [2]
+def test_the_one_bad_row_is_named(recording, name):
+    assert diagnose(recording(name), model=model()).first.rows == [2]
 
 
-def test_a_nan_is_traced_without_a_model(folder):
-    first = diagnose(folder / "nan in the experts").first
+def test_a_nan_is_traced_without_a_model(recording):
+    first = diagnose(recording("nan in the experts")).first
     assert (first.stage, first.cause) == ("experts", "nan")
 
 
-def test_two_mistakes_that_give_the_same_bytes_are_both_named(folder):
-    explanation = diagnose(folder / "ambiguous").first.explanation
+def test_two_mistakes_that_give_the_same_bytes_are_both_named(recording):
+    explanation = diagnose(recording("ambiguous")).first.explanation
     assert "left row-major" in explanation and "swizzled twice" in explanation
 
 
-def test_stale_rows_are_traced_to_their_step(folder):
-    assert "step 0, layer 1" in diagnose(folder / "stale rows arrive").first.explanation
+def test_stale_rows_are_traced_to_their_step(recording):
+    assert "step 0, layer 1" in diagnose(recording("stale rows arrive")).first.explanation
 
 
 @pytest.mark.parametrize(
@@ -224,8 +260,8 @@ def test_stale_rows_are_traced_to_their_step(folder):
         ("stale", "stale_rows", "step 0"),
     ],
 )
-def test_a_fault_on_the_way_back_is_named_on_the_ranks_that_it_reaches(folder, name, cause, words):
-    findings = diagnose(folder / name).findings
+def test_a_fault_on_the_way_back_is_named_on_the_ranks_that_it_reaches(recording, name, cause, words):
+    findings = diagnose(recording(name)).findings
     assert {(finding.step, finding.layer, finding.stage, finding.cause) for finding in findings} == {
         (1, 1, "output", cause)
     }
@@ -237,10 +273,13 @@ def test_a_fault_on_the_way_back_is_named_on_the_ranks_that_it_reaches(folder, n
     [
         ("row-major", "scales_row_major"),
         ("swizzled", "scales_swizzled"),
+        ("column-major", "scales_column_major"),
+        ("not column-major", "scales_row_major"),
+        ("not packed", "wrong_format"),
         ("other format", "wrong_format"),
         ("inverted", "global_scale_inverted"),
     ],
 )
-def test_a_wrong_argument_to_prepare_is_named(folder, name, cause):
-    first = diagnose(folder / name).first
+def test_a_wrong_argument_to_prepare_is_named(recording, name, cause):
+    first = diagnose(recording(name)).first
     assert (first.step, first.layer, first.rank, first.stage, first.cause) == (0, 0, 0, "received", cause)

@@ -239,6 +239,31 @@ def test_batched_activations_keep_their_ends_and_say_so(tmp_path):
     assert both.ok and both.checked_rows["compared"] == 5
 
 
+@pytest.mark.parametrize(
+    ("format", "expects", "cause"),
+    [
+        ("fp8_block_ue8m0_packed", None, None),
+        ("fp8_block_column_major", None, None),
+        ("fp8_block_column_major", "fp8_block_column_major", None),
+        ("fp8_block", "fp8_block_column_major", "scales_row_major"),
+    ],
+)
+def test_the_scales_of_deep_gemm_are_read(tmp_path, format, expects, cause):
+    x, ids, weights = runs.inputs(0, 0, 0, 5)
+    sent = ep_comm.quantize(x, format)
+    server = SimpleNamespace(
+        prepare=lambda *_: (sent.values, sent.scales, None, ids, weights),
+        finalize=lambda output, results, *_: output.copy_(results),
+    )
+    recorded(server, expects=expects)
+    with ep_comm.record(tmp_path):
+        server.prepare(x, weights, ids, runs.EXPERTS, None, False, SimpleNamespace(**QUANT_CONFIGS["fp8_block"]), False)
+        server.finalize(torch.empty_like(x), x, weights, ids, False, None)
+    diagnosis = diagnose(tmp_path)
+    assert diagnosis.checked_rows["received"] == 5 and diagnosis.ok == (cause is None), diagnosis.text
+    assert cause is None or diagnosis.first.cause == cause
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(ep_comm.ArgumentError, match="no prepare and finalize"):
         recorded(object())

@@ -13,7 +13,10 @@ from ep_comm.cli.verify.tokens import Step, Tokens
 from ep_comm.data.batch import Batch
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.quantized import Quantized
+from ep_comm.diff.layouts import memory_of
 from ep_comm.protocol.step import as_bytes
+from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.numerics.scale_layout import COLUMN_MAJOR, PACKED, ROW_MAJOR, SWIZZLED
 
 # Rounding x, three weights, the intermediate, the partial and the sum to 16 bits adds up to about 1.3 half-ulps in
 # a typical row. In fp32, the order of the sums and the exponential's last bits count for more than rounding.
@@ -54,7 +57,7 @@ class Arrived:
     @classmethod
     def copy(cls, batch: Batch, partial: torch.Tensor) -> "Arrived":
         x = batch.activations
-        scales = None if x.scales is None else x.scales.view(torch.uint8).to("cpu", copy=True)
+        scales = None if x.scales is None else memory_of(x.scales).flatten().view(torch.uint8).to("cpu", copy=True)
         global_scale = None if x.global_scale is None else x.global_scale.to("cpu", copy=True)
         rest = batch.topk_ids, batch.topk_weights, batch.local_ids, batch.source, partial
         values = as_bytes(x.values).to("cpu", copy=True)
@@ -74,7 +77,7 @@ class Arrived:
 
 
 def check_rows(arrived: Arrived, step: Step, tokens: Tokens, sent: Quantized, experts: list[int]) -> str | None:
-    """What is wrong with the rows that a rank serving `experts` received. `sent` is all tokens, row-major."""
+    """What is wrong with the rows that a rank serving `experts` received. `sent` is all the tokens."""
     slots = torch.full_like(tokens.topk_ids, -1)
     for slot, expert in enumerate(experts):
         slots[tokens.topk_ids == expert] = slot
@@ -93,9 +96,12 @@ def check_rows(arrived: Arrived, step: Step, tokens: Tokens, sent: Quantized, ex
     }
     stray_scales = 0
     if sent.scales is not None and arrived.scales is not None:
-        expected = as_bytes(sent.scales)[origins]
-        offsets = _scale_offsets(len(live), expected.shape[1], encoding_of(arrived.format).swizzled)
-        flat = arrived.scales.flatten()
+        count = encoding_of(sent.format).scale_columns(sent._width)
+        expected = memory_of(sent.scales).flatten().view(torch.uint8)
+        expected = expected[_scale_bytes(len(tokens), count, encoding_of(sent.format))[origins]]
+        offsets = _scale_bytes(len(live), count, encoding_of(arrived.format))
+        flat = torch.nn.functional.pad(arrived.scales, (0, 1))
+        offsets = offsets.clamp(max=len(arrived.scales))
         columns["scales"] = flat[offsets], expected
         stray_scales = int(flat.index_fill(0, offsets[live].flatten(), 0).count_nonzero())
     problems = []
@@ -112,10 +118,15 @@ def check_rows(arrived: Arrived, step: Step, tokens: Tokens, sent: Quantized, ex
     return "; ".join(problems) or None
 
 
-def _scale_offsets(rows: int, columns: int, swizzled: bool) -> torch.Tensor:
-    """Where a consumer looks for each scale byte. Spelled out, so that the swizzle under test can't judge itself."""
-    row, column = torch.arange(rows)[:, None], torch.arange(columns)
-    if not swizzled:
-        return row * columns + column
+def _scale_bytes(rows: int, columns: int, encoding: Encoding) -> torch.Tensor:
+    """Where a consumer looks for each scale's bytes. Spelled out, so that the layout under test can't judge itself."""
+    row, column, height = torch.arange(rows)[:, None], torch.arange(columns), math.ceil(rows / 4) * 4
     tile = row // 128 * math.ceil(columns / 4) + column // 4
-    return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+    offsets = {
+        ROW_MAJOR: row * columns + column,
+        SWIZZLED: tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4,
+        COLUMN_MAJOR: column * height + row,
+        PACKED: (column // 4 * height + row) * 4 + column % 4,
+    }[encoding.scale_layout]
+    size = encoding.scale_dtype.itemsize
+    return (offsets[:, :, None] * size + torch.arange(size)).flatten(1)

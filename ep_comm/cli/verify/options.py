@@ -21,7 +21,7 @@ from ep_comm.cli.verify.tokens import (
 from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.model.model_config import read_model_shape
-from ep_kernels.numerics.encoding import ceil_div
+from ep_kernels.numerics.sizes import ceil_div
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # Together the ranks' rows must pass the 128 of one swizzle tile.

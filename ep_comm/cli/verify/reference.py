@@ -18,9 +18,9 @@ from ep_comm.diff.reference import reference_layer
 _EXPERTS_AT_ONCE = 8
 
 
-def row_major(format: str) -> str:
-    """The format with the same values and scales, unswizzled."""
-    return next(name for name in FORMATS if encoding_of(name) == encoding_of(format).row_major)
+def first_alike(format: str) -> str:
+    """The first format with the same values and scales. Its scales are row-major, if those of any such format are."""
+    return next(name for name in FORMATS if encoding_of(name).row_major == encoding_of(format).row_major)
 
 
 def _global_scale(format: str, x: torch.Tensor, weights: ExpertWeights) -> float | None:
@@ -38,11 +38,11 @@ def _global_scale(format: str, x: torch.Tensor, weights: ExpertWeights) -> float
 class Reference:
     tokens: Tokens
     sent: dict[str, Quantized]
-    """All tokens, in each row-major format. "none" is always there."""
+    """All tokens, in each `first_alike` format. "none" is always there."""
 
     @classmethod
     def of(cls, tokens: Tokens, formats: Sequence[str], weights: ExpertWeights) -> "Reference":
-        names = dict.fromkeys(("none", *map(row_major, formats)))
+        names = dict.fromkeys(("none", *map(first_alike, formats)))
         return cls(tokens, {name: quantize(tokens.x, name, _global_scale(name, tokens.x, weights)) for name in names})
 
     def share_of(self, weights: ExpertWeights) -> dict[str, torch.Tensor]:
@@ -68,5 +68,5 @@ class Reference:
 def quantization_error(outputs: dict[str, torch.Tensor], format: str) -> float:
     """The root mean square, over the tokens, of the relative error that the format itself causes in the output."""
     served = outputs["none"].any(dim=1)
-    errors = row_errors(outputs[row_major(format)][served], outputs["none"][served])
+    errors = row_errors(outputs[first_alike(format)][served], outputs["none"][served])
     return errors.square().mean().sqrt().item()

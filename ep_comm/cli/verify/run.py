@@ -15,7 +15,7 @@ from ep_comm.cli.launching import Connection, World
 from ep_comm.cli.verify import checks
 from ep_comm.cli.verify.diagnosing import diagnose_again
 from ep_comm.cli.verify.options import Options, build_problem
-from ep_comm.cli.verify.reference import Reference, quantization_error, row_major
+from ep_comm.cli.verify.reference import Reference, first_alike, quantization_error
 from ep_comm.cli.verify.tokens import Step
 from ep_comm.comm.communicator import Communicator
 from ep_comm.data import placement as placements
@@ -136,8 +136,8 @@ class Run:
         if world.device.type == "cuda":
             world.say(f"compiling and loading the kernels for {connection.comms[0].transport}")
         # Formats that differ only in their layout share some kernels, so one process takes both.
-        families = list(dict.fromkeys(map(row_major, self.formats)))[world.process :: world.processes]
-        for formats in ([format for format in self.formats if row_major(format) in families], self.formats):
+        families = list(dict.fromkeys(map(first_alike, self.formats)))[world.process :: world.processes]
+        for formats in ([format for format in self.formats if first_alike(format) in families], self.formats):
             for comm in connection.comms:
                 comm.warm_up(formats)
                 for format in formats:
@@ -162,7 +162,7 @@ class Run:
         }
 
     def _on_rank(self, comm: Communicator, format: str, limit: float) -> Result:
-        scale = self.reference.sent[row_major(format)].global_scale
+        scale = self.reference.sent[first_alike(format)].global_scale
         scale_value = None if scale is None else scale.item()
         layer = MoE(comm, self.shards[comm.rank].experts, format, scale_value, self.tp_group, tag=self.options.layer)
         result: Result = {"rank": comm.rank * self.options.tp + self.tp_rank, "rows": 0, "rows_exact": True}
@@ -195,7 +195,7 @@ class Run:
         limit: float,
     ) -> list[tuple[str, str]]:
         """Add one step's figures to `result`, and return what is wrong at each stage."""
-        name, problems = row_major(format), []
+        name, problems = first_alike(format), []
         if wrong := checks.check_rows(
             arrived, step, self.problem.tokens, self.reference.sent[name], comm.local_experts
         ):

@@ -11,7 +11,8 @@ import torch
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.model.model_config import ModelShape
 from ep_comm.data.quantized import describe
-from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, ceil_div
+from ep_kernels.numerics.encoding import PLAIN_ELEMENTS
+from ep_kernels.numerics.sizes import ceil_div
 
 _NAMES = ("x", "topk_ids", "topk_weights")
 
