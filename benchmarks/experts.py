@@ -40,7 +40,7 @@ Row = dict[str, Any]
 class Ours:
     def __init__(self, backend: str, model: Model, weights: ExpertWeights) -> None:
         self._experts = Experts(weights, backend)
-        self._experts._expect_layer_of(model.experts)
+        self._experts.link.expect_layer_of(model.experts)
 
     def steps(self, case: Case) -> dict[str, Step]:
         # Its own output, so that it can't pass the check on what another contender wrote.

@@ -1,6 +1,6 @@
 """Time candidate tiles of the Triton experts on a Hopper GPU, and write the table of winners.
 
-    python -m benchmarks.tune_experts --json tiles.json --table tuned.py
+    python -m benchmarks.tune_experts --json tilings.json --table tuned.py
 
 Copy the table over kernels/ep_kernels/experts/tuned.py. Each GEMM is swept while the other keeps its present tile.
 A candidate is judged by the whole layer's time, since alone it would find its weights in the L2 cache, and only
@@ -24,9 +24,10 @@ import torch
 
 from benchmarks.experts_problem import MODELS, make_cases, make_weights
 from ep_comm import Batch, Experts
-from ep_kernels.experts import tiles, tuned
-from ep_kernels.experts.pipeline import Gemm, Step
-from ep_kernels.experts.tiles import Tile
+from ep_kernels.experts import tilings, tuned
+from ep_kernels.experts.arguments import Gemm, Picks, RowMemory
+from ep_kernels.experts.pipeline import Launches, address, load_gemm
+from ep_kernels.experts.tilings import Tiling
 from ep_kernels.runtime.launch import architecture, compile_only
 from tests.experts.generators import expected_output, live_rows, worst_row_error
 
@@ -39,69 +40,69 @@ LEAST_GAIN = 1.01
 # The likelier winners come first, because the budget cuts from the end.
 CANDIDATES = {
     "float": (
-        Tile(16, 128, 128, 4, 3),
-        Tile(128, 128, 64, 4, 3, 32, swap=False),
-        Tile(64, 128, 64, 4, 4, 32),
-        Tile(16, 64, 64, 4, 5),
-        Tile(128, 256, 64, 8, 4, 64),
-        Tile(32, 64, 128, 4, 4),
-        Tile(128, 128, 64, 8, 5, 64),
-        Tile(32, 128, 64, 4, 5),
-        Tile(256, 128, 64, 8, 4, 64),
-        Tile(16, 64, 256, 4, 4),
-        Tile(128, 256, 64, 8, 4, 0, swap=False),
-        Tile(16, 64, 128, 4, 3),
-        Tile(16, 64, 128, 4, 5),
-        Tile(32, 64, 64, 4, 4),
+        Tiling(16, 128, 128, 4, 3),
+        Tiling(128, 128, 64, 4, 3, 32, swap=False),
+        Tiling(64, 128, 64, 4, 4, 32),
+        Tiling(16, 64, 64, 4, 5),
+        Tiling(128, 256, 64, 8, 4, 64),
+        Tiling(32, 64, 128, 4, 4),
+        Tiling(128, 128, 64, 8, 5, 64),
+        Tiling(32, 128, 64, 4, 5),
+        Tiling(256, 128, 64, 8, 4, 64),
+        Tiling(16, 64, 256, 4, 4),
+        Tiling(128, 256, 64, 8, 4, 0, swap=False),
+        Tiling(16, 64, 128, 4, 3),
+        Tiling(16, 64, 128, 4, 5),
+        Tiling(32, 64, 64, 4, 4),
     ),
     "fp8": (
-        Tile(16, 128, 128, 4, 4),
-        Tile(64, 128, 128, 4, 3, 0, swap=False, registers=168),
-        Tile(128, 128, 128, 8, 4, 64),
-        Tile(16, 64, 256, 4, 4),
-        Tile(128, 128, 256, 8, 3, 0, swap=False),
-        Tile(32, 64, 256, 4, 3, 16),
-        Tile(64, 128, 128, 4, 4, 32),
-        Tile(128, 64, 128, 4, 4, 32, swap=False),
-        Tile(16, 128, 256, 4, 3),
-        Tile(32, 128, 128, 8, 5, 16),
-        Tile(16, 64, 128, 4, 3),
-        Tile(16, 64, 128, 4, 4),
-        Tile(16, 128, 128, 8, 4),
-        Tile(16, 128, 128, 4, 3),
-        Tile(16, 128, 128, 4, 5),
-        Tile(16, 256, 128, 4, 3),
-        Tile(32, 128, 128, 4, 3, 16),
-        Tile(64, 128, 128, 4, 3, 16, registers=168),
-        Tile(64, 256, 128, 8, 4, 16, swap=False),
+        Tiling(16, 128, 128, 4, 4),
+        Tiling(64, 128, 128, 4, 3, 0, swap=False, registers=168),
+        Tiling(128, 128, 128, 8, 4, 64),
+        Tiling(16, 64, 256, 4, 4),
+        Tiling(128, 128, 256, 8, 3, 0, swap=False),
+        Tiling(32, 64, 256, 4, 3, 16),
+        Tiling(64, 128, 128, 4, 4, 32),
+        Tiling(128, 64, 128, 4, 4, 32, swap=False),
+        Tiling(16, 128, 256, 4, 3),
+        Tiling(32, 128, 128, 8, 5, 16),
+        Tiling(16, 64, 128, 4, 3),
+        Tiling(16, 64, 128, 4, 4),
+        Tiling(16, 128, 128, 8, 4),
+        Tiling(16, 128, 128, 4, 3),
+        Tiling(16, 128, 128, 4, 5),
+        Tiling(16, 256, 128, 4, 3),
+        Tiling(32, 128, 128, 4, 3, 16),
+        Tiling(64, 128, 128, 4, 3, 16, registers=168),
+        Tiling(64, 256, 128, 8, 4, 16, swap=False),
     ),
     "fragments": (
-        Tile(16, 256, 64, 4, 5, registers=168),
-        Tile(16, 128, 128, 4, 3, registers=128),
-        Tile(16, 64, 128, 4, 4),
-        Tile(64, 128, 128, 4, 3, 32),
-        Tile(16, 128, 128, 8, 4),
-        Tile(128, 128, 64, 4, 5, 64),
-        Tile(16, 128, 128, 4, 4, registers=128),
-        Tile(32, 64, 128, 4, 4, registers=128),
-        Tile(16, 128, 64, 4, 6),
-        Tile(16, 64, 256, 4, 3),
-        Tile(128, 256, 128, 8, 3, 32),
-        Tile(32, 128, 64, 4, 5, registers=128),
-        Tile(128, 128, 64, 4, 4),
-        Tile(64, 128, 64, 4, 5, 32, registers=168),
-        Tile(64, 128, 128, 8, 4, 32),
-        Tile(64, 128, 64, 4, 5, 32),
+        Tiling(16, 256, 64, 4, 5, registers=168),
+        Tiling(16, 128, 128, 4, 3, registers=128),
+        Tiling(16, 64, 128, 4, 4),
+        Tiling(64, 128, 128, 4, 3, 32),
+        Tiling(16, 128, 128, 8, 4),
+        Tiling(128, 128, 64, 4, 5, 64),
+        Tiling(16, 128, 128, 4, 4, registers=128),
+        Tiling(32, 64, 128, 4, 4, registers=128),
+        Tiling(16, 128, 64, 4, 6),
+        Tiling(16, 64, 256, 4, 3),
+        Tiling(128, 256, 128, 8, 3, 32),
+        Tiling(32, 128, 64, 4, 5, registers=128),
+        Tiling(128, 128, 64, 4, 4),
+        Tiling(64, 128, 64, 4, 5, 32, registers=168),
+        Tiling(64, 128, 128, 8, 4, 32),
+        Tiling(64, 128, 64, 4, 5, 32),
     ),
 }
 _HEIGHTS = ((16,), (16, 32), (64, 128), (64, 128, 256), (64, 128, 256))
 """The tile heights that are worth timing in each bucket."""
 
 
-def _compile(gemm: Gemm, tile: Tile, sm: int) -> None:
+def _compile(gemm: Gemm, tile: Tiling, sm: int) -> None:
     """Fills Triton's cache on disk, without a CUDA context."""
     with compile_only(sm):
-        gemm.load(tile, torch.device("cpu"))
+        load_gemm(gemm, tile, torch.device("cpu"))
 
 
 def _time_us(run: Callable[[], None], calls: int) -> float:
@@ -127,40 +128,43 @@ class Layer:
         self.name, self._model, self._device = f"{model_name} {format}", MODELS[model_name], device
         weights = make_weights(self._model, format, device)
         experts = Experts(weights, "triton")
-        self.pipeline = experts._backend.pipeline(weights.format, self._model.hidden, weights.dtype, self._model.hidden)
+        self.pipeline = experts._backend.pipeline(
+            "rows", weights.format, self._model.hidden, weights.dtype, self._model.hidden
+        )
         self._batches = {n: case.batch for n, case in make_cases(self._model, weights, TOKENS).items()}
-        intermediate = experts._intermediate_format(weights.format)
+        intermediate = experts.link.intermediate_format(weights.format)
         self._expected = expected_output(weights, self._batches[max(TOKENS)], intermediate)
         self._tolerance = 0.01 if intermediate == "none" else 0.06
 
     def _bucket(self, tokens: int) -> int:
-        return tiles.bucket_of(tokens * self._model.top_k / self._model.experts)
+        return tilings.bucket_of(tokens * self._model.top_k / self._model.experts)
 
-    def present_tiles(self, index: int) -> list[Tile]:
+    def present_tiles(self, index: int) -> list[Tiling]:
         return list(dict.fromkeys(self.pipeline.tables[index][self._bucket(tokens)] for tokens in TOKENS))
 
-    def candidates(self, index: int) -> tuple[Tile, ...]:
+    def candidates(self, index: int) -> tuple[Tiling, ...]:
         gemm = self.pipeline.gemms[index]
-        return CANDIDATES[tiles.kind_of(gemm.layout, gemm.source.is_fp8)]
+        return CANDIDATES[tilings.kind_of(gemm.weights, gemm.on_fp8_cores)]
 
-    def _launches(self, batch: Batch, chosen: list[Tile]) -> dict[str, Callable[[], None]]:
+    def _launches(self, batch: Batch, chosen: list[Tiling]) -> dict[str, Callable[[], None]]:
         x, output = batch.activations, batch.expert_output
-        source = x.values.data_ptr(), 0 if x.scales is None else x.scales.data_ptr(), 0
-        step = Step(self.pipeline, source, batch.local_ids.data_ptr(), *batch.local_ids.shape)
-        first, second = (gemm.load(tile, self._device) for gemm, tile in zip(self.pipeline.gemms, chosen, strict=True))
+        source, ids = RowMemory(x.values.data_ptr(), address(x.scales)), batch.local_ids
+        picks = Picks(ids.data_ptr(), batch.topk_weights.data_ptr(), *ids.shape, self.pipeline.slots)
+        step = Launches(self.pipeline, source, picks, len(ids), output.data_ptr())
+        first, second = (load_gemm(*pair, self._device) for pair in zip(self.pipeline.gemms, chosen, strict=True))
         step.scratch.fill_(0xFF)  # So that a tile can't pass on what the one before it left there.
         launches = {
             "group": step.prepare,
             "first": lambda: step.multiply(0, first),
             "requantize": step.requantize,
             "second": lambda: step.multiply(1, second),
-            "sum": lambda: step.sum(batch.topk_weights.data_ptr(), output.data_ptr(), output.shape[1]),
+            "sum": step.sum,
         }
-        if not self.pipeline.gemms[1].source.is_fp8:
+        if not self.pipeline.gemms[1].on_fp8_cores:
             del launches["requantize"]
         return launches
 
-    def _measure(self, tokens: int, chosen: list[Tile], alone: str | None) -> Row:
+    def _measure(self, tokens: int, chosen: list[Tiling], alone: str | None) -> Row:
         batch = self._batches[tokens]
         launches = self._launches(batch, chosen)
 
@@ -176,7 +180,7 @@ class Layer:
         kernels = {name: _time_us(launch, calls) for name, launch in launches.items() if alone in (None, name)}
         return {"layer_us": _time_us(layer, calls), "kernel_us": kernels, "error": round(error, 5)}
 
-    def measure(self, index: int, tile: Tile) -> list[Row]:
+    def measure(self, index: int, tile: Tiling) -> list[Row]:
         """A row for each token count that `tile` suits."""
         rows, gemm = [], self.pipeline.gemms[index]
         for tokens in TOKENS:
@@ -185,7 +189,7 @@ class Layer:
             is_present, chosen[index] = chosen[index] == tile, tile
             if is_present or tile.rows in _HEIGHTS[bucket]:
                 row = {"layer": self.name, "tokens": tokens, "gemm": index, "bucket": bucket, "present": is_present}
-                row |= {"key": tiles.tuning_key(gemm.layout, gemm.source.is_fp8), "tile": dataclasses.astuple(tile)}
+                row |= {"key": tilings.tuning_key(gemm.weights, gemm.on_fp8_cores), "tile": dataclasses.astuple(tile)}
                 rows.append(row | self._measure(tokens, chosen, None if is_present else ("first", "second")[index]))
         return rows
 
@@ -214,9 +218,9 @@ def table_source(rows: list[Row]) -> str:
 
 def sweep(arguments: argparse.Namespace, pool: concurrent.futures.Executor, deadline: float) -> list[Row]:
     device = torch.device("cuda", torch.cuda.current_device())
-    jobs: dict[tuple[Layer, int, Tile], concurrent.futures.Future[None]] = {}
+    jobs: dict[tuple[Layer, int, Tiling], concurrent.futures.Future[None]] = {}
 
-    def submit(layer: Layer, index: int, tile: Tile) -> None:
+    def submit(layer: Layer, index: int, tile: Tiling) -> None:
         if (layer, index, tile) not in jobs:
             jobs[layer, index, tile] = pool.submit(_compile, layer.pipeline.gemms[index], tile, architecture(device))
 

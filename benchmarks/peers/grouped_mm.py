@@ -7,6 +7,7 @@ from benchmarks.peers.vllm_shared import activation_kind, expert_map, fused_proj
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.padding import fit
 from ep_comm.experts.torch_backend import activate
+from ep_kernels.runtime.torch_private import grouped_mm
 
 
 class _GroupedGemms:
@@ -49,8 +50,8 @@ class GroupedMm(_GroupedGemms):
                 x, None, case.global_ids, *counts, slots, scratch=scratch
             )
             ends = starts[1:].int()
-            apply_moe_activation(kind, hidden, torch._grouped_mm(rows, self._first.mT, ends), **options)
-            picks = torch._grouped_mm(hidden, self._second.mT, ends)
+            apply_moe_activation(kind, hidden, grouped_mm(rows, self._first.mT, ends), **options)
+            picks = grouped_mm(hidden, self._second.mT, ends)
             permutation.moe_unpermute(output, picks, case.batch.topk_weights, inverse, starts)
             return output
 
@@ -67,12 +68,12 @@ class GroupedMmAlone(_GroupedGemms):
         tokens, picks = tokens[order], picks[order]
         ends = slots.bincount(minlength=len(self._first)).cumsum(0).int()
         rows = self._input(case)[tokens]
-        gate, up = torch._grouped_mm(rows, self._first.mT, ends).float().chunk(2, dim=1)
+        gate, up = grouped_mm(rows, self._first.mT, ends).float().chunk(2, dim=1)
         hidden = activate(gate, up, self._model.activation).bfloat16()
 
         def run() -> torch.Tensor:
-            torch._grouped_mm(rows, self._first.mT, ends)
-            return torch._grouped_mm(hidden, self._second.mT, ends)
+            grouped_mm(rows, self._first.mT, ends)
+            return grouped_mm(hidden, self._second.mT, ends)
 
         def finish(result: torch.Tensor) -> torch.Tensor:
             weighted = result * case.batch.topk_weights[tokens, picks, None]

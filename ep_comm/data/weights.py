@@ -2,73 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
-from ep_kernels.numerics.dequantize import decode_e2m1_torch, decode_e8m0_torch
+from ep_comm.data import in_memory
+from ep_comm.data.in_memory import ByProjection
+from ep_comm.data.projection import Projection as Projection
+from ep_comm.data.projection import WeightElement as WeightElement
+from ep_comm.data.quantized import GlobalScale
 
-WeightElement = Literal["float", "e4m3", "int4", "int8", "e2m1"]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Projection:
-    """One linear layer of every expert, [experts, outputs, inputs].
-
-    Real weight = (value - zero) * scale * multiplier, where absent factors are left out.
-    """
-
-    element: WeightElement
-    values: torch.Tensor
-    """bf16, fp16 or fp32 for "float", float8_e4m3fn for "e4m3", else uint8. Integers are unsigned.
-    4-bit elements are packed two to a byte along the inputs, the even one in the low nibble."""
-    scales: torch.Tensor | None = None
-    """[experts, ceil(outputs / block[0]), ceil(inputs / block[1])]: floats (e4m3 too), or uint8 for e8m0."""
-    block: tuple[int, int] = (1, 0)
-    """The outputs and the inputs that share a scale. Each is a power of two; 0 inputs means all of them."""
-    zeros: torch.Tensor | None = None
-    """uint8, shaped like `scales`. Integers without it have their zero in the middle: 8 or 128."""
-    multiplier: torch.Tensor | None = None
-    """fp32 [experts]: per-tensor fp8 scales and NVFP4's global scale."""
-    group_index: torch.Tensor | None = None
-    """int32 [experts, inputs]: the scale column of each input, replacing `block[1]` (GPTQ's act-order)."""
-    bias: torch.Tensor | None = None
-    """fp32 [experts, outputs]."""
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        experts, outputs, stored = self.values.shape
-        return experts, outputs, stored * (2 if self.element in ("int4", "e2m1") else 1)
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """The tensor fields that are present. Each has the experts as its first dimension."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Projection":
-        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors().items()}
-        return dataclasses.replace(self, **changed)
-
-    def _per_weight(self, per_block: torch.Tensor) -> torch.Tensor:
-        _, outputs, inputs = self.shape
-        per_row = per_block.repeat_interleave(self.block[0], dim=1)[:, :outputs]
-        if self.group_index is not None:
-            return per_row.gather(2, self.group_index.long()[:, None, :].expand(-1, outputs, -1))
-        return per_row.repeat_interleave(self.block[1], dim=2)[:, :, :inputs] if self.block[1] else per_row
-
-    def dequantize(self) -> torch.Tensor:
-        if self.element == "e2m1":
-            weights = decode_e2m1_torch(self.values)
-        elif self.element == "int4":
-            weights = torch.stack((self.values & 15, self.values >> 4), dim=-1).flatten(-2).float()
-        else:
-            weights = self.values.float()
-        if self.element in ("int4", "int8"):
-            middle = 8 if self.element == "int4" else 128
-            weights = weights - (middle if self.zeros is None else self._per_weight(self.zeros))
-        if self.scales is not None:
-            is_e8m0 = self.scales.dtype == torch.uint8
-            weights = weights * self._per_weight(decode_e8m0_torch(self.scales) if is_e8m0 else self.scales.float())
-        return weights if self.multiplier is None else weights * self.multiplier[:, None, None]
+Function = Literal["silu", "gelu", "gelu_tanh", "relu2"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,15 +22,19 @@ class Activation:
     "silu" is g * sigmoid(alpha * g).
     """
 
-    function: Literal["silu", "gelu", "gelu_tanh", "relu2"] = "silu"
+    function: Function = "silu"
     limit: float | None = None
     alpha: float = 1.0
     up_offset: float = 0.0
+    limit_after_function: bool = False
+    """The first factor is min(f(gate), limit), as in Ling."""
+    router_weight_on_input: bool = False
+    """A pick adds expert(w * x), as in Llama-4, and not w * expert(x)."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExpertWeights:
-    """The experts of one layer that one rank holds, in slot order. Made by `load_experts`."""
+    """The experts of one layer that one rank holds, in slot order. Made by `load_experts` or `from_tensors`."""
 
     expert_ids: tuple[int, ...]
     _gate: Projection | None
@@ -105,6 +53,69 @@ class ExpertWeights:
     tp_size: int = 1
     _hidden_global_scale: float | None = None
     """The checkpoint's global scale for the input of the down projection, for backends that quantize it statically."""
+    _parts: tuple["ExpertWeights", ...] = ()
+    """If the experts are stored in different ways, a record for each way. The projections above then hold none."""
+
+    @classmethod
+    def from_tensors(
+        cls,
+        gate: torch.Tensor | None,
+        up: torch.Tensor,
+        down: torch.Tensor,
+        *,
+        expert_ids: Sequence[int] | None = None,
+        scales: ByProjection = None,
+        zeros: ByProjection = None,
+        multipliers: ByProjection = None,
+        biases: ByProjection = None,
+        activation: Function | Activation = "silu",
+        limit: float | None = None,
+        alpha: float = 1.0,
+        up_offset: float = 0.0,
+        limit_after_activation: bool = False,
+        router_weight_on_input: bool = False,
+        dtype: torch.dtype | None = None,
+        format: str | None = None,
+        global_scale: GlobalScale = None,
+        tp_rank: int = 0,
+        tp_size: int = 1,
+    ) -> "ExpertWeights":
+        """`gate` and `up` are [E, I, H] and `down` is [E, H, I], with half the last dimension if they have 4 bits.
+
+        `scales`, `zeros`, `multipliers` and `biases` each hold (gate's, up's, down's), any of which may be None. Types
+        and shapes tell how the weights are quantized. `expert_ids` names the E experts, 0 to E - 1 by default. With
+        `tp_size`, the tensors are already that rank's shard. Tensors that need no conversion are shared, not copied.
+        """
+        if not isinstance(activation, Activation):
+            in_memory.check_activation(activation, gate is not None, limit, alpha, up_offset)
+            numbers = None if limit is None else float(limit), float(alpha), float(up_offset)
+            activation = Activation(activation, *numbers, bool(limit_after_activation), bool(router_weight_on_input))
+        in_memory.check_tensor_parallel(tp_rank, tp_size)
+        extras = {"scales": scales, "zeros": zeros, "multipliers": multipliers, "biases": biases}
+        parts, dtype = in_memory.projections(gate, up, down, extras, dtype)
+        if tp_rank:
+            parts["down"] = dataclasses.replace(parts["down"], bias=None)
+        return cls(
+            in_memory.checked_ids(expert_ids, len(up)),
+            parts.get("gate"),
+            parts["up"],
+            parts["down"],
+            activation,
+            dtype,
+            range(up.shape[1]),
+            *in_memory.choose_format(parts["up"], format, global_scale),
+            tp_rank,
+            tp_size,
+        )
+
+    @staticmethod
+    def _combine(parts: Sequence["ExpertWeights"], expert_ids: Sequence[int]) -> "ExpertWeights":
+        """The experts of records that differ only in how they are stored, in the order of `expert_ids`."""
+        assert sorted(expert for part in parts for expert in part.expert_ids) == sorted(expert_ids)
+        used = [part for part in parts if part.expert_ids] or [parts[0]]
+        if len(used) == 1:
+            return used[0] if used[0].expert_ids == tuple(expert_ids) else used[0]._select(expert_ids)
+        return dataclasses.replace(parts[0]._select([]), expert_ids=tuple(expert_ids), _parts=tuple(used))
 
     @property
     def device(self) -> torch.device:
@@ -114,13 +125,26 @@ class ExpertWeights:
     def hidden_size(self) -> int:
         return self._up.shape[2]
 
+    def _each(self, change: Callable[["ExpertWeights"], "ExpertWeights"]) -> "ExpertWeights":
+        """Apply a function of records whose experts are all stored alike."""
+        return self._combine([change(part) for part in self._parts], self.expert_ids) if self._parts else change(self)
+
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "ExpertWeights":
+        if self._parts:
+            return self._each(lambda part: part._map(change))
         gate = None if self._gate is None else self._gate.map(change)
         return dataclasses.replace(self, _gate=gate, _up=self._up.map(change), _down=self._down.map(change))
 
+    def _slots_of(self, expert_ids: Sequence[int]) -> torch.Tensor:
+        slots = {expert: slot for slot, expert in enumerate(self.expert_ids)}
+        return torch.tensor([slots[expert] for expert in expert_ids], dtype=torch.int64, device=self.device)
+
     def _select(self, expert_ids: Sequence[int]) -> "ExpertWeights":
         """A copy that holds these experts, given by global id, in this order."""
-        slots = torch.tensor([self.expert_ids.index(e) for e in expert_ids], dtype=torch.int64, device=self.device)
+        if self._parts:
+            parts = [part._select([e for e in expert_ids if e in part.expert_ids]) for part in self._parts]
+            return self._combine(parts, expert_ids)
+        slots = self._slots_of(expert_ids)
         return dataclasses.replace(self._map(lambda tensor: tensor[slots]), expert_ids=tuple(expert_ids))
 
     def to(self, device: torch.device | str) -> "ExpertWeights":
@@ -129,6 +153,11 @@ class ExpertWeights:
 
     def dequantize(self) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor]:
         """This shard's (gate, up, down) in fp32, without padding: [E, I, H], [E, I, H] and [E, H, I]."""
+        if self._parts:
+            order = self._slots_of([expert for part in self._parts for expert in part.expert_ids]).argsort()
+            gates, ups, downs = zip(*(part.dequantize() for part in self._parts), strict=True)
+            up, down = torch.cat(ups)[order], torch.cat(downs)[order]
+            return None if self._gate is None else torch.cat(gates)[order], up, down
         own = slice(self._channels.start, self._channels.stop)
         gate = None if self._gate is None else self._gate.dequantize()[:, own]
         return gate, self._up.dequantize()[:, own], self._down.dequantize()[:, :, own]

@@ -168,7 +168,7 @@ class Recorder:
             return {"expects": expects}
         expects = expects if isinstance(expected, str) or expects in known.formats else known.formats[0]
         shard = {"tp_rank": known.tp_rank, "tp_size": known.tp_size}
-        return {"expects": expects, "intermediate_format": known._intermediate_format(expects), **shard}
+        return {"expects": expects, "intermediate_format": known.link.intermediate_format(expects), **shard}
 
     def serving(self, comm: Watched, layer: Hashable, experts: object) -> None:
         self._callers[comm] = layer, experts

@@ -23,13 +23,16 @@ def reference_layer(
     x, topk_weights = x.to(weights.device, precision), topk_weights.to(weights.device, precision)
     topk_ids = topk_ids.to(weights.device, torch.int64)
     y = torch.zeros_like(x)
-    for expert in weights.expert_ids:
-        picked = topk_ids == expert
-        tokens = picked.any(dim=1).nonzero().squeeze(1)
-        if len(tokens):
-            # Selected, not multiplied: the weights of padding picks may be NaN.
-            share = torch.where(picked, topk_weights, 0)[tokens].sum(dim=1, keepdim=True)
-            y[tokens] += share * _expert(x[tokens], weights._select([expert]))
+    with torch.autocast(weights.device.type, enabled=False):
+        for expert in weights.expert_ids:
+            tokens, picks = (topk_ids == expert).nonzero(as_tuple=True)
+            if not len(tokens):
+                continue
+            shares, own = topk_weights[tokens, picks, None], weights._select([expert])
+            if weights._activation.router_weight_on_input:
+                y.index_add_(0, tokens, _expert(shares * x[tokens], own))
+            else:
+                y.index_add_(0, tokens, shares * _expert(x[tokens], own))
     return y.to(home)
 
 
@@ -51,9 +54,10 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, ou
 def _activate(gate: torch.Tensor | None, up: torch.Tensor, activation: Activation) -> torch.Tensor:
     if gate is None:
         return _function(up, activation)
-    if activation.limit is not None:
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    return _function(gate, activation) * (up + activation.up_offset)
+    limit = math.inf if activation.limit is None else activation.limit
+    before, after = (math.inf, limit) if activation.limit_after_function else (limit, math.inf)
+    opening = _function(gate.clamp(max=before), activation).clamp(max=after)
+    return opening * (up.clamp(-limit, limit) + activation.up_offset)
 
 
 def _function(x: torch.Tensor, activation: Activation) -> torch.Tensor:

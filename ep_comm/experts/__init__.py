@@ -1,16 +1,20 @@
 """`Experts`: one rank's experts of one layer, on one of several backends."""
 
+import contextlib
 import importlib
+from typing import Any
 
 import torch
 
 from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, UnavailableError
-from ep_comm.data.formats import encoding_of
 from ep_comm.data.quantized import describe
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.backend import Backend
-from ep_kernels.numerics.encoding import PLAIN_ELEMENTS
+from ep_comm.experts.checks import check_batch
+from ep_comm.experts.link import ExpertsLink
+from ep_comm.experts.mixed import Mixed
+from ep_kernels.runtime.ranges import named_range
 
 __all__ = ["Experts"]
 
@@ -27,29 +31,53 @@ def _availability(device: torch.device) -> dict[str, str | None]:
     return {name: _implementation(name).unavailable(device) for name in _BACKENDS}
 
 
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+
+
+def _check_weights(weights: ExpertWeights) -> None:
+    if not isinstance(weights, ExpertWeights):
+        raise ArgumentError(
+            f"weights must come from load_experts or ExpertWeights.from_tensors, not be {describe(weights)}"
+        )
+
+
+def _build(name: str, weights: ExpertWeights) -> Backend:
+    implementation = _implementation(name)
+    if reason := implementation.unavailable(weights.device):
+        raise UnavailableError(f"backend {name!r} can't run on {weights.device}: {reason}")
+    for part in weights._parts or (weights,):
+        if reason := implementation.unsupported(part):
+            raise ArgumentError(f"backend {name!r} can't take these weights: {reason}")
+    with _without_autocast(weights.device):
+        backend = Mixed(weights, implementation) if weights._parts else implementation(weights)
+    if not backend.formats:
+        raise ArgumentError(f"backend {name!r} can't take these weights: no activation format suits all the experts")
+    return backend
+
+
 class Experts:
     """Maps a batch to the router-weighted sum of this rank's experts, for each of its rows.
 
     `backend` is "torch", "triton", "cutlass" or "flashinfer". "auto" is "triton" for weights on a GPU and "torch"
-    otherwise. Backends repack what they need, so drop `weights` afterwards to free the original tensors.
+    otherwise. Backends keep their own copy, so drop `weights` afterwards to free the original tensors.
+    With `batch_invariant`, a row's result has the same bits whatever else is in the batch.
     """
 
-    def __init__(self, weights: ExpertWeights, backend: str = "auto") -> None:
-        if not isinstance(weights, ExpertWeights):
-            raise ArgumentError(f"weights must come from load_experts, not be {describe(weights)}")
+    def __init__(self, weights: ExpertWeights, backend: str = "auto", *, batch_invariant: bool = False) -> None:
+        _check_weights(weights)
         if backend == "auto":
             backend = "triton" if weights.device.type == "cuda" else "torch"
         if not isinstance(backend, str) or backend not in _BACKENDS:
             raise ArgumentError(f"unknown backend {backend!r}; the backends are auto, {', '.join(_BACKENDS)}")
-        implementation = _implementation(backend)
-        if reason := implementation.unavailable(weights.device):
-            raise UnavailableError(f"backend {backend!r} can't run on {weights.device}: {reason}")
-        if reason := implementation.unsupported(weights):
-            raise ArgumentError(f"backend {backend!r} can't take these weights: {reason}")
-        self._backend = implementation(weights)
+        if batch_invariant and not _implementation(backend).can_be_batch_invariant:
+            raise ArgumentError(f"backend {backend!r} has no batch_invariant; 'triton' and 'torch' have")
+        self._backend = _build(backend, weights)
+        self._backend.batch_invariant = bool(batch_invariant)
+        self.link = ExpertsLink(backend, self._backend, weights)
         self.backend = backend
         self.formats = self._backend.formats
-        self.expert_ids = weights.expert_ids
         self.hidden_size = weights.hidden_size
         self.dtype = weights.dtype
         self.device = weights.device
@@ -58,16 +86,25 @@ class Experts:
         self.tp_rank = weights.tp_rank
         self.tp_size = weights.tp_size
 
+    @property
+    def expert_ids(self) -> tuple[int, ...]:
+        return self.link.expert_ids
+
     def __repr__(self) -> str:
         return f"Experts({len(self.expert_ids)} of hidden size {self.hidden_size} on {self.device}, {self.backend!r})"
 
+    @named_range("ep_comm.experts")
     def __call__(self, batch: Batch) -> torch.Tensor:
         """Write the live rows of `batch.expert_output`, and return it."""
-        self._check(batch)
+        if not isinstance(batch, Batch):
+            raise ArgumentError(f"experts take the Batch that prepare returned, not {describe(batch)}")
+        self.link.check_format(batch.activations.format)
+        check_batch(batch, self.hidden_size, self.dtype, self.device)
         if not self.expert_ids:
             batch.expert_output.zero_()
-        elif len(batch.expert_output):
-            self._backend.run(batch)
+        elif batch.expert_output.numel():
+            with _without_autocast(self.device):
+                self._backend.run(batch)
         return batch.expert_output
 
     def warm_up(
@@ -80,46 +117,36 @@ class Experts:
     ) -> None:
         """Compile every kernel that batches in `format` (by default the checkpoint's) can need, at any row count."""
         format = self.format if format is None else format
-        self._check_format(format)
+        self.link.check_format(format)
         if self.expert_ids:
-            self._backend.warm_up(format, top_k, padded_size or self.hidden_size, output_size or self.hidden_size)
+            output = self.dtype, output_size or self.hidden_size
+            self._backend.warm_up(format, top_k, padded_size or self.hidden_size, output, "rows")
 
-    def _expect_layer_of(self, num_experts: int) -> None:
-        """Size tiles for batches whose picks spread over `num_experts`, not just over this rank's experts."""
-        self._backend.live_share = len(self.expert_ids) / num_experts
+    def update(self, weights: ExpertWeights) -> None:
+        """Overwrite the weights and the global scale in place, on the current stream, so that captured graphs follow.
 
-    def _intermediate_format(self, format: str) -> str:
-        """The format that the second GEMM's input is rounded to. "none" is `dtype`, or something wider."""
-        return self._backend.intermediate_format(format)
-
-    def _check_format(self, format: str) -> None:
-        if format not in self.formats:
-            encoding_of(format)
+        `weights` holds the same experts, stored in the same way, on any device. If it is refused, nothing changes.
+        """
+        _check_weights(weights)
+        if sorted(weights.expert_ids) != sorted(self.expert_ids):
             raise ArgumentError(
-                f"backend {self.backend!r} takes {', '.join(self.formats)} with these weights, not {format!r}"
+                f"update needs the experts {list(self.expert_ids)}, but the weights hold {list(weights.expert_ids)}"
             )
-
-    def _check(self, batch: Batch) -> None:
-        if not isinstance(batch, Batch):
-            raise ArgumentError(f"experts take the Batch that prepare returned, not {describe(batch)}")
-        activations, ids, weights, output = batch.activations, batch.local_ids, batch.topk_weights, batch.expert_output
-        self._check_format(activations.format)
-        rows = activations.values.shape[0]
-        if activations.format == "none" and activations.values.dtype != self.dtype:
-            raise ArgumentError(f"the activations are {activations.values.dtype}, but the experts take {self.dtype}")
-        if activations._width < self.hidden_size:
-            raise ArgumentError(f"the activations are {activations._width} wide; the experts take {self.hidden_size}")
-        if ids.dtype != torch.int32 or ids.dim() != 2 or ids.shape[0] != rows or not ids.shape[1]:
-            raise ArgumentError(f"local_ids must be torch.int32 [{rows}, top_k], not {describe(ids)}")
-        if weights.dtype != torch.float32 or weights.shape != ids.shape:
-            raise ArgumentError(f"topk_weights must be torch.float32 {list(ids.shape)}, not {describe(weights)}")
-        is_float_matrix = output.dtype in PLAIN_ELEMENTS and output.dim() == 2
-        if not is_float_matrix or output.shape[0] != rows or output.shape[1] < self.hidden_size:
+        if (weights.global_scale is None) != (self.global_scale is None):
             raise ArgumentError(
-                f"expert_output must hold {rows} rows of at least {self.hidden_size} floats, not {describe(output)}"
+                f"the experts' global_scale is {self.global_scale}, but the new weights' is {weights.global_scale}"
             )
-        for tensor in (activations.values, activations.scales, ids, weights, output):
-            if tensor is not None and tensor.device != self.device:
-                raise ArgumentError(f"the batch is on {tensor.device}, but the experts are on {self.device}")
-            if tensor is not None and not tensor.is_contiguous():
-                raise ArgumentError(f"a batch's tensors must be contiguous, and its {describe(tensor)} is not")
+        weights = weights if weights.expert_ids == self.expert_ids else weights._select(self.expert_ids)
+        weights = weights.to(self.device)
+        fresh = _build(self.backend, weights)
+        if (storage := ExpertsLink(self.backend, fresh, weights).storage) != self.link.storage:
+            raise ArgumentError(
+                "update needs weights of the same shape, quantization and activation. "
+                f"The experts have: {self.link.storage}. The new weights have: {storage}"
+            )
+        with torch.inference_mode():
+            for own, new in zip(self._backend.tensors().values(), fresh.tensors().values(), strict=True):
+                own.copy_(new)
+            if self.link.global_scale is not None and weights.global_scale is not None:
+                self.link.global_scale.fill_(weights.global_scale)
+        self.global_scale = weights.global_scale

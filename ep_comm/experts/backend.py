@@ -1,6 +1,7 @@
 """What every experts backend provides. A backend's module names its subclass `Implementation`."""
 
 import abc
+from typing import ClassVar
 
 import torch
 
@@ -10,12 +11,15 @@ from ep_comm.data.weights import ExpertWeights
 
 
 class Backend(abc.ABC):
-    """Built only from weights that `unavailable` and `unsupported` accept. It keeps only the tensors it runs on."""
+    """Built only from weights that `unavailable` and `unsupported` accept. It owns the tensors it runs on."""
 
     formats: tuple[str, ...] = FORMATS
     """The activation formats that `run` takes with these weights."""
     live_share: float = 1.0
     """The share of a batch's picks that are expected to be this rank's. It may change speed, never correctness."""
+    batch_invariant: bool = False
+    """A row's bits mustn't depend on the other rows. Set before the first batch, if `can_be_batch_invariant`."""
+    can_be_batch_invariant: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __init__(self, weights: ExpertWeights) -> None: ...
@@ -38,8 +42,19 @@ class Backend(abc.ABC):
         an output at least as wide as the hidden size. The weights hold at least one expert.
         """
 
-    def warm_up(self, format: str, top_k: int | None, width: int, output_size: int) -> None:  # noqa: B027
-        """Compile whatever batches of this format and these widths will need."""
+    @abc.abstractmethod
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All that differs between experts: contiguous, with the slots first, and read afresh by every `run`."""
+
+    @property
+    def storage(self) -> str:
+        """How `tensors` are read. Backends of one kind, activation and `storage` can exchange slots."""
+        return ", ".join(f"{name} {tensor.dtype} {list(tensor.shape[1:])}" for name, tensor in self.tensors().items())
+
+    def warm_up(  # noqa: B027
+        self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str
+    ) -> None:
+        """Compile whatever such batches will need. `output` is the dtype and width of their `expert_output`."""
 
     def intermediate_format(self, format: str) -> str:
         """The format that the second GEMM's input is rounded to, for activations in `format`."""

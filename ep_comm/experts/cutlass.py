@@ -11,8 +11,9 @@ from ep_comm.data.weights import ExpertWeights, Projection
 from ep_comm.experts.backend import Backend
 from ep_comm.experts.padding import fit, stack_outputs
 from ep_comm.experts.torch_backend import activate
-from ep_kernels.numerics.encoding import round_up
+from ep_kernels.numerics.sizes import round_up
 from ep_kernels.runtime.launch import architecture
+from ep_kernels.runtime.torch_private import grouped_mm, scaled_grouped_mm
 
 _ALIGNMENT = 16
 _MOST_EXPERTS = 1023
@@ -32,7 +33,7 @@ class _GroupedLinear:
     @classmethod
     def pack(cls, projections: Sequence[Projection]) -> "_GroupedLinear":
         experts, outputs, inputs = projections[0].shape
-        ones = torch.ones(experts, outputs, device=projections[0].values.device)
+        ones = torch.ones(experts, outputs, dtype=torch.float32, device=projections[0].values.device)
         outputs, inputs = round_up(outputs, _ALIGNMENT), round_up(inputs, _ALIGNMENT)
         scales = bias = None
         if projections[0].element == "e4m3":
@@ -44,15 +45,19 @@ class _GroupedLinear:
             bias = stack_outputs([0 * ones if p.bias is None else p.bias for p in projections], experts + 1, outputs)
         return cls(weight, scales, bias)
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        present = {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+        return {name: tensor[: len(self.weight)] for name, tensor in present.items()}
+
     def __call__(
         self, x: torch.Tensor, x_scales: torch.Tensor | None, slots: torch.Tensor, ends: torch.Tensor
     ) -> torch.Tensor:
         """`x` is sorted by slot, and slot e stops at row `ends[e]`. Rows past the last end come back unspecified."""
         if self.scales is None:
-            y = torch._grouped_mm(x, self.weight.mT, ends)
+            y = grouped_mm(x, self.weight.mT, ends)
         else:
             assert x_scales is not None
-            y = torch._scaled_grouped_mm(x, self.weight.mT, x_scales, self.scales, ends, out_dtype=torch.bfloat16)
+            y = scaled_grouped_mm(x, self.weight.mT, x_scales, self.scales, ends)
         return y if self.bias is None else self.bias[slots].add_(y)
 
 
@@ -66,6 +71,8 @@ def _projection_refusal(projection: Projection) -> str | None:
         return f"it takes bfloat16 and fp8 weights, not {projection.element}"
     if projection.scales is not None and projection.scales.shape[2] > 1:
         return f"it takes fp8 scales per tensor or per channel, not in blocks of {projection.block}"
+    if projection.input_multiplier is not None:
+        return "it has no multiplier for each input (pre_quant_scale)"
     return None
 
 
@@ -93,6 +100,8 @@ class Implementation(Backend):
             return f"it computes in torch.bfloat16, not {weights.dtype}"
         if reason := next(filter(None, map(_projection_refusal, projections)), None):
             return reason
+        if weights._activation.router_weight_on_input:
+            return "it applies the router weight to an expert's output, and has no router_weight_on_input"
         if len({p.element for p in projections}) > 1:
             return "it can't mix fp8 and bfloat16 projections"
         if weights._up.element == "e4m3" and (sm := architecture(weights.device)) >= 100:
@@ -101,10 +110,14 @@ class Implementation(Backend):
             return f"it takes at most {_MOST_EXPERTS} experts on a rank, not {len(weights.expert_ids)}"
         return None
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        linears = {"first": self._first, "second": self._second}
+        return {f"{role} {name}": t for role, linear in linears.items() for name, t in linear.tensors().items()}
+
     def intermediate_format(self, format: str) -> str:
         return "fp8_token" if self._is_fp8 else "none"
 
-    def warm_up(self, format: str, top_k: int | None, width: int, output_size: int) -> None:
+    def warm_up(self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
         if self._is_fp8:
             quantize(torch.zeros(1, self._second.weight.shape[2], device=self._slots.device), "fp8_token")
 

@@ -13,9 +13,9 @@ from ep_comm.data.quantized import Quantized, quantize
 from ep_comm.data.weights import Activation, ExpertWeights, Projection
 from ep_comm.experts.backend import Backend
 from ep_comm.experts.padding import fit, stack_outputs
-from ep_kernels.numerics.encoding import ceil_div, round_up
 from ep_kernels.numerics.quantize import aligned
-from ep_kernels.numerics.scale_layout import swizzle_torch
+from ep_kernels.numerics.scale_layout import SWIZZLED
+from ep_kernels.numerics.sizes import ceil_div, round_up
 from ep_kernels.runtime.launch import architecture
 
 
@@ -61,13 +61,13 @@ def _recipe_of(projection: Projection) -> _Recipe | None:
 
 def _multiplier(projection: Projection) -> torch.Tensor:
     if projection.multiplier is None:
-        return torch.ones(projection.shape[0], device=projection.values.device)
+        return torch.ones(projection.shape[0], dtype=torch.float32, device=projection.values.device)
     return projection.multiplier
 
 
 def _bias(projection: Projection) -> torch.Tensor:
     if projection.bias is None:
-        return torch.zeros(projection.shape[:2], device=projection.values.device)
+        return torch.zeros(projection.shape[:2], dtype=torch.float32, device=projection.values.device)
     return projection.bias
 
 
@@ -85,13 +85,17 @@ def _pack_block_scales(projections: Sequence[Projection], outputs: int, inputs: 
         return None
     columns, rows = inputs // projections[0].block[1], round_up(outputs, 128)
     scales = stack_outputs([p.scales for p in projections if p.scales is not None], rows, columns)
-    return swizzle_torch(scales.flatten(0, 1)).view(torch.uint8).view(scales.shape).view(torch.int32)
+    return SWIZZLED.arrange(scales.flatten(0, 1)).view(torch.uint8).view(scales.shape).view(torch.int32)
 
 
 def _activation_refusal(activation: Activation, gate: Projection | None, up: Projection) -> str | None:
     function, gated = activation.function, gate is not None
     if (function, gated) not in _ACTIVATION_TYPES:
         return f"it has no {function} activation {'with' if gated else 'without'} a gate"
+    if activation.router_weight_on_input:
+        return "it applies the router weight to an expert's output, and has no router_weight_on_input"
+    if gate is not None and activation.limit is not None and activation.limit_after_function:
+        return "it clamps the gate before the activation function, and has no limit after it"
     if gate is None:
         return "it has no alpha for silu without a gate" if function == "silu" and activation.alpha != 1 else None
     if function != "silu" and (activation.limit is not None or activation.up_offset):
@@ -125,7 +129,7 @@ class Implementation(Backend):
 
         # The first GEMM has one factor an expert, and it gets the gate's. The up projection, and so the activation,
         # then comes out too large by `excess`, which the rounding of the second GEMM's input takes out again.
-        self._first_factor = _multiplier(first[-1])
+        self._first_factor = _multiplier(first[-1]).clone()
         excess = self._first_factor / _multiplier(up)
         hidden_scale = (encoding_of(recipe.format).has_global_scale and weights._hidden_global_scale) or 1.0
         self._intermediate_factor, self._second_factor = hidden_scale / excess, _multiplier(down) / hidden_scale
@@ -168,16 +172,22 @@ class Implementation(Backend):
                     "it takes bfloat16, per-tensor fp8, MXFP4 and NVFP4 weights, "
                     f"not {projection.element} with scales {scales}"
                 )
+            if projection.input_multiplier is not None:
+                return "it has no multiplier for each input (pre_quant_scale)"
             if recipe is not _recipe_of(weights._up):
                 return "it needs one weight format for all the projections"
             if (sm := architecture(weights.device)) < recipe.oldest_architecture:
                 return f"{recipe.name} weights need sm_{recipe.oldest_architecture} or later, not sm_{sm}"
         return _activation_refusal(weights._activation, weights._gate, weights._up)
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        fields = vars(self) | self._constants
+        return {name.lstrip("_"): value for name, value in fields.items() if isinstance(value, torch.Tensor)}
+
     def intermediate_format(self, format: str) -> str:
         return self._recipe.intermediate_format
 
-    def warm_up(self, format: str, top_k: int | None, width: int, output_size: int) -> None:
+    def warm_up(self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
         """FlashInfer loads, or compiles, its module on the first call."""
         x = torch.zeros(1, self._width, dtype=torch.bfloat16, device=self._device)
         ids = torch.zeros(1, 1, dtype=torch.int32, device=self._device)

@@ -17,8 +17,6 @@ def fit(tensor: torch.Tensor, *sizes: int) -> torch.Tensor:
 
 
 def stack_outputs(tensors: Sequence[torch.Tensor], *sizes: int) -> torch.Tensor:
-    """[experts, outputs, ...] tensors, each fitted to `sizes`, as one tensor with the outputs end to end."""
+    """[experts, outputs, ...] tensors, each fitted to `sizes`, as one new tensor with the outputs end to end."""
     parts = [fit(tensor, *sizes) for tensor in tensors]
-    if len(parts) == 1:
-        return parts[0]
     return torch.cat([part.view(torch.uint8) for part in parts], dim=1).view(parts[0].dtype)

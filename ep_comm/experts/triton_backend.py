@@ -4,21 +4,25 @@ import torch
 
 from ep_comm.data.batch import Batch
 from ep_comm.data.formats import OLDEST_ARCHITECTURE, encoding_of
-from ep_comm.data.weights import ExpertWeights, Projection
+from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.backend import Backend
-from ep_comm.experts.triton_packing import pack
-from ep_kernels.experts.gemm import Source
-from ep_kernels.experts.pipeline import Pipeline, uses_fp8_cores
+from ep_comm.experts.triton_packing import can_interleave, pack
+from ep_kernels.experts.arguments import Picks, RowMemory, Rows
+from ep_kernels.experts.pipeline import BatchKind, Pipeline, address, use_fp8_cores
 from ep_kernels.numerics.quantize import aligned
 from ep_kernels.runtime.launch import INTERPRETER, architecture
 
+MOST_ROWS = 16384
+"""Longer batches run in pieces, which bounds the scratch memory. A multiple of the 128 rows that a swizzle mixes."""
 
-def _storage(projection: Projection) -> tuple[object, ...]:
-    optional = projection.scales, projection.zeros, projection.group_index
-    return projection.element, projection.block, *(None if tensor is None else tensor.shape for tensor in optional)
+
+def _row_address(tensor: torch.Tensor, row: int) -> int:
+    return tensor.data_ptr() + row * tensor.shape[1] * tensor.element_size()
 
 
 class Implementation(Backend):
+    can_be_batch_invariant = True
+
     @staticmethod
     def unavailable(device: torch.device) -> str | None:
         if device.type not in ("cpu", "cuda"):
@@ -30,40 +34,63 @@ class Implementation(Backend):
 
     @staticmethod
     def unsupported(weights: ExpertWeights) -> str | None:
-        if weights._gate is not None and _storage(weights._gate) != _storage(weights._up):
-            return "the gate and up projections are quantized in different ways"
-        for projection in (weights._up, weights._down):
+        for projection in filter(None, (weights._gate, weights._up, weights._down)):
             if projection.group_index is None and any(size & (size - 1) for size in projection.block):
                 return f"scale blocks must be powers of two, not {projection.block}"
         return None
 
     def __init__(self, weights: ExpertWeights) -> None:
         self._activation, self._dtype, self._device = weights._activation, weights.dtype, weights.device
-        self._pipelines: dict[tuple[str, int, torch.dtype, int], Pipeline] = {}
-        first = [weights._up] if weights._gate is None else [weights._gate, weights._up]
-        self._packed = [pack(parts, weights.dtype) for parts in (first, [weights._down]) if weights.expert_ids]
+        self._pipelines: dict[tuple[str, str, int, torch.dtype, int], Pipeline] = {}
+        gate, up = weights._gate, weights._up
+        first = [[up]] if gate is None else [[gate, up]] if can_interleave(gate, up) else [[gate], [up]]
+        self._packed = [pack(parts, weights.dtype) for parts in (*first, [weights._down])]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {f"{index} {name}": t for index, part in enumerate(self._packed) for name, t in part.tensors.items()}
+
+    @property
+    def storage(self) -> str:
+        return ", ".join(repr(part.layout) for part in self._packed)
 
     def intermediate_format(self, format: str) -> str:
-        encoding, sm = encoding_of(format), architecture(self._device)
-        both_on_fp8_cores = self._packed and all(uses_fp8_cores(part.layout, encoding, sm) for part in self._packed)
-        return "fp8_block" if both_on_fp8_cores else "none"
+        return "fp8_block" if use_fp8_cores(self._packed, encoding_of(format), architecture(self._device)) else "none"
 
-    def pipeline(self, format: str, width: int, output_dtype: torch.dtype, output_size: int) -> Pipeline:
-        key = format, width, output_dtype, output_size
+    def pipeline(self, layout: str, format: str, width: int, output_dtype: torch.dtype, output_size: int) -> Pipeline:
+        key = layout, format, width, output_dtype, output_size
         if key not in self._pipelines:
-            first, second = self._packed
-            source, intermediate = Source(encoding_of(format, self._dtype), width), self.intermediate_format(format)
+            source, output = encoding_of(format, self._dtype), encoding_of("none", output_dtype)
+            kind = BatchKind(layout, Rows(source, width), Rows(output, output_size))
+            intermediate = self.intermediate_format(format)
             requantized = None if intermediate == "none" else encoding_of(intermediate)
-            self._pipelines[key] = Pipeline(first, second, self._activation, source, requantized, key[2:])
+            self._pipelines[key] = Pipeline(self._packed, self._activation, kind, requantized, self.batch_invariant)
         return self._pipelines[key]
 
-    def warm_up(self, format: str, top_k: int | None, width: int, output_size: int) -> None:
-        self.pipeline(format, width, self._dtype, output_size).warm_up()
+    def warm_up(self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
+        self.pipeline(layout, format, width, *output).warm_up()
 
     def run(self, batch: Batch) -> None:
         x, output = batch.activations, aligned(batch.expert_output)
-        pipeline = self.pipeline(x.format, x._width, output.dtype, output.shape[1])
-        activations = aligned(x.values), None if x.scales is None else aligned(x.scales), x.global_scale
-        pipeline(activations, batch.local_ids, batch.topk_weights, output, self.live_share)
+        pipeline = self.pipeline("rows", x.format, x._width, output.dtype, output.shape[-1])
+        values, scales = aligned(x.values), x.scales
+        if scales is not None and scales.data_ptr() % 16:
+            scales = scales.new_empty_strided(scales.shape, scales.stride()).copy_(scales)
+        source = RowMemory(values.data_ptr(), address(scales), address(x.global_scale), values.shape[-2])
+        self._run_rows(pipeline, batch, source, output)
         if output is not batch.expert_output:
             batch.expert_output.copy_(output)
+
+    def _run_rows(self, pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
+        all_rows, top_k = batch.local_ids.shape
+        for first in range(0, all_rows, MOST_ROWS):
+            rows, own = min(all_rows - first, MOST_ROWS), source
+            if first:
+                encoding, width = batch.activations._encoding, batch.activations._width
+                skipped = encoding.scale_layout.start_of(first, encoding.scale_columns(width))
+                own = source._replace(
+                    elements=source.elements + first * encoding.value_bytes(width),
+                    scales=source.scales + skipped * encoding.scale_dtype.itemsize,
+                )
+            ids, router_weights = _row_address(batch.local_ids, first), _row_address(batch.topk_weights, first)
+            picks = Picks(ids, router_weights, rows, top_k, pipeline.slots)
+            pipeline(own, picks, rows, _row_address(output, first), rows * top_k * self.live_share / pipeline.slots)

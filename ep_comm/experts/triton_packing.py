@@ -5,11 +5,11 @@ import operator
 import torch
 from torch.nn import functional
 
-from ep_comm.data.weights import Projection
-from ep_kernels.experts.layout import CHUNK, STRIPE, Layout
+from ep_comm.data.projection import Projection
 from ep_kernels.experts.pipeline import Packed
+from ep_kernels.experts.weight_layout import CHUNK, STRIPE, WeightLayout
 from ep_kernels.numerics.dequantize import decode_e8m0_torch
-from ep_kernels.numerics.encoding import ceil_div, power_of_two_above, round_up
+from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
 
 _WEIGHTS_AT_ONCE = 2**25
 
@@ -32,7 +32,20 @@ def _chunk(element: str, padded_inputs: int) -> int:
     return 2 * CHUNK if element in ("e4m3", "int8") and is_cheap else CHUNK
 
 
-def _layout(parts: list[Projection], dtype: torch.dtype) -> Layout:
+def can_interleave(gate: Projection, up: Projection) -> bool:
+    """Whether the two are stored alike, so that one GEMM can compute both."""
+
+    def storage(projection: Projection) -> tuple[object, ...]:
+        optional = projection.scales, projection.zeros, projection.group_index, projection.input_multiplier
+        return projection.element, projection.block, *(None if tensor is None else tensor.shape for tensor in optional)
+
+    if storage(gate) != storage(up):
+        return False
+    ours, theirs = gate.input_multiplier, up.input_multiplier
+    return ours is None or theirs is None or torch.equal(ours, theirs)
+
+
+def _layout(parts: list[Projection], dtype: torch.dtype) -> WeightLayout:
     part = parts[0]
     _, outputs, inputs = part.shape
     padded_inputs, per_block = round_up(inputs, CHUNK), part.zeros if part.scales is None else part.scales
@@ -41,7 +54,7 @@ def _layout(parts: list[Projection], dtype: torch.dtype) -> Layout:
     group = part.block[1] if is_grouped and not act_order else power_of_two_above(padded_inputs)
     groups = per_block.shape[2] if per_block is not None and act_order else ceil_div(padded_inputs, group)
     fragments = part.element in ("int4", "e2m1") and dtype != torch.float32 and group >= 16 and not act_order
-    return Layout(
+    return WeightLayout(
         element=part.element,
         dtype=dtype,
         outputs=len(parts) * round_up(outputs, CHUNK),
@@ -56,11 +69,12 @@ def _layout(parts: list[Projection], dtype: torch.dtype) -> Layout:
         has_group_index=act_order,
         has_multiplier=part.element != "float" or any(p.scales is not None or p.multiplier is not None for p in parts),
         has_bias=any(p.bias is not None for p in parts),
+        has_input_multiplier=part.input_multiplier is not None,
         chunk=_chunk(part.element, padded_inputs),
     )
 
 
-def _merge(parts: list[torch.Tensor], columns: int, layout: Layout) -> torch.Tensor:
+def _merge(parts: list[torch.Tensor], columns: int, layout: WeightLayout) -> torch.Tensor:
     """[experts, outputs, n] of each part to [experts, stored rows, columns], padded with zeros."""
     padded = [functional.pad(p, (0, columns - p.shape[2], 0, layout.channels - p.shape[1])) for p in parts]
     return torch.stack([part.unflatten(1, (-1, STRIPE // 2)) for part in padded], dim=2).flatten(1, 3)
@@ -72,11 +86,11 @@ def _per_row(per_block: torch.Tensor, part: Projection) -> torch.Tensor:
 
 def _real_scales(part: Projection) -> torch.Tensor:
     if part.scales is None:
-        return torch.ones((*part.shape[:2], 1), device=part.values.device)
+        return torch.ones((*part.shape[:2], 1), dtype=torch.float32, device=part.values.device)
     return _per_row(decode_e8m0_torch(part.scales) if part.scales.dtype == torch.uint8 else part.scales.float(), part)
 
 
-def _split_scales(parts: list[Projection], layout: Layout) -> tuple[torch.Tensor, torch.Tensor]:
+def _split_scales(parts: list[Projection], layout: WeightLayout) -> tuple[torch.Tensor, torch.Tensor]:
     """Scales below 2 and each row's multiplier, so that decoded weights fit fp16 whatever the checkpoint's range."""
     real = [_real_scales(part) for part in parts]
     if all(part.scales is None for part in parts):
@@ -93,7 +107,7 @@ def _split_scales(parts: list[Projection], layout: Layout) -> tuple[torch.Tensor
     return scales, multipliers * _merge(factors, 1, layout)
 
 
-def _fragment_words(values: torch.Tensor, layout: Layout) -> torch.Tensor:
+def _fragment_words(values: torch.Tensor, layout: WeightLayout) -> torch.Tensor:
     codes = torch.stack((values & 15, values >> 4), dim=-1)
     # From [stripe, row half, row, chunk, step, input half, thread, element] to the order of `decode_fragments`.
     codes = codes.view(-1, 2, 8, layout.padded_inputs // CHUNK, 4, 2, 4, 2).permute(5, 1, 0, 3, 2, 6, 4, 7)
@@ -112,7 +126,7 @@ def _fragment_halves(per_row: torch.Tensor) -> torch.Tensor:
     return per_row.unflatten(1, (-1, 2, 8)).permute(0, 1, 4, 3, 2)
 
 
-def _fragment_scales(scales: torch.Tensor, layout: Layout) -> torch.Tensor:
+def _fragment_scales(scales: torch.Tensor, layout: WeightLayout) -> torch.Tensor:
     if layout.element == "e2m1":
         scales = scales / torch.finfo(layout.dtype).smallest_normal
     halves = _fragment_halves(scales.to(layout.dtype))
@@ -122,7 +136,7 @@ def _fragment_scales(scales: torch.Tensor, layout: Layout) -> torch.Tensor:
     return codes.unflatten(2, (-1, 2)).permute(0, 1, 2, 4, 5, 3)
 
 
-def _pack_some(parts: list[Projection], layout: Layout) -> list[torch.Tensor | None]:
+def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch.Tensor]:
     stored = [p.values.to(layout.dtype) if p.element == "float" else p.values.view(torch.uint8) for p in parts]
     values = _merge(stored, layout.stored_inputs // layout.packing, layout)
     scales, multipliers = _split_scales(parts, layout)
@@ -145,22 +159,27 @@ def _pack_some(parts: list[Projection], layout: Layout) -> list[torch.Tensor | N
         values = values.unflatten(1, (-1, STRIPE)).unflatten(3, (-1, layout.chunk // layout.packing)).transpose(2, 3)
         scales = scales[:, :: layout.scale_rows]
         zeros = None if zeros is None else zeros[:, :: layout.scale_rows]
-    kept_scales = None if layout.scale == "none" else scales
-    return [values, kept_scales, zeros, group_index, multipliers if layout.has_multiplier else None, biases]
+    tensors = {
+        "elements": values,
+        "scales": None if layout.scale == "none" else scales,
+        "zeros": zeros,
+        "group_index": group_index,
+        "multipliers": multipliers if layout.has_multiplier else None,
+        "input_multipliers": parts[0].input_multiplier,
+        "biases": biases,
+    }
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def pack(parts: list[Projection], dtype: torch.dtype) -> Packed:
     """`parts` is [gate, up], or one projection. A few experts at a time, to bound the temporary memory."""
     layout, experts = _layout(parts, dtype), parts[0].shape[0]
     count = max(1, _WEIGHTS_AT_ONCE // (layout.outputs * layout.padded_inputs))
-    packed: list[torch.Tensor | None] = []
+    packed: dict[str, torch.Tensor] = {}
     for first in range(0, experts, count):
         some = slice(first, first + count)
-        pieces = _pack_some([part.map(operator.itemgetter(some)) for part in parts], layout)
-        packed = packed or [None if p is None else p.new_empty((experts, *p.shape[1:])) for p in pieces]
-        for whole, piece in zip(packed, pieces, strict=True):
-            if whole is not None and piece is not None:
-                whole[some] = piece
-    values, *rest = packed
-    assert values is not None
-    return Packed(layout, values, *rest)
+        for name, piece in _pack_some([part.map(operator.itemgetter(some)) for part in parts], layout).items():
+            if name not in packed:
+                packed[name] = piece.new_empty((experts, *piece.shape[1:]))
+            packed[name][some] = piece
+    return Packed(layout, packed)

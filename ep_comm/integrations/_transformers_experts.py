@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ep_comm.checkpoints.in_memory import from_tensors
 from ep_comm.checkpoints.linear import FLOATS
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.weights import Activation, ExpertWeights
@@ -88,11 +87,13 @@ class ExpertsModule:
         if module.is_transposed:
             first, down = first.mT, down.mT
         gate, up = self._split(first)
-        biases = {}
+        biases = None
         if module.has_bias:
             gate_bias, up_bias = self._split(getattr(module, f"{stem}_bias").detach()[ids])
-            biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": module.down_proj_bias.detach()[ids]}
-        return from_tensors(gate, up, down, **biases, activation=self._activation(), expert_ids=ids, dtype=dtype)
+            biases = gate_bias, up_bias, module.down_proj_bias.detach()[ids]
+        return ExpertWeights.from_tensors(
+            gate, up, down, biases=biases, activation=self._activation(), expert_ids=ids, dtype=dtype
+        )
 
     def _split(self, fused: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor]:
         """Gate and up, from along dimension 1."""

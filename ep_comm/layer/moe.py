@@ -140,10 +140,10 @@ class MoE(torch.nn.Module):
     def _check_experts(self) -> None:
         comm, experts = self.comm, self.experts
         if isinstance(experts, Experts):
-            experts._check_format(self.format)
+            experts.link.check_format(self.format)
             if comm is not None:
                 _check_against(comm, experts)
-                experts._expect_layer_of(comm.config.num_experts)
+                experts.link.expect_layer_of(comm.config.num_experts)
             elif experts.expert_ids != self._slots:
                 raise ArgumentError(f"the layer was built for experts {self._slots}, not {experts.expert_ids}")
             if self._shard is not None and _shard_of(experts) != self._shard:

@@ -4,10 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ep_comm
-from ep_comm.checkpoints.in_memory import from_tensors
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.checkpoints.synthetic import WEIGHT_FORMATS, quantize_weights
-from ep_comm.data.weights import Activation
+from ep_comm.data.weights import Activation, ExpertWeights
 from ep_comm.diff.reference import reference_layer
 from tests.checkpoints import writers
 from tests.checkpoints.writers import assert_reassemble, random_weight, relative_error, routed_tokens
@@ -20,8 +19,8 @@ def random_experts(hidden, inner, device="cpu", count=2):
     torch.manual_seed(0)
     shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
     matrices = [torch.stack([random_weight(*shape) for _ in range(count)]).to(device) for shape in shapes.values()]
-    biases = {f"{name}_bias": torch.randn(count, shape[0]) for name, shape in shapes.items()}
-    return from_tensors(*matrices, **biases, activation=Activation("silu", 7.0, 1.702, 1.0))
+    biases = [torch.randn(count, shape[0]) for shape in shapes.values()]
+    return ExpertWeights.from_tensors(*matrices, biases=biases, activation=Activation("silu", 7.0, 1.702, 1.0))
 
 
 @pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)
@@ -80,14 +79,14 @@ def test_refuses_to_shard_twice_or_to_quantize_a_shard():
 def test_from_tensors_names_the_tensor_of_the_wrong_shape():
     up = torch.zeros(2, 8, 4)
     with pytest.raises(ep_comm.ArgumentError, match=r"down must be \[2, 4, 8\]"):
-        from_tensors(up, up, up)
-    with pytest.raises(ep_comm.ArgumentError, match=r"up_bias must be \[2, 8\]"):
-        from_tensors(up, up, up.mT, up_bias=torch.zeros(2, 4))
+        ExpertWeights.from_tensors(up, up, up)
+    with pytest.raises(ep_comm.ArgumentError, match=r"up's biases must be \[2, 8\]"):
+        ExpertWeights.from_tensors(up, up, up.mT, biases=(None, torch.zeros(2, 4), None))
 
 
 @pytest.mark.parametrize("limit, gate, up, expected", [(10.0, 20, -30, -99.9955), (None, 1, 2, 1.46212)])
 def test_the_reference_on_known_values_with_padding_and_repeated_picks(limit, gate, up, expected):
     one = torch.ones(1, 1, 1)
-    weights = from_tensors(gate * one, up * one, one, activation=Activation(limit=limit), expert_ids=[5])
+    weights = ExpertWeights.from_tensors(gate * one, up * one, one, activation=Activation(limit=limit), expert_ids=[5])
     ids, shares = torch.tensor([[5, -1, 5, 2]]), torch.tensor([[0.25, torch.nan, 0.75, 9]])
     assert reference_layer(one[0], ids, shares, weights, torch.float64).item() == pytest.approx(expected, rel=1e-5)

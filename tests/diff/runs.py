@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 import ep_comm
-from ep_comm.checkpoints.in_memory import from_tensors
 from ep_comm.data.formats import encoding_of
+from ep_comm.data.weights import ExpertWeights
 from ep_comm.testing import virtual_ranks
 
 HIDDEN, INNER, EXPERTS, TOP_K = 384, 64, 6, 2
@@ -22,7 +22,7 @@ FAULTY = (1, 1, 1)
 def weights(layer=0, hidden=HIDDEN):
     generator = torch.Generator().manual_seed(layer)
     gate, up, down = (torch.randn(EXPERTS, INNER, hidden, generator=generator) for _ in range(3))
-    return from_tensors(gate / hidden**0.5, up / hidden**0.5, down.mT / INNER**0.5, dtype=torch.bfloat16)
+    return ExpertWeights.from_tensors(gate / hidden**0.5, up / hidden**0.5, down.mT / INNER**0.5, dtype=torch.bfloat16)
 
 
 def model(hidden=HIDDEN):

@@ -13,7 +13,7 @@ def assert_matches(weights, batch, experts=None):
     experts = experts or Experts(weights, "triton")
     output = experts(batch)
     assert output is batch.expert_output
-    intermediate = experts._intermediate_format(batch.activations.format)
+    intermediate = experts.link.intermediate_format(batch.activations.format)
     expected, live = expected_output(weights, batch, intermediate), live_rows(batch)
     if intermediate == "none":
         assert worst_row_error(output, expected, batch) < TOLERANCES[weights.dtype]

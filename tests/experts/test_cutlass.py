@@ -18,6 +18,7 @@ from tests.experts.generators import (
     random_weights,
     worst_row_error,
 )
+from tests.experts.test_update import check_update_and_move
 
 # Against fp32 throughout. bf16 rounds four times by up to 1/256, and e4m3 rounds the second GEMM's input by up to 1/16.
 TOLERANCE = {"none": 1 / 64, "fp8_token": 1 / 16, "fp8_tensor": 1 / 16}
@@ -157,3 +158,8 @@ def test_refuses_other_activation_formats(stand_ins):
 def test_is_unavailable_where_pytorch_would_fall_back_to_a_loop():
     with pytest.raises(UnavailableError, match="compute capability 9.x and 10.x"):
         Experts(random_weights(), "cutlass")
+
+
+def test_update_and_move_in_place(device):
+    old, new = (random_weights("fp8_channel", 3, device=device, bias=True, seed=seed) for seed in (0, 1))
+    check_update_and_move("cutlass", old, new)

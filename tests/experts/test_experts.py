@@ -174,8 +174,6 @@ def test_choosing_a_backend():
     assert reasons["torch"] is None and reasons["triton"] is None and reasons["flashinfer"]
     with pytest.raises(ArgumentError, match="unknown backend 'marlin'"):
         Experts(weights, "marlin")
-    with pytest.raises(ArgumentError, match="quantized in different ways"):
-        Experts(dataclasses.replace(weights, _gate=random_weights("int4")._gate), "triton")
     with launch.compile_only(75), pytest.raises(UnavailableError, match="sm_75"):
         Experts(weights, "triton")
 
@@ -194,5 +192,5 @@ def test_triton_keeps_one_packed_copy_of_the_weights():
     experts, original = Experts(weights, "triton"), weakref.ref(weights._down.values)
     del weights
     gc.collect()
-    kept = [t for packed in experts._backend._packed for t in vars(packed).values() if isinstance(t, torch.Tensor)]
+    kept = experts.link.slot_tensors()
     assert original() is None and sum(t.nbytes for t in kept) < 1.02 * stored

@@ -19,6 +19,7 @@ from tests.experts.generators import (
     worst_row_error,
 )
 from tests.experts.test_cutlass import TOLERANCE
+from tests.experts.test_update import check_update_and_move
 
 HOPPER = {"float": "none", "fp8_tensor": "fp8_tensor"}
 BLACKWELL = {"mxfp4": "mxfp8_swizzled", "nvfp4": "nvfp4_swizzled"}
@@ -160,3 +161,8 @@ def test_a_graph_replays_new_routing_with_the_bits_of_an_eager_call(weight_forma
     graph.replay()
     replayed = batch.expert_output.clone()
     assert torch.equal(experts(batch), replayed)
+
+
+def test_update_and_move_in_place(device):
+    options = {"device": device, "bias": True, "activation": Activation(alpha=1.702, up_offset=1.0)}
+    check_update_and_move("flashinfer", *(random_weights("fp8_tensor", 3, seed=seed, **options) for seed in (0, 1)))

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import ep_comm
 from benchmarks.tune_experts import CANDIDATES
 from ep_comm import Experts
-from ep_kernels.experts import pipeline, tiles, tuned
-from ep_kernels.experts.tiles import Tile
+from ep_comm.experts import triton_backend
+from ep_kernels.experts import tilings, tuned
+from ep_kernels.experts.tilings import Tiling
 from tests.experts.checks import assert_matches
 from tests.experts.generators import WEIGHT_FORMATS, WeightFormat, live_rows, make_batch, random_batch, random_weights
 
@@ -19,15 +20,15 @@ FORMAT_OF_KIND = {"float": "float", "fp8": "fp8_block", "fragments": "nvfp4", "d
 
 
 def force(monkeypatch, tile):
-    monkeypatch.setattr(tiles, "table_for", lambda *_: (tile,) * (len(tiles.BUCKETS) + 1))
+    monkeypatch.setattr(tilings, "table_for", lambda *_: (tile,) * (len(tilings.BUCKETS) + 1))
 
 
 def shipped_tiles():
     """(kind, tile) for all that a GPU may be given."""
-    pairs = [(kind, tile) for kind, table in tiles._HOPPER.items() for tile in table]
-    pairs += [(key.split()[0], Tile(*fields)) for key, table in tuned.HOPPER.items() for fields in table.values()]
+    pairs = [(kind, tile) for kind, table in tilings._HOPPER.items() for tile in table]
+    pairs += [(key.split()[0], Tiling(*fields)) for key, table in tuned.HOPPER.items() for fields in table.values()]
     for kind in FORMAT_OF_KIND:
-        pairs += [(kind, tile) for tile in (tiles._PORTABLE_FP8 if kind == "fp8" else tiles._PORTABLE)]
+        pairs += [(kind, tile) for tile in (tilings._PORTABLE_FP8 if kind == "fp8" else tilings._PORTABLE)]
     return list(dict.fromkeys(pairs))
 
 
@@ -38,7 +39,7 @@ def tile_shapes():
 
 
 def name(value):
-    return "-".join(map(str, dataclasses.astuple(value))) if isinstance(value, Tile) else None
+    return "-".join(map(str, dataclasses.astuple(value))) if isinstance(value, Tiling) else None
 
 
 @pytest.mark.diagonal
@@ -68,6 +69,9 @@ def test_activation_formats(device, format):
         ("fp8_channel", "fp8_token", "fp8_block"),
         ("fp8_block", "fp8_block", "fp8_block"),
         ("fp8_channel", "fp8_block_ue8m0", "fp8_block"),
+        ("fp8_block", "fp8_block_column_major", "fp8_block"),
+        ("fp8_block", "fp8_block_ue8m0_packed", "fp8_block"),
+        (WeightFormat("e4m3", (1, 32), "e8m0"), "fp8_block_ue8m0_column_major", "fp8_block"),
         (WeightFormat("e4m3", (32, 32), "fp32"), "fp8_token", "fp8_block"),
         (WeightFormat("e4m3", (16, 16), "fp32"), "fp8_block", "none"),
         ("fp8_block", "mxfp8", "none"),
@@ -78,7 +82,7 @@ def test_activation_formats(device, format):
 def test_quantized_weights_with_quantized_activations(device, weight_format, format, intermediate):
     weights = random_weights(weight_format, 1, 288, 160, device=device, bias=True)
     experts = Experts(weights, "triton")
-    assert experts._intermediate_format(format) == intermediate
+    assert experts.link.intermediate_format(format) == intermediate
     assert_matches(weights, random_batch(weights, format=format), experts)
 
 
@@ -111,23 +115,23 @@ def test_every_shipped_tile_on_the_gpu(monkeypatch, kind, tile):
 @pytest.mark.parametrize("depth", [64, 128, 256, 512])
 def test_block_fp8_at_any_tile_depth(monkeypatch, device, depth):
     weights = random_weights("fp8_block", 1, 640, 160, device=device)
-    force(monkeypatch, Tile(16, 256 if device.type == "cpu" else 64, depth, stages=2))
+    force(monkeypatch, Tiling(16, 256 if device.type == "cpu" else 64, depth, stages=2))
     assert_matches(weights, random_batch(weights, format="fp8_block"))
 
 
 @pytest.mark.parametrize(("format", "depth"), [("fp8_block", 64), ("fp8_block", 256), ("int8_zeros", 32)])
 def test_8_bit_rows_that_end_in_the_middle_of_a_chunk(monkeypatch, device, format, depth):
     weights = random_weights(format, 2, 560, 32, device=device)
-    force(monkeypatch, Tile(16, 64, depth, stages=2))
+    force(monkeypatch, Tiling(16, 64, depth, stages=2))
     experts = Experts(weights, "triton")
     assert [part.layout.chunk for part in experts._backend._packed] == [128, 64]
     assert_matches(weights, random_batch(weights, format=weights.format), experts)
 
 
 def test_long_batches_run_in_pieces(monkeypatch, device):
-    monkeypatch.setattr(pipeline, "MOST_ROWS", 128)
+    monkeypatch.setattr(triton_backend, "MOST_ROWS", 128)
     weights = random_weights("float", 1, 160, 128, dtype=torch.float16, device=device)
-    for format in ("nvfp4_swizzled", "fp8_block"):
+    for format in ("nvfp4_swizzled", "fp8_block", "fp8_block_ue8m0_packed"):
         assert_matches(weights, random_batch(weights, rows=150, top_k=1, format=format))
 
 

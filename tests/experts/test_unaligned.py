@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from ep_comm import Quantized
-from ep_kernels.experts import tiles
-from ep_kernels.experts.tiles import Tile
+from ep_kernels.experts import tilings
+from ep_kernels.experts.tilings import Tiling
 from tests.experts.checks import assert_matches
 from tests.experts.generators import GPT_OSS, WeightFormat, random_batch, random_weights
 
 
 @pytest.mark.parametrize(("inputs", "depth", "group"), [(96, 64, 32), (48, 32, 8), (48, 128, 16)])
 def test_int4_ends_inside_the_last_tile(monkeypatch, device, inputs, depth, group):
-    monkeypatch.setattr(tiles, "table_for", lambda *_: (Tile(16, 128, depth),) * 5)
+    monkeypatch.setattr(tilings, "table_for", lambda *_: (Tiling(16, 128, depth),) * 5)
     weights = random_weights(WeightFormat("int4", (1, group), "own", zeros=True), 1, inputs, inputs, device=device)
     assert_matches(weights, random_batch(weights))
 

@@ -8,9 +8,9 @@ import torch
 
 import ep_comm
 from ep_comm import ArgumentError, Experts, MoE
-from ep_comm.checkpoints.in_memory import from_tensors
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.checkpoints.synthetic import quantize_weights
+from ep_comm.data.weights import ExpertWeights
 from ep_comm.diff.reference import reference_layer
 from tests.checkpoints.writers import WRITERS, relative_error, routed_tokens, write
 
@@ -20,7 +20,9 @@ HIDDEN = 64
 def random_weights(device="cpu", dtype=torch.float32, hidden=HIDDEN, inner=32):
     generator = torch.Generator().manual_seed(0)
     gate, up, down = (torch.randn(4, inner, hidden, generator=generator).to(device) / hidden**0.5 for _ in range(3))
-    return from_tensors(gate, up, down.mT, down_bias=torch.randn(4, hidden, generator=generator), dtype=dtype)
+    return ExpertWeights.from_tensors(
+        gate, up, down.mT, biases=(None, None, torch.randn(4, hidden, generator=generator)), dtype=dtype
+    )
 
 
 def toy_experts(batch):

@@ -8,9 +8,8 @@ import torch.distributed as dist
 
 import ep_comm
 from ep_comm import ArgumentError, Experts, MoE, load_experts
-from ep_comm.checkpoints.in_memory import from_tensors
 from ep_comm.checkpoints.sharding import shard
-from ep_comm.data.weights import Activation
+from ep_comm.data.weights import Activation, ExpertWeights
 from ep_comm.diff.reference import reference_layer
 from ep_comm.testing import run_ranks, virtual_ranks
 from tests.checkpoints import writers
@@ -32,7 +31,7 @@ def config(**settings):
 def identity_weights(ids, tp_rank=0, tp_size=1):
     """relu(1 * x)^2 is x where x is 0 or 1."""
     eye = torch.eye(128).expand(4, -1, -1)
-    whole = from_tensors(None, eye, eye, activation=Activation("relu2"))
+    whole = ExpertWeights.from_tensors(None, eye, eye, activation=Activation("relu2"))
     return shard(whole._select(ids), tp_rank, tp_size)
 
 
@@ -52,7 +51,9 @@ def _everything_counts_once():
         assert torch.equal(layer(x[some], ids[some], shares[some]), 12.5 * x[some])
 
         zeros = torch.zeros(4, 128, 128)
-        biased = shard(from_tensors(zeros, zeros, zeros, down_bias=torch.ones(4, 128)), tp_rank, 2)
+        biased = shard(
+            ExpertWeights.from_tensors(zeros, zeros, zeros, biases=(None, None, torch.ones(4, 128))), tp_rank, 2
+        )
         assert (MoE(comm, Experts(biased._select(comm.local_experts)), tp_group=tp_group)(x, ids, shares) == 1).all()
         assert (MoE(None, Experts(biased), tp_group=tp_group)(x, ids, shares) == 1).all()
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 
 from ep_comm.checkpoints import load_experts
-from ep_comm.checkpoints.in_memory import from_tensors
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.checkpoints.synthetic import quantize_weights
 from ep_comm.data.model.model_config import ModelShape
@@ -49,4 +48,4 @@ class Layer:
             generator = torch.Generator().manual_seed(self.seed * 8192 + expert + 1)
             for weight, inputs in ((gate, hidden), (up, hidden), (down, inner)):
                 weight[slot] = torch.randn(inner, hidden, generator=generator) * inputs**-0.5
-        return from_tensors(gate, up, down.mT, expert_ids=experts)
+        return ExpertWeights.from_tensors(gate, up, down.mT, expert_ids=experts)

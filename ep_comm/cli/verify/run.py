@@ -74,10 +74,10 @@ class Run:
         self.transports = options.transports or TRANSPORTS
         self.formats = options.formats or some.formats
         for format in self.formats:
-            some._check_format(format)
+            some.link.check_format(format)
             check_format(format, problem.config.padded_size, world.device)
         # A rank with no expert can't tell what the backend does with them.
-        self.intermediate = world.gather({format: some._intermediate_format(format) for format in self.formats})[0]
+        self.intermediate = world.gather({format: some.link.intermediate_format(format) for format in self.formats})[0]
 
         world.say(f"computing the fp32 reference for {len(problem.tokens)} tokens")
         self.reference = Reference.of(problem.tokens, self.formats, weights[own_group])

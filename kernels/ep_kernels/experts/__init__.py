@@ -1,1 +1,12 @@
-"""The fused experts: group the picks, multiply twice, and sum each row's picks."""
+"""The fused experts: group the picks, multiply twice, and sum each row's picks.
+
+| word | meaning |
+|---|---|
+| slot | one of this rank's experts |
+| pick | an index into the batch's flattened ids: row * top_k + k |
+| position | a live pick's place when they are listed by slot, with no gaps. The intermediate has a row for each |
+| input, output | a column and a row of the weights |
+| channel | a column of a GEMM's result. With a gate, two outputs make one |
+| tile | some picks of one slot by some outputs: what a program computes at once |
+| tiling | the size of the tiles, and how a program works on them |
+"""

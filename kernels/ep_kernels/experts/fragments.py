@@ -8,6 +8,8 @@ registers. A word of scales or zeros holds row r in its low half and row r + 8 i
 import triton
 import triton.language as tl
 
+from ep_kernels.experts.arguments import WeightMemory
+from ep_kernels.experts.scheduler import Span
 from ep_kernels.numerics import narrow
 from ep_kernels.runtime.target import pointer, sm
 
@@ -80,24 +82,26 @@ def _shift_left(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pair(words: tl.tensor, scales: tl.tensor, offsets: tl.tensor, PAIR: tl.constexpr, W: tl.constexpr) -> tl.tensor:
-    bits = _both(W.integer_base if W.element == "int4" else 0)
-    for move in tl.static_range(len(W.moves[PAIR])):
-        bits = _insert(_shift_left(words, W.moves[PAIR][move][0]), W.moves[PAIR][move][1], bits)
-    if W.element == "int4":
-        one = _both(0x3F80 if W.float_type == tl.bfloat16 else 0x3C00)
-        bits = _fma(bits, one, _spread(offsets, PAIR % 2) if W.has_zeros else offsets, W.float_type)
-    return _fma(bits, _spread(scales, PAIR % 2), _both(0x8000), W.float_type)
+def _pair(
+    words: tl.tensor, scales: tl.tensor, offsets: tl.tensor, PAIR: tl.constexpr, WEIGHTS: tl.constexpr
+) -> tl.tensor:
+    bits = _both(WEIGHTS.integer_base if WEIGHTS.element == "int4" else 0)
+    for move in tl.static_range(len(WEIGHTS.moves[PAIR])):
+        bits = _insert(_shift_left(words, WEIGHTS.moves[PAIR][move][0]), WEIGHTS.moves[PAIR][move][1], bits)
+    if WEIGHTS.element == "int4":
+        one = _both(0x3F80 if WEIGHTS.float_type == tl.bfloat16 else 0x3C00)
+        bits = _fma(bits, one, _spread(offsets, PAIR % 2) if WEIGHTS.has_zeros else offsets, WEIGHTS.float_type)
+    return _fma(bits, _spread(scales, PAIR % 2), _both(0x8000), WEIGHTS.float_type)
 
 
 @triton.jit
 def _load_words(
-    address: tl.tensor, stripes: tl.tuple, start: tl.tensor, COUNT: tl.constexpr, LENGTH: tl.constexpr
+    address: tl.tensor, stripes: Span, start: tl.tensor, COUNT: tl.constexpr, LENGTH: tl.constexpr
 ) -> tl.tensor:
     """[stripes, COUNT] words from `start`, where each stripe has `LENGTH`."""
     columns = tl.arange(0, COUNT)[None, :]
-    origin = pointer(address, tl.uint32) + stripes[0] * LENGTH + start
-    pointers = origin + (stripes[1][:, None] * LENGTH + columns)
+    origin = pointer(address, tl.uint32) + stripes.first * LENGTH + start
+    pointers = origin + (stripes.steps[:, None] * LENGTH + columns)
     if LENGTH % COUNT == 0:
         words = tl.load(pointers)
     else:
@@ -107,34 +111,33 @@ def _load_words(
 
 @triton.jit
 def decode_fragments(
-    weights: tl.tuple, stripes: tl.tuple, first_input: tl.tensor, DEPTH: tl.constexpr, W: tl.constexpr
+    weights: WeightMemory, stripes: Span, first_input: tl.tensor, DEPTH: tl.constexpr, WEIGHTS: tl.constexpr
 ) -> tl.tensor:
-    """[16 * stripes, DEPTH] weights. `stripes` is the first (int64, among all experts) and the steps from it."""
-    values, scales, zeros, _ = weights
-    STRIPES: tl.constexpr = stripes[1].shape[0]
-    GROUPS: tl.constexpr = (DEPTH + W.group - 1) // W.group
-    words = _load_words(values, stripes, first_input * 2, DEPTH * 2, W.padded_inputs * 2)
+    """[16 * stripes, DEPTH] weights."""
+    STRIPES: tl.constexpr = stripes.steps.shape[0]
+    GROUPS: tl.constexpr = (DEPTH + WEIGHTS.group - 1) // WEIGHTS.group
+    words = _load_words(weights.elements, stripes, first_input * 2, DEPTH * 2, WEIGHTS.padded_inputs * 2)
     words = tl.permute(tl.reshape(words, (STRIPES, DEPTH // 64, 32, 4)), (0, 1, 3, 2))
     words = tl.reshape(words, (STRIPES, GROUPS, DEPTH // 16 // GROUPS, 8, 4))
 
-    first_group = first_input // W.group
-    if W.scale == "half":
-        factors = _load_words(scales, stripes, first_group * 8, GROUPS * 8, W.groups * 8)
+    first_group = first_input // WEIGHTS.group
+    if WEIGHTS.scale == "half":
+        factors = _load_words(weights.scales, stripes, first_group * 8, GROUPS * 8, WEIGHTS.groups * 8)
     else:
         # Even groups are in bytes 0 and 2, odd ones in bytes 1 and 3.
-        codes = _load_words(scales, stripes, first_group // 2 * 8, GROUPS * 4, W.groups * 4)
+        codes = _load_words(weights.scales, stripes, first_group // 2 * 8, GROUPS * 4, WEIGHTS.groups * 4)
         codes = tl.reshape(codes, (STRIPES, GROUPS // 2, 8))
-        even = _insert(codes << W.scale_shift, 0xFF << W.scale_shift, _both(W.scale_base))
-        odd = _insert(codes >> (8 - W.scale_shift), 0xFF << W.scale_shift, _both(W.scale_base))
+        even = _insert(codes << WEIGHTS.scale_shift, 0xFF << WEIGHTS.scale_shift, _both(WEIGHTS.scale_base))
+        odd = _insert(codes >> (8 - WEIGHTS.scale_shift), 0xFF << WEIGHTS.scale_shift, _both(WEIGHTS.scale_base))
         factors = tl.permute(tl.join(even, odd), (0, 1, 3, 2))
     factors = tl.reshape(factors, (STRIPES, GROUPS, 1, 8, 1))
-    if W.has_zeros:
-        offsets = _load_words(zeros, stripes, first_group * 8, GROUPS * 8, W.groups * 8)
+    if WEIGHTS.has_zeros:
+        offsets = _load_words(weights.zeros, stripes, first_group * 8, GROUPS * 8, WEIGHTS.groups * 8)
         offsets = tl.reshape(offsets, (STRIPES, GROUPS, 1, 8, 1))
     else:
-        offsets = _both(0x8000 + W.integer_base + 8)
+        offsets = _both(0x8000 + WEIGHTS.integer_base + 8)
 
-    near = tl.join(_pair(words, factors, offsets, 0, W), _pair(words, factors, offsets, 1, W))
-    far = tl.join(_pair(words, factors, offsets, 2, W), _pair(words, factors, offsets, 3, W))
+    near = tl.join(_pair(words, factors, offsets, 0, WEIGHTS), _pair(words, factors, offsets, 1, WEIGHTS))
+    far = tl.join(_pair(words, factors, offsets, 2, WEIGHTS), _pair(words, factors, offsets, 3, WEIGHTS))
     pairs = tl.reshape(tl.join(near, far), (STRIPES, DEPTH // 16, 8, 4, 2, 2))
-    return tl.reshape(tl.permute(_halves(pairs, W.float_type), (0, 4, 2, 1, 5, 3, 6)), (16 * STRIPES, DEPTH))
+    return tl.reshape(tl.permute(_halves(pairs, WEIGHTS.float_type), (0, 4, 2, 1, 5, 3, 6)), (16 * STRIPES, DEPTH))

@@ -1,205 +1,211 @@
-"""The launches of one layer: [decode,] group, GEMM with activation, [requantize,] GEMM, sum."""
+"""The launches of one layer: [decode,] [group,] GEMM with activation, [requantize,] GEMM, [sum]."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from triton.runtime.jit import JITFunction
 
-from ep_kernels.experts import tiles
-from ep_kernels.experts.gemm import Source, gemm_kernel
-from ep_kernels.experts.layout import Layout
-from ep_kernels.experts.routing import decode_kernel, group_kernel, requantize_kernel, sum_kernel
-from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, TRITON_TYPES, Encoding, ceil_div, power_of_two_above, round_up
-from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture, multiprocessors
-
-MOST_ROWS = 16384
-"""Longer batches run in pieces, which bounds the scratch memory. A multiple of the 128 rows that a swizzle mixes."""
+from ep_kernels.experts import tilings
+from ep_kernels.experts.arguments import Gemm, Grouping, Groups, Picks, ResultMemory, RowMemory, Rows, WeightMemory
+from ep_kernels.experts.conversions import decode_groups_kernel, decode_rows_kernel, requantize_kernel
+from ep_kernels.experts.gemm import gemm_kernel
+from ep_kernels.experts.routing import group_kernel, sum_kernel
+from ep_kernels.experts.weight_layout import WeightLayout
+from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
+from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
+from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture, load, multiprocessors
 
 _FEW_PICKS = 2048
+_COLUMNS = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Packed:
-    """One projection of every expert, as `layout` describes."""
+    """One projection of every slot, as `layout` describes."""
 
-    layout: Layout
-    values: torch.Tensor
-    scales: torch.Tensor | None
-    zeros: torch.Tensor | None
-    group_index: torch.Tensor | None
-    multipliers: torch.Tensor | None
-    biases: torch.Tensor | None
+    layout: WeightLayout
+    tensors: dict[str, torch.Tensor]
+    """By the fields of `WeightMemory` that the layout uses. Each has the slots as its first dimension."""
 
     @functools.cached_property
-    def addresses(self) -> tuple[int, ...]:
-        tensors = self.values, self.scales, self.zeros, self.group_index, self.multipliers, self.biases
-        return tuple(map(_address, tensors))
-
-
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def uses_fp8_cores(layout: Layout, encoding: Encoding, sm: int) -> bool:
-    """The interpreter follows Hopper, so that the CPU tests the same arithmetic."""
-    fits = layout.fits_fp8_cores and encoding.element == "e4m3" and encoding.scale != "e8m0"
-    return fits and (sm >= 89 or sm == INTERPRETER)
-
-
-@functools.cache
-def _load(kernel: JITFunction, device: torch.device, sm: int, **constants: Any) -> Bound:
-    """Layers of one shape share their kernels. `sm` tells the CPU's dry runs apart."""
-    return Bound(kernel, device, overlap=True, **constants)
+    def memory(self) -> WeightMemory:
+        return WeightMemory(*(address(self.tensors.get(name)) for name in WeightMemory._fields))
 
 
 @dataclasses.dataclass(frozen=True)
-class Gemm:
-    """Everything that a GEMM is compiled for, but its tile."""
+class BatchKind:
+    """What a pipeline is compiled for, besides the weights."""
 
-    source: Source
-    layout: Layout
-    activation: Hashable
-    slots: int
+    layout: str
+    source: Rows
+    output: Rows
 
-    def load(self, tile: tiles.Tile, device: torch.device) -> Bound:
-        constants = {"SLOTS": self.slots, "X": self.source, "W": self.layout, "ACTIVATION": self.activation}
-        options = {"num_warps": tile.warps, "maxnreg": tile.registers}
-        return _load(gemm_kernel, device, architecture(device), TILE=tile, **constants, **options)
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def use_fp8_cores(projections: Sequence[Packed], encoding: Encoding, sm: int) -> bool:
+    """The interpreter follows Hopper, so that the CPU tests the same arithmetic."""
+    rows_fit = encoding.element == "e4m3" and not 0 < encoding.block < 128
+    return rows_fit and all(p.layout.fits_fp8_cores for p in projections) and (sm >= 89 or sm == INTERPRETER)
+
+
+def load_gemm(gemm: Gemm, tiling: tilings.Tiling, device: torch.device) -> Bound:
+    options = {"num_warps": tiling.warps, "maxnreg": tiling.registers}
+    return load(gemm_kernel, device, overlap=True, GEMM=gemm, TILING=tiling, **options)
+
+
+def _gemms(
+    layouts: Sequence[WeightLayout], activation: Any, kind: BatchKind, grouping: Grouping, source: Rows, hidden: Rows
+) -> list[Gemm]:
+    *gate, up, down = layouts
+    on_input = activation.router_weight_on_input
+    first = functools.partial(Gemm, grouping=grouping, source=source, applies_router_weights=on_input)
+    first = functools.partial(first, result_width=up.channels, stored_channels=up.channels)
+    gemms = [first("gate", weights=layout, result_dtype=torch.float32) for layout in gate]
+    gemms.append(first("up", weights=up, result_dtype=up.dtype, activation=activation, reads_gate=bool(gate)))
+    if kind.layout == "rows":
+        # Left to the sum, the router weight costs nothing. But a result may fit fp16 only once it is weighted.
+        result, weights_here = (down.dtype, down.channels, down.channels), down.dtype == torch.float16
+    else:
+        result, weights_here = (kind.output.encoding.value_dtype, kind.output.width, up.inputs), True
+    return [*gemms, Gemm("down", grouping, hidden, down, *result, applies_router_weights=weights_here and not on_input)]
 
 
 class Pipeline:
-    """Runs the experts on batches of one format, width and output. Making it compiles all but the GEMMs.
+    """Runs the experts on batches of one kind. Making it compiles all but the GEMMs.
 
-    `activation` has the fields function, limit, alpha and up_offset. `requantized` is what the first GEMM's result
-    is rounded to if the second runs on fp8 tensor cores, and otherwise None.
+    `projections` are gate and up as one, or each on its own, and then down. `requantized` is what the intermediate is
+    rounded to if down runs on fp8 tensor cores, and otherwise None.
     """
 
     def __init__(
         self,
-        first: Packed,
-        second: Packed,
-        activation: Hashable,
-        source: Source,
+        projections: Sequence[Packed],
+        activation: Any,
+        kind: BatchKind,
         requantized: Encoding | None,
-        output: tuple[torch.dtype, int],
+        batch_invariant: bool,
     ) -> None:
-        self._weights, self._source, self._experts = (first, second), source, len(first.values)
-        self._device = device = first.values.device
-        sm, dtype, slots = architecture(device), first.layout.dtype, max(32, power_of_two_above(self._experts))
-        load = functools.partial(_load, device=device, sm=sm)
-        plain, float_type = Encoding(PLAIN_ELEMENTS[dtype]), TRITON_TYPES[dtype]
-        self._shape = {"ROWS": 64, "COLUMNS": 1024} if sm == INTERPRETER else {"ROWS": 1, "COLUMNS": 1024}
-        self._group = load(group_kernel, LANES=512), load(group_kernel, num_warps=16, LANES=8192)
+        up = projections[-2].layout
+        self.projections, self.slots = projections, len(projections[0].tensors["elements"])
+        self.device = device = projections[0].tensors["elements"].device
+        sm, plain, source = architecture(device), Encoding(PLAIN_ELEMENTS[up.dtype]), kind.source
+        grouping = Grouping(kind.layout, max(32, power_of_two_above(self.slots)))
+        kernel = functools.partial(load, device=device, overlap=True)
+        self.rows_per_program = 64 if sm == INTERPRETER else 1 if kind.layout == "rows" else 4
+        shape = {"ROWS": self.rows_per_program, "COLUMNS": _COLUMNS}
 
-        self._decode = self._requantize = None
-        if not source.encoding.is_plain and not uses_fp8_cores(first.layout, source.encoding, sm):
-            width = first.layout.padded_inputs
-            self._decode = load(decode_kernel, num_warps=2, X=source, DTYPE=float_type, WIDTH=width, **self._shape)
-            source = Source(plain, width)
-        hidden = Source(requantized or plain, first.layout.channels)
+        self.decode = self.requantize = None
+        if not source.encoding.is_plain and not use_fp8_cores(projections[:-1], source.encoding, sm):
+            source = Rows(plain, up.padded_inputs)
+            forms = {"SOURCE": kind.source, "RESULT": source}
+            if kind.layout == "rows":
+                self.decode = kernel(decode_rows_kernel, num_warps=2, **forms, **shape)
+            else:
+                self.decode = kernel(decode_groups_kernel, GROUPING=grouping, **forms, **shape)
+        hidden = Rows(requantized or plain, up.channels)
         if requantized:
-            rows = 128 if sm == INTERPRETER else 8
-            self._requantize = load(requantize_kernel, SLOTS=slots, X=hidden, DTYPE=float_type, ROWS=rows, COLUMNS=256)
-        self.gemms = Gemm(source, first.layout, activation, slots), Gemm(hidden, second.layout, None, slots)
-        self.tables = [tiles.table_for(gemm.layout, gemm.source.is_fp8, sm) for gemm in self.gemms]
-        self._loaded: dict[tuple[int, int], Bound] = {}
-        result = {"HIDDEN": first.layout.inputs, "DTYPE": TRITON_TYPES[output[0]], "WIDTH": output[1]}
-        partials = {"PARTIAL_TYPE": float_type, "PARTIAL_WIDTH": second.layout.channels}
-        self._sum = load(sum_kernel, num_warps=2, **partials, **result, **self._shape)
+            small = {"ROWS": 128 if sm == INTERPRETER else 8, "COLUMNS": 256}
+            self.requantize = kernel(requantize_kernel, GROUPING=grouping, DTYPE=up.float_type, RESULT=hidden, **small)
 
-    def _gemm(self, index: int, bucket: int) -> Bound:
-        if (index, bucket) not in self._loaded:
-            self._loaded[index, bucket] = self.gemms[index].load(self.tables[index][bucket], self._device)
-        return self._loaded[index, bucket]
+        self.gemms = _gemms([p.layout for p in projections], activation, kind, grouping, source, hidden)
+        self.tables = [tilings.table_for(gemm.weights, gemm.on_fp8_cores, sm) for gemm in self.gemms]
+        if batch_invariant:
+            self.tables = [tilings.one_for_all(table) for table in self.tables]
+        self._loaded: dict[int, list[Bound]] = {}
+
+        self.output = kind.output
+        if kind.layout == "rows":
+            self.group = kernel(group_kernel, AT_ONCE=512), kernel(group_kernel, num_warps=16, AT_ONCE=8192)
+            forms = {"PARTIALS": Rows(plain, self.gemms[-1].result_width), "RESULT": kind.output}
+            weights_here = not any(gemm.applies_router_weights for gemm in self.gemms)
+            self.sum = kernel(
+                sum_kernel, num_warps=2, HIDDEN=up.inputs, APPLIES_ROUTER_WEIGHTS=weights_here, **forms, **shape
+            )
+
+    def _kernels(self, bucket: int) -> list[Bound]:
+        if bucket not in self._loaded:
+            pairs = zip(self.gemms, self.tables, strict=True)
+            self._loaded[bucket] = [load_gemm(gemm, table[bucket], self.device) for gemm, table in pairs]
+        return self._loaded[bucket]
 
     def warm_up(self) -> None:
-        for index, table in enumerate(self.tables):
-            for bucket in range(len(table)):
-                self._gemm(index, bucket)
+        for bucket in range(len(tilings.BUCKETS) + 1):
+            self._kernels(bucket)
 
-    def __call__(
-        self,
-        activations: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None],
-        ids: torch.Tensor,
-        router_weights: torch.Tensor,
-        output: torch.Tensor,
-        live_share: float,
-    ) -> None:
-        """`activations` is values, scales and global scale. `live_share` of the picks is a guess that picks tiles."""
-        values, scales, global_scale = activations
-        for first in range(0, len(ids), MOST_ROWS):
-            rows, top_k = min(len(ids) - first, MOST_ROWS), ids.shape[1]
-            scale_bytes = self._source.encoding.scale_bytes(self._source.width)
-            scale_bytes = round_up(scale_bytes, 4) if self._source.encoding.swizzled else scale_bytes
-            own_values, own_ids, own_weights, own_output = (
-                tensor.data_ptr() + first * tensor.shape[1] * tensor.element_size()
-                for tensor in (values, ids, router_weights, output)
-            )
-            source = own_values, _address(scales) + first * scale_bytes, _address(global_scale)
-            bucket = tiles.bucket_of(rows * top_k * live_share / self._experts)
-            step = Step(self, source, own_ids, rows, top_k)
-            step.prepare()
-            step.multiply(0, self._gemm(0, bucket))
-            step.requantize()
-            step.multiply(1, self._gemm(1, bucket))
-            step.sum(own_weights, own_output, output.shape[1])
+    def __call__(self, source: RowMemory, picks: Picks | Groups, rows: int, output: int, picks_per_slot: float) -> None:
+        """`picks_per_slot` is a guess, by which the tiling is chosen."""
+        *first, down = self._kernels(tilings.bucket_of(picks_per_slot))
+        launches = Launches(self, source, picks, rows, output)
+        launches.prepare()
+        for index, kernel in enumerate(first):
+            launches.multiply(index, kernel)
+        launches.requantize()
+        launches.multiply(-1, down)
+        launches.sum()
 
 
-class Step:
-    """The scratch memory and the launches for up to `MOST_ROWS` rows. Memory is passed as addresses."""
+class Launches:
+    """The scratch memory and the launches of one call. It is given `Picks` for "rows", and otherwise `Groups`."""
 
-    def __init__(self, pipeline: Pipeline, source: tuple[int, int, int], ids: int, rows: int, top_k: int) -> None:
-        self._pipeline, self._source, self._ids, self._rows, self._top_k = pipeline, source, ids, rows, top_k
-        first, second = pipeline.gemms
-        picks, itemsize = rows * top_k, first.layout.dtype.itemsize
-        requantized_rows = picks if pipeline._requantize else 0
-        # The decoded rows are dead before the second GEMM starts, and never larger than what it writes.
+    def __init__(self, pipeline: Pipeline, source: RowMemory, picks: Picks | Groups, rows: int, output: int) -> None:
+        self._pipeline, self._source, self._rows, self._output = pipeline, source, rows, output
+        self._picks = picks if isinstance(picks, Picks) else None
+        up, down = pipeline.gemms[-2:]
+        positions, itemsize = rows * picks.top_k, up.weights.dtype.itemsize
+        requantized = positions if pipeline.requantize else 0
+        decoded_bytes = rows * up.source.width * itemsize if pipeline.decode else 0
         sizes = (
-            4 * pipeline._experts,
-            4 * picks,
-            picks * first.layout.channels * itemsize,
-            requantized_rows * second.source.width,
-            requantized_rows * second.source.scale_columns * 4,
-            picks * second.layout.channels * itemsize,
+            4 * pipeline.slots,
+            4 * positions if self._picks else 0,
+            4 * positions * up.result_width if up.reads_gate else 0,
+            positions * up.result_width * itemsize,
+            requantized * down.source.width,
+            requantized * down.source.scale_columns * 4,
+            # The decoded rows are dead before the partials are written.
+            max(decoded_bytes, positions * down.result_width * itemsize if self._picks else 0),
         )
         offsets = list(itertools.accumulate((round_up(size, 256) for size in sizes), initial=0))
-        self.scratch = torch.empty(offsets.pop(), dtype=torch.uint8, device=pipeline._device)
-        addresses = [self.scratch.data_ptr() + offset for offset in offsets]
-        self._counts, self._order, self._hidden, self._hidden_values, self._hidden_scales, self._partials = addresses
+        self.scratch = torch.empty(offsets.pop(), dtype=torch.uint8, device=pipeline.device)
+        start = self.scratch.data_ptr()
+        counts, order, self._gate, self._hidden, values, scales, self._shared = (start + offset for offset in offsets)
+        self._requantized = RowMemory(values, scales)
+        self._groups = Groups(counts, picks.slots, picks.router_weights, order, picks.top_k) if self._picks else picks
 
     def _programs(self, width: int) -> int:
-        shape = self._pipeline._shape
-        return ceil_div(self._rows, shape["ROWS"]) * ceil_div(width, shape["COLUMNS"])
+        return ceil_div(self._rows, self._pipeline.rows_per_program) * ceil_div(width, _COLUMNS)
 
     def _resident(self, kernel: Bound) -> int:
-        return multiprocessors(self._pipeline._device) * kernel.programs_per_multiprocessor
+        return multiprocessors(self._pipeline.device) * kernel.programs_per_multiprocessor
 
     def prepare(self) -> None:
-        pipeline, picks = self._pipeline, self._rows * self._top_k
-        if pipeline._decode:
-            programs = self._programs(pipeline.gemms[0].source.width)
-            pipeline._decode(programs, *self._source, self._ids, self._partials, self._rows, self._top_k)
-        pipeline._group[picks > _FEW_PICKS](pipeline._experts, self._ids, self._order, self._counts, picks)
+        pipeline, picks, decode = self._pipeline, self._picks, self._pipeline.decode
+        if picks:
+            if decode:
+                decode(self._programs(pipeline.gemms[0].source.width), self._source, picks, self._shared)
+            pipeline.group[picks.rows * picks.top_k > _FEW_PICKS](pipeline.slots, picks, self._groups)
+        elif decode:
+            decode(self._resident(decode), self._source, self._groups, self._shared)
 
     def multiply(self, index: int, kernel: Bound) -> None:
-        pipeline = self._pipeline
-        if index == 0:
-            source, result = (self._partials, 0, 0) if pipeline._decode else self._source, self._hidden
+        pipeline, role = self._pipeline, self._pipeline.gemms[index].role
+        if role == "down":
+            source = self._requantized if pipeline.requantize else RowMemory(self._hidden)
+            result = ResultMemory(self._shared if self._picks else self._output)
         else:
-            values = self._hidden_values if pipeline._requantize else self._hidden
-            source, result = (values, self._hidden_scales, 0), self._partials
-        routing, weights = (self._order, self._counts), pipeline._weights[index].addresses
-        kernel(self._resident(kernel), *source, *routing, result, *weights, pipeline._experts, self._top_k)
+            source = RowMemory(self._shared) if pipeline.decode else self._source
+            result = ResultMemory(self._gate if role == "gate" else self._hidden, self._gate)
+        kernel(self._resident(kernel), source, pipeline.projections[index].memory, self._groups, result)
 
     def requantize(self) -> None:
-        if kernel := self._pipeline._requantize:
-            addresses = self._hidden, self._counts, self._hidden_values, self._hidden_scales
-            kernel(self._resident(kernel), *addresses, self._pipeline._experts)
+        if kernel := self._pipeline.requantize:
+            kernel(self._resident(kernel), self._hidden, self._groups, self._requantized)
 
-    def sum(self, router_weights: int, output: int, width: int) -> None:
-        addresses = self._partials, self._ids, router_weights, output
-        self._pipeline._sum(self._programs(width), *addresses, self._rows, self._top_k, self._pipeline._experts)
+    def sum(self) -> None:
+        if self._picks:
+            self._pipeline.sum(self._programs(self._pipeline.output.width), self._shared, self._picks, self._output)

@@ -9,7 +9,8 @@ import dataclasses
 import torch
 import triton.language as tl
 
-from ep_kernels.numerics.encoding import TRITON_TYPES, round_up
+from ep_kernels.numerics.encoding import TRITON_TYPES
+from ep_kernels.numerics.sizes import round_up
 
 STRIPE, CHUNK = 16, 64
 
@@ -23,8 +24,8 @@ _INT4_MOVES = tuple(((-4 * pair, 0x000F),) for pair in range(4))
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """Passed to kernels as one constexpr. Real weight = (value - zero) * scale * the multiplier of its row."""
+class WeightLayout:
+    """Real weight = (value - zero) * scale * the multiplier of its row * the multiplier of its input."""
 
     element: str
     dtype: torch.dtype
@@ -46,6 +47,7 @@ class Layout:
     has_group_index: bool
     has_multiplier: bool
     has_bias: bool
+    has_input_multiplier: bool
     chunk: int = CHUNK
     """The inputs of a row that lie together."""
 
@@ -77,11 +79,12 @@ class Layout:
 
     @property
     def is_plain(self) -> bool:
-        return self.element == "float" and self.scale == "none"
+        return self.element == "float" and self.scale == "none" and not self.has_input_multiplier
 
     @property
     def fits_fp8_cores(self) -> bool:
-        return self.element == "e4m3" and self.group >= 32 and not self.has_group_index
+        varies_by_input = self.has_group_index or self.has_input_multiplier
+        return self.element == "e4m3" and self.group >= 32 and not varies_by_input
 
     @property
     def moves(self) -> tuple[tuple[tuple[int, int], ...], ...]:

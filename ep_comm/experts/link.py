@@ -1,0 +1,55 @@
+"""What the rest of the package may do with an `Experts`, beyond its public methods. It isn't public itself."""
+
+import torch
+
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.formats import encoding_of
+from ep_comm.data.weights import ExpertWeights
+from ep_comm.experts.backend import Backend
+
+
+class ExpertsLink:
+    def __init__(self, name: str, backend: Backend, weights: ExpertWeights) -> None:
+        self._name, self._backend, self._is_mixed = name, backend, bool(weights._parts)
+        self._arithmetic = (
+            f"{name}, {weights.dtype}, hidden size {weights.hidden_size}, "
+            f"shard {weights.tp_rank} of {weights.tp_size}, {weights._activation}"
+        )
+        self.expert_ids = weights.expert_ids
+        self.global_scale: torch.Tensor | None = None
+        """fp32 [1] on the device. `Experts.update` overwrites it, so a graph that reads it follows."""
+        if weights.global_scale is not None:
+            self.global_scale = torch.full((1,), weights.global_scale, dtype=torch.float32, device=weights.device)
+
+    @property
+    def storage(self) -> str:
+        """Equal for two `Experts` if the bytes of a slot mean the same to both, however many slots they have."""
+        return f"{self._arithmetic}, {self._backend.storage}"
+
+    def slot_tensors(self) -> list[torch.Tensor]:
+        """All that an expert owns: contiguous, with the slots first, and shared with nothing else.
+
+        Overwrite them in place, under `torch.inference_mode()`. Experts with no slot may have none.
+        """
+        if self._is_mixed:
+            raise ArgumentError("these experts are stored in different ways, so one can't take another's slot")
+        return list(self._backend.tensors().values())
+
+    def relabel(self, expert_ids: tuple[int, ...] | list[int]) -> None:
+        """Say which experts the slots now hold."""
+        if len(expert_ids) != len(self.expert_ids):
+            raise ArgumentError(f"{len(self.expert_ids)} slots can't hold the experts {list(expert_ids)}")
+        self.expert_ids = tuple(expert_ids)
+
+    def check_format(self, format: str) -> None:
+        if format not in (formats := self._backend.formats):
+            encoding_of(format)
+            raise ArgumentError(f"backend {self._name!r} takes {', '.join(formats)} with these weights, not {format!r}")
+
+    def expect_layer_of(self, num_experts: int) -> None:
+        """Size tiles for batches whose picks spread over `num_experts`, not just over this rank's experts."""
+        self._backend.live_share = len(self.expert_ids) / num_experts
+
+    def intermediate_format(self, format: str) -> str:
+        """The format that the second GEMM's input is rounded to. "none" is the experts' dtype, or something wider."""
+        return self._backend.intermediate_format(format)

@@ -1,0 +1,102 @@
+"""The kernels that bring live rows into the form that a GEMM reads: once, rather than in every tile."""
+
+import triton
+import triton.language as tl
+
+from ep_kernels.experts import scheduler
+from ep_kernels.experts.arguments import Groups, Picks, RowMemory
+from ep_kernels.experts.routing import load_ids, own_rows
+from ep_kernels.experts.sources import load_decoded, scale_pointers, scale_steps
+from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.runtime.target import follow_previous_kernel, pointer
+
+
+@triton.jit
+def _store_floats(
+    x: tl.tensor, result: tl.tensor, rows: tl.tensor, live: tl.tensor, first: tl.tensor, RESULT: tl.constexpr
+) -> None:
+    columns = first + tl.arange(0, x.shape[1])[None, :]
+    pointers = pointer(result, RESULT.encoding.value_type) + rows * RESULT.width + columns
+    tl.store(pointers, x, live & (columns < RESULT.width))
+
+
+@triton.jit
+def decode_rows_kernel(
+    source: RowMemory,
+    picks: Picks,
+    result: tl.int64,
+    SOURCE: tl.constexpr,
+    RESULT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The real values of the live rows, in the layout "rows"."""
+    follow_previous_kernel()
+    rows, first = own_rows(RESULT.width, ROWS, COLUMNS)
+    live, row_picks = rows < 0, tl.where(rows < picks.rows, picks.top_k, 0)
+    first_pick = 0
+    while first_pick < picks.top_k:
+        for k in tl.static_range(8):
+            chosen = load_ids(picks, rows * picks.top_k + first_pick + k, first_pick + k < row_picks)
+            live |= chosen.to(tl.int32, bitcast=True) >= 0
+        first_pick += 8
+    x = load_decoded(source, 0, rows, live, first, SOURCE, False, RESULT.encoding.value_type, COLUMNS)
+    _store_floats(x, result, rows, live, first, RESULT)
+
+
+@triton.jit
+def decode_groups_kernel(
+    source: RowMemory,
+    groups: Groups,
+    result: tl.int64,
+    GROUPING: tl.constexpr,
+    SOURCE: tl.constexpr,
+    RESULT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The same in "sorted" and "masked", where most rows may be dead and only the counts tell which."""
+    follow_previous_kernel()
+    MASKED: tl.constexpr = GROUPING.batch_layout == "masked"
+    schedule = scheduler.plan(groups, tl.arange(0, GROUPING.most_slots), ROWS, (RESULT.width + COLUMNS - 1) // COLUMNS)
+    index = tl.program_id(0)
+    while index < schedule.total:
+        tile = scheduler.tile_at(schedule, index, ROWS)
+        steps, first = tl.arange(0, ROWS)[:, None], tile.block * COLUMNS
+        rows, live = scheduler.batch_rows_of(groups, tile, steps, GROUPING), steps < tile.left
+        x = load_decoded(source, tile.slot, rows, live, first, SOURCE, MASKED, RESULT.encoding.value_type, COLUMNS)
+        _store_floats(x, result, rows, live, first, RESULT)
+        index += tl.num_programs(0)
+
+
+@triton.jit
+def requantize_kernel(
+    hidden: tl.int64,
+    groups: Groups,
+    result: RowMemory,
+    GROUPING: tl.constexpr,
+    DTYPE: tl.constexpr,
+    RESULT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The intermediate, which has a row for each position, from `DTYPE` to a format with block scales."""
+    follow_previous_kernel()
+    ENCODING: tl.constexpr = RESULT.encoding
+    WIDTH: tl.constexpr = RESULT.width
+    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    SCALES: tl.constexpr = COLUMNS // ENCODING.block
+    slots = tl.arange(0, GROUPING.most_slots)
+    row_count = tl.sum(tl.load(groups.counts.to(tl.pointer_type(tl.int32)) + slots, slots < groups.slots, other=0), 0)
+    index = tl.program_id(0)
+    while index // BLOCKS * ROWS < row_count:
+        positions, block = (index // BLOCKS * ROWS + tl.arange(0, ROWS)).to(tl.int64), index % BLOCKS
+        x = load_tile(hidden, positions, positions < row_count, block, DTYPE, WIDTH, COLUMNS, ENCODING)
+        values, scales = quantize_tile(x, 1.0, ENCODING)
+        rows, columns = positions[:, None], block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        mask = (rows < row_count) & (columns < WIDTH)
+        tl.store(pointer(result.elements, tl.uint8) + rows * WIDTH + columns, values, mask)
+        scale_columns = block * SCALES + tl.arange(0, SCALES)[None, :]
+        pointers = scale_pointers(result, 0, rows, RESULT, False) + scale_steps(result, scale_columns, RESULT)
+        tl.store(pointers, scales, (rows < row_count) & (scale_columns < RESULT.scale_columns))
+        index += tl.num_programs(0)

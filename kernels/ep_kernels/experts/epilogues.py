@@ -1,0 +1,98 @@
+"""What becomes of a tile's sums. `steps` says which of the tile's picks each row is; spare rows repeat the last."""
+
+import triton
+import triton.language as tl
+
+from ep_kernels.experts.activations import activate, activate_gated
+from ep_kernels.experts.arguments import Groups, ResultMemory, WeightMemory
+from ep_kernels.experts.main_loops import per_output, per_row
+from ep_kernels.experts.scheduler import GemmTile, Span, picks_of
+from ep_kernels.numerics import narrow
+from ep_kernels.runtime.target import pointer
+
+
+@triton.jit
+def router_weights_of(groups: Groups, picks: tl.tensor) -> tl.tensor:
+    return tl.load(groups.router_weights.to(tl.pointer_type(tl.float32)) + picks)
+
+
+@triton.jit
+def complete_linear(
+    total: tl.tensor,
+    weights: WeightMemory,
+    groups: Groups,
+    tile: GemmTile,
+    steps: tl.tensor,
+    outputs: Span,
+    SWAP: tl.constexpr,
+    GEMM: tl.constexpr,
+) -> tl.tensor:
+    """A main loop's sums to the linear layer's result, [rows, outputs]."""
+    GROUPING: tl.constexpr = GEMM.grouping
+    indices = outputs.first + outputs.steps
+    if GEMM.weights.has_multiplier:
+        total *= per_output(tl.load(pointer(weights.multipliers, tl.float32) + indices), SWAP)
+    if GEMM.applies_router_weights and GEMM.role != "down":
+        total *= per_row(router_weights_of(groups, picks_of(groups, tile, steps, GROUPING)), SWAP)
+    if GEMM.weights.has_bias:
+        total += per_output(tl.load(pointer(weights.biases, tl.float32) + indices), SWAP)
+    if SWAP:
+        total = tl.trans(total)
+    return total
+
+
+@triton.jit
+def _place(
+    tile: GemmTile, rows: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr, GEMM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where the result's `rows` start, the tile's channels, and which of their elements exist."""
+    channels = tile.block * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    return rows.to(tl.int64)[:, None] * GEMM.result_width, channels, live[:, None] & (channels < GEMM.stored_channels)
+
+
+@triton.jit
+def _store(
+    x: tl.tensor, result: ResultMemory, tile: GemmTile, rows: tl.tensor, live: tl.tensor, GEMM: tl.constexpr
+) -> None:
+    starts, channels, mask = _place(tile, rows, live, x.shape[1], GEMM)
+    pointers = pointer(result.elements, GEMM.result_type) + starts + channels
+    tl.store(pointers, narrow.round_to(x, GEMM.result_type), mask)
+
+
+@triton.jit
+def store_by_position(
+    x: tl.tensor, result: ResultMemory, tile: GemmTile, steps: tl.tensor, live: tl.tensor, GEMM: tl.constexpr
+) -> None:
+    """The end of "up", which applies the activation function, and of "gate", which leaves that to "up"."""
+    ACTIVATION: tl.constexpr = GEMM.activation
+    positions = tile.first_position + steps
+    if GEMM.weights.gated:
+        ROWS: tl.constexpr = x.shape[0]
+        OUTPUTS: tl.constexpr = x.shape[1]
+        gate, up = tl.split(tl.permute(tl.reshape(x, (ROWS, OUTPUTS // 16, 2, 8)), (0, 1, 3, 2)))
+        x = tl.reshape(activate_gated(gate, up, ACTIVATION), (ROWS, OUTPUTS // 2))
+    elif GEMM.reads_gate:
+        starts, channels, mask = _place(tile, positions, live, x.shape[1], GEMM)
+        gate = tl.load(pointer(result.gate, tl.float32) + starts + channels, mask, other=0.0)
+        x = activate_gated(gate, x, ACTIVATION)
+    elif GEMM.role == "up":
+        x = activate(x, ACTIVATION)
+    _store(x, result, tile, positions, live, GEMM)
+
+
+@triton.jit
+def store_by_pick(
+    x: tl.tensor,
+    result: ResultMemory,
+    groups: Groups,
+    tile: GemmTile,
+    steps: tl.tensor,
+    live: tl.tensor,
+    GEMM: tl.constexpr,
+) -> None:
+    """The end of "down"."""
+    GROUPING: tl.constexpr = GEMM.grouping
+    picks = picks_of(groups, tile, steps, GROUPING)
+    if GEMM.applies_router_weights:
+        x *= router_weights_of(groups, picks)[:, None]
+    _store(x, result, tile, picks, live, GEMM)

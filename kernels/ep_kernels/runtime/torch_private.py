@@ -1,0 +1,15 @@
+"""The private torch API that the project relies on."""
+
+import torch
+
+
+def grouped_mm(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Rows `ends[g - 1]` to `ends[g]` of `x`, times `weights[g]`."""
+    return torch._grouped_mm(x, weights, ends)
+
+
+def scaled_grouped_mm(
+    x: torch.Tensor, weights: torch.Tensor, row_scales: torch.Tensor, column_scales: torch.Tensor, ends: torch.Tensor
+) -> torch.Tensor:
+    """`grouped_mm` from fp8 to bf16."""
+    return torch._scaled_grouped_mm(x, weights, row_scales, column_scales, ends, out_dtype=torch.bfloat16)
