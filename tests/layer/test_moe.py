@@ -117,7 +117,7 @@ def test_the_format_and_its_scale_default_to_the_checkpoints():
 
 def only_unquantized():
     experts = Experts(random_weights())
-    experts.formats = ("none",)
+    experts._backend.formats = ("none",)
     return experts
 
 
