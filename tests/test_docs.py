@@ -22,6 +22,12 @@ def printed_by(code):
     return output.getvalue()
 
 
+def test_the_readme(device):
+    (code,) = python_blocks("../README.md")
+    printed = run_ranks(printed_by, 2, f"{code}\nassert 0.02 < y.float().std() < 1", device=device)
+    assert printed[1] == "rank 1 serves experts [4, 5, 6, 7], and got [5, 256]\n"
+
+
 def test_the_embedding_page(device):
     (code,) = python_blocks("embedding.md")
     assert run_ranks(printed_by, 2, code, device=device) == ["rank 0: 3 tokens match\n", "rank 1: 4 tokens match\n"]
