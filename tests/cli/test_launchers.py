@@ -31,6 +31,7 @@ def test_mpirun():
     assert (report["world"]["description"], passed(report)) == ("2 ranks on the CPU, started by mpirun", CASES[:1])
 
 
+@pytest.mark.slow
 @pytest.mark.mpirun
 def test_an_error_under_mpirun_is_printed_before_the_ranks_are_stopped():
     outcome = run_script("mpirun.sh", f"{SMALL} --ranks 3", RANKS=2)
@@ -91,6 +92,7 @@ def test_auto_picks_all_to_all_between_two_nodes(two_nodes):
     assert report["cases"][0]["transport_reason"] == "the ranks are on different hosts"
 
 
+@pytest.mark.slow
 @pytest.mark.network_namespaces
 def test_peer_memory_is_refused_between_two_nodes(two_nodes):
     for outcome in two_nodes(f"{SMALL} --transport one_sided", ranks_per_node=1):

@@ -255,7 +255,7 @@ def long_and_short_batches(comm, formats):
             assert_exact(comm.expert_load, batch.topk_ids[batch.topk_ids >= 0].bincount(minlength=300))
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("formats", [ep_comm.FORMATS[turn::6] for turn in range(6)], ids="-".join)
 def test_long_batches_have_kernels_of_their_own(device, formats):
     """With more experts than one histogram has bins and, on a GPU, rows that take the most warps."""

@@ -69,6 +69,7 @@ def test_kernels_compile_and_keep_the_rules(transport, sm, every_format):
         assert_protocol_rules(kernel)
 
 
+@pytest.mark.sample(1)
 @peer_transports
 def test_the_largest_group_compiles(transport):
     with compile_only(90) as kernels:

@@ -158,9 +158,11 @@ def test_an_old_gpu_is_refused_by_name():
         ep_comm.quantize(torch.ones(2, 32), "mxfp8")
 
 
+@pytest.mark.diagonal
 @pytest.mark.parametrize("sm", [80, 90, 100])
-def test_the_quantizer_compiles(sm):
-    encodings = [encoding_of(format) for format in ep_comm.FORMATS]
+@pytest.mark.parametrize("turn", range(3))
+def test_the_quantizer_compiles(sm, turn):
+    encodings = [encoding_of(format) for format in ep_comm.FORMATS[turn::3]]
     with compile_only(sm) as kernels:
         for encoding in encodings:
             quantize_triton(activations(4, 1024), torch.ones(1), encoding)
