@@ -1,5 +1,7 @@
 """The parts of vLLM's contract that don't depend on the format."""
 
+import gc
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -135,7 +137,10 @@ def test_lora_ids_travel_with_their_tokens(h):
     inputs = [layer.shape.tokens(5, seed) for seed in range(2)]
     mapping = SimpleNamespace(token_lora_mapping=torch.arange(5 * rank, 64, dtype=torch.int32))
     context = SimpleNamespace(punica_wrapper=SimpleNamespace(token_mapping_meta=mapping))
-    layer.adapter.set_lora_context(context)
+    before_a_reload = h.Layer("naive").adapter
+    before_a_reload.set_lora_context(context)
+    # As `FusedMoEModularMethod` hands it on.
+    layer.adapter.set_lora_context(before_a_reload._lora_context)
     check(h, layer, *inputs[rank])
     rows = h.find_rows(layer.experts.received[2], torch.cat([weights for _, weights, _ in inputs]))
     assert context.local_token_lora_mapping.tolist() == rows.clamp(min=0).tolist()
@@ -150,3 +155,34 @@ def test_layers_share_a_communicator_and_notice_a_skipped_one(h):
     connect.assert_called_once()
     with pytest.raises(ep_comm.MismatchError, match="tag"):
         layers[dist.get_rank()](*inputs)
+
+
+@on_ranks(2)
+def test_layers_that_differ_on_one_rank_only_connect_again_on_all(h):
+    rank = dist.get_rank()
+    for maps in (([0, 1, -1, -1, -1], [-1, -1, 0, 1, 2]), ([0, 1, -1, -1, -1], [-1, -1, 2, 1, 0])):
+        check(h, h.Layer("naive", expert_map=maps[rank]), *h.Shape().tokens(5, rank))
+
+
+@on_ranks(2)
+def test_a_rebuilt_kernel_agrees_with_the_graphs_of_the_old_one(h):
+    moe, inputs = h.Shape().layer_config(), h.Shape().tokens(3, 0)
+    layers = [h.Layer("naive", moe=moe) for _ in range(2)]
+    for layer in layers:
+        check(h, layer, *inputs)
+    # One rank replays what the old kernel did.
+    check(h, layers[dist.get_rank()], *inputs)
+    table = weakref.ref(layers[0].adapter._route.expert_ids)
+    del layers, layer
+    gc.collect()
+    assert table() is not None
+
+
+@on_ranks(2)
+def test_auto_chooses_what_vllms_graphs_can_hold(h):
+    lines = h.log_lines()
+    for largest_graph, transport in ((0, "all_to_all"), (16, "naive")):
+        moe = h.Shape().layer_config()
+        moe.max_capture_size = largest_graph
+        check(h, h.Layer("auto", moe=moe), *h.Shape().tokens(3, 0))
+        assert f"transport {transport} " in lines()[-1], lines()

@@ -68,7 +68,15 @@ def check_round_trip(h, layer, counts, ue8m0=False):
 def test_every_format(h, transport):
     lines, cases = h.log_lines(), configs(h)
     # No quant config asks for MXFP4 rows: see `test_refusals`.
-    assert set(ep_comm.FORMATS) - set(cases) == {"mxfp4", "mxfp4_swizzled"}
+    # And vLLM's DeepGEMM experts lay out their own scales.
+    unasked = {
+        "mxfp4",
+        "mxfp4_swizzled",
+        "fp8_block_column_major",
+        "fp8_block_ue8m0_column_major",
+        "fp8_block_ue8m0_packed",
+    }
+    assert set(ep_comm.FORMATS) - set(cases) == unasked
     for format, quantization in cases.items():
         ue8m0 = format.endswith("ue8m0")
         with mock.patch("vllm.utils.deep_gemm.is_deep_gemm_e8m0_used", return_value=ue8m0):
@@ -144,6 +152,28 @@ def test_nvfp4_ranks_agree_on_one_input_scale(h):
     check_round_trip(h, layer, [5, 4])
     # vLLM builds a second kernel on the same config for LoRA, which must not fold twice.
     check_round_trip(h, h.Layer("all_to_all", quantization), [5, 4])
+
+
+@pytest.mark.parametrize("reload", ["refill", "refill_and_process", "rebuild"])
+@on_ranks(2)
+def test_nvfp4_scales_follow_a_reload(h, reload):
+    rank, moe = dist.get_rank(), h.Shape().layer_config()
+    quantization = nvfp4(h, ([64.0, 24.0, 16.0], [8.0, 32.0])[rank])
+    layer = h.Layer("naive", quantization, moe=moe)
+    check_round_trip(h, layer, [3, 2])
+    read_by_graphs = layer.adapter._route.wire.global_scale()
+    # The first expert of each rank has the same scale, so no header would show a disagreement.
+    new = nvfp4(h, ([16.0, 4.0, 32.0], [16.0, 64.0])[rank])
+    if reload == "rebuild":
+        layer = h.Layer("naive", new, moe=moe)
+    else:
+        quantization.a1_gscale.copy_(new.a1_gscale)
+        quantization.g1_alphas.copy_(new.g1_alphas)
+    if reload == "refill_and_process":
+        layer.experts.process_weights_after_loading(None)
+    assert reload == "refill" or read_by_graphs.item() == 4
+    check_round_trip(h, layer, [3, 2])
+    assert read_by_graphs.item() == 4
 
 
 @on_ranks(2)

@@ -1,5 +1,7 @@
 """vLLM's own Triton experts behind the adapter, on two ranks, replayed in a CUDA graph with new tokens and routing."""
 
+import functools
+import gc
 import importlib
 
 import pytest
@@ -46,9 +48,17 @@ def make_layer(h, shape, scheme, gemms, between, moe, device):
         "fp8_tensor": {"a1_scale": torch.tensor(0.0625, device=device), "a2_scale": torch.tensor(1.0, device=device)},
     }.get(scheme, {})
     quantization = h.Quantization.make(None if scheme == "none" else FP8, w1_scale=s1, w2_scale=s2, **options)
-    kernel = h.mk.FusedMoEKernel(between, TritonExperts(moe, quantization))
     settings = (h.MoEActivation.SILU, shape.experts, expert_map, False)
-    return lambda x, weights, ids: kernel.apply(x, w1, w2, weights, ids, *settings)
+
+    def layer(x, weights, ids):
+        return layer.kernel.apply(x, w1, w2, weights, ids, *settings)
+
+    def build(between):
+        layer.kernel = h.mk.FusedMoEKernel(between, TritonExperts(moe, quantization))
+
+    layer.build = build
+    build(between)
+    return layer
 
 
 def exact_result(gemms, x, weights, ids):
@@ -77,8 +87,8 @@ def replay_with_new_routing(transport, scheme):
     h.init_workspace_manager(device)
     rank, shape = dist.get_rank(), h.Shape(hidden=512, experts=7, top_k=3, intermediate=256)
     gemms = make_weights(shape, scheme, device)
-    adapter = h.EpCommPrepareAndFinalize(transport, dist.group.WORLD, timeout_s=120)
-    spread = make_layer(h, shape, scheme, gemms, adapter, shape.layer_config(device=device), device)
+    adapter = functools.partial(h.EpCommPrepareAndFinalize, transport, dist.group.WORLD, timeout_s=120)
+    spread = make_layer(h, shape, scheme, gemms, adapter(), shape.layer_config(device=device), device)
     moe = shape.layer_config(h.moe_config.FusedMoEParallelConfig.make_no_parallel(), device)
     alone = make_layer(h, shape, scheme, gemms, make_moe_prepare_and_finalize_no_dp_ep(False), moe, device)
     inputs, errors = [tensor.to(device) for tensor in shape.tokens(COUNTS[rank], rank)], []
@@ -97,6 +107,11 @@ def replay_with_new_routing(transport, scheme):
                 ids[:] = torch.tensor([2, 0, 3])
             if step == 3:
                 ids[-4:] = -1
+            if step == 4:
+                # A reload makes a new kernel under the old graph. What the old one freed is then overwritten.
+                spread.build(adapter())
+                gc.collect()
+                _overwritten = [torch.zeros(128, dtype=torch.int32, device=device) for _ in range(4096)]
             for static, new in zip(inputs, (x, weights, ids), strict=True):
                 static.copy_(new)
             if transport != "all_to_all":

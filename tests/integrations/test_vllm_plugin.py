@@ -26,6 +26,7 @@ def enable(transport="all_to_all"):
 def test_entry_point_does_nothing_without_the_variable(monkeypatch):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     monkeypatch.delenv("EP_COMM_TRANSPORT", raising=False)
+    monkeypatch.delitem(sys.modules, "deep_ep", raising=False)
     # Any import of vLLM would now raise.
     monkeypatch.setitem(sys.modules, "vllm", None)
     assert pkgutil.resolve_name(project["entry-points"]["vllm.general_plugins"]["ep_comm"])() is None
@@ -96,6 +97,7 @@ def test_conflicting_settings_stop_the_server(h):
         ({"all2all_backend": "flashinfer_nvlink_one_sided"}, "--all2all-backend flashinfer_nvlink_one_sided"),
         ({"enable_dbo": True}, "microbatching"),
         ({"enable_elastic_ep": True}, "--enable-elastic-ep"),
+        ({"enable_fault_tolerance": True}, "--enable-fault-tolerance"),
     ):
         with pytest.raises(ValueError, match=f"EP_COMM_TRANSPORT conflicts with {message}"):
             h.config.ParallelConfig(**settings)
@@ -109,23 +111,49 @@ def test_conflicting_settings_stop_the_server(h):
 @pytest.mark.vllm
 @pytest.mark.parametrize("expert_parallel", [False, True])
 @on_ranks(2)
-def test_says_when_vllm_keeps_its_own_path(h, expert_parallel):
+def test_vllms_own_all_gather_is_refused(h, expert_parallel):
     enable()
-    lines = h.log_lines()
     with h.server(dp=2, expert_parallel=expert_parallel) as parallel:
         moe = h.Shape().layer_config(parallel)
         theirs = h.ask_vllm(moe, use_monolithic=expert_parallel)
-        assert type(theirs).__name__.startswith("MoEPrepareAndFinalizeNaiveDPEP")
         monolithic = mock.Mock(h.mk.FusedMoEExpertsMonolithic, moe_config=moe)
         monolithic.activation_format = h.ToyExperts.activation_format
-        h.mk.FusedMoEKernel(theirs, monolithic if expert_parallel else h.ToyExperts(moe, h.Quantization.make()))
-        # vLLM has no such all-gather on the CPU.
-        with h.step([1, 1], sp_size=1), mock.patch.object(h.distributed.GroupCoordinator, "all_gatherv") as gather:
+        reason = "does its own routing" if expert_parallel else "without --enable-expert-parallel"
+        with pytest.raises(ep_comm.ArgumentError, match=reason):
+            h.mk.FusedMoEKernel(theirs, monolithic if expert_parallel else h.ToyExperts(moe, h.Quantization.make()))
+        with pytest.raises(ep_comm.ArgumentError, match="layers that route after vLLM's all-gather"):
             h.distributed.get_ep_group().dispatch_router_logits(torch.ones(1, 4), torch.ones(1, 5))
-    gather.assert_called_once()
-    first, second = lines()
-    assert ("does its own routing" if expert_parallel else "without --enable-expert-parallel") in first, first
-    assert "ep_comm is not used in layers that route after vLLM's all-gather" in second, second
+
+
+@pytest.mark.vllm
+@on_ranks(2)
+def test_blackwells_first_choice_is_passed_over(h):
+    from vllm.model_executor.layers.fused_moe.experts import trtllm_bf16_moe as trtllm
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
+
+    moe = h.Shape(hidden=256, experts=8).layer_config()
+    moe.routing_method = h.moe_config.RoutingMethodType.Renormalize
+    platform = mock.Mock(**{f"is_{name}.return_value": False for name in ("cpu", "tpu", "out_of_tree", "rocm", "xpu")})
+    platform.is_device_capability_family = lambda family: family == 100
+    with (
+        mock.patch.object(oracle, "current_platform", platform),
+        mock.patch.object(trtllm.TrtLlmBf16ExpertsBase, "_supports_current_device", return_value=True),
+        mock.patch("vllm.model_executor.layers.fused_moe.experts.triton_moe.current_platform"),
+    ):
+        assert oracle.select_unquantized_moe_backend(moe)[1] is trtllm.TrtLlmBf16ExpertsMonolithic
+        enable()
+        assert not oracle.select_unquantized_moe_backend(moe)[1].is_monolithic()
+
+
+@pytest.mark.vllm
+@on_ranks(1)
+def test_one_replica_has_no_tokens_to_move(h):
+    enable()
+    lines = h.log_lines()
+    with h.server(dp=1) as parallel:
+        moe = h.Shape().layer_config(parallel)
+        h.mk.FusedMoEKernel(h.ask_vllm(moe), h.ToyExperts(moe, h.Quantization.make()))
+    assert "moves no tokens between ranks" in lines()[0]
 
 
 @pytest.mark.vllm
@@ -144,6 +172,7 @@ def test_an_unknown_contract_stops_the_server(h):
         (mock.patch.object(h.mk, base.__name__, Grown), "must now implement rebalance"),
         (mock.patch.object(h.mk, "FusedMoEKernel", object), "_post_init_setup"),
         (mock.patch.object(h.all2all_utils, "maybe_make_prepare_finalize", swapped), "no longer calls"),
+        (mock.patch.object(h.multiproc_executor.MultiprocExecutor, "collective_rpc", swapped), "no longer takes"),
     ):
         with patch, pytest.raises(ep_comm.UnavailableError, match=f"does not recognise.*vLLM 0.*{message}"):
             enable()

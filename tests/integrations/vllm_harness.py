@@ -18,6 +18,9 @@ from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe  # no
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils import mxfp8_utils, nvfp4_emulation_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+from vllm.v1.executor import multiproc_executor  # noqa: F401
+from vllm.v1.outputs import AsyncModelRunnerOutput  # noqa: F401
+from vllm.v1.worker.worker_base import WorkerWrapperBase  # noqa: F401
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from ep_comm.integrations.vllm import EpCommPrepareAndFinalize
@@ -207,22 +210,26 @@ def step(counts, sp_size=None):
     return stack
 
 
+def settings(**parallel):
+    made = copy.copy(_DEFAULTS)
+    made.parallel_config = config.ParallelConfig(**parallel)
+    return made
+
+
 @contextlib.contextmanager
 def server(dp, tp=1, sp=1, pcp=1, expert_parallel=True):
     """vLLM's own process groups. Yields the settings of its MoE layers."""
-    parallel = config.ParallelConfig(
+    made = settings(
         data_parallel_size=dp,
         data_parallel_rank=dist.get_rank() // (tp * pcp),
         tensor_parallel_size=tp,
         prefill_context_parallel_size=pcp,
         enable_expert_parallel=expert_parallel,
     )
-    settings = copy.copy(_DEFAULTS)
-    settings.parallel_config = parallel
-    with config.set_current_vllm_config(settings):
+    with config.set_current_vllm_config(made):
         distributed.init_distributed_environment(tp * pcp, dist.get_rank() % (tp * pcp), local_rank=0, backend="gloo")
         distributed.initialize_model_parallel(tp, prefill_context_model_parallel_size=pcp)
-        yield moe_config.FusedMoEParallelConfig.make(tp, pcp, dp, sp, parallel)
+        yield moe_config.FusedMoEParallelConfig.make(tp, pcp, dp, sp, made.parallel_config)
 
 
 def ask_vllm(moe, **options):
@@ -230,13 +237,13 @@ def ask_vllm(moe, **options):
     return all2all_utils.maybe_make_prepare_finalize(moe, Quantization.make(), allow_new_interface=True, **options)
 
 
-def log_lines():
-    """Returns a function that gives what ep_comm has logged since."""
+def log_lines(name="vllm.ep_comm"):
+    """Returns a function that gives what the logger `name` has put into vLLM's log since."""
     handler, logger = logging.handlers.BufferingHandler(1000), logging.getLogger("vllm.ep_comm")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    return lambda: [record.getMessage() for record in handler.buffer]
+    return lambda: [record.getMessage() for record in handler.buffer if record.name == name]
 
 
 if not torch.cuda.is_available():

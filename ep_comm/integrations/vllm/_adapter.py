@@ -1,7 +1,7 @@
 """The subclass of `FusedMoEPrepareAndFinalizeModular`."""
 
 import dataclasses
-import itertools
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe import topk_weight_and_reduce as reducers
-from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 
 from ep_comm.comm.communicator import Communicator
 from ep_comm.comm.connecting import connect
@@ -19,14 +19,30 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError
 from ep_comm.integrations.vllm import _topology
+from ep_comm.integrations.vllm._input_scale import InputScale
 from ep_comm.integrations.vllm._log import log_once
 from ep_comm.integrations.vllm._quantization import UNQUANTIZED, Wire, choose_wire
+from ep_comm.integrations.vllm._rebind import wrap
 from ep_comm.ranks.group import Group
 from ep_kernels.numerics.encoding import round_up
 
 # vLLM makes one adapter per layer. Layers of one shape share their buffers.
 _COMMUNICATORS: dict[tuple[Any, ...], Communicator] = {}
-_LAYER_NUMBERS = itertools.count()
+# Ranks load and compile at their own pace, however short a step's timeout is.
+_SETUP_TIMEOUT_S = 600.0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layer:
+    """When vLLM reloads weights, it makes a new kernel and adapter but keeps its graphs. This outlives that."""
+
+    moe: FusedMoEConfig
+    number: int
+    input_scales: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+
+
+_LAYERS: dict[int, _Layer] = {}
+"""By the identity of `moe`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +69,8 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         super().__init__()
         self._transport, self._group, self._timeout_s = transport, group, timeout_s
         self._experts: Any = None
-        self._lora: Any = None
+        # vLLM carries this over to a rebuilt kernel, by this name.
+        self._lora_context: Any = None
         self._quantized_wire: Wire | None = None
         self._route: _Route | None = None
         self._open: tuple[Communicator, Batch] | None = None
@@ -82,16 +99,20 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         return False
 
     def set_lora_context(self, context: Any) -> None:
-        self._lora, self._route = context, None
+        self._lora_context, self._route = context, None
 
     def post_init_setup(self, fused_experts: mk.FusedMoEExperts) -> None:
         if fused_experts is self._experts:
             return
-        self._experts, self._route, self._layer = fused_experts, None, next(_LAYER_NUMBERS)
+        self._experts, self._route, moe = fused_experts, None, fused_experts.moe_config
+        self._layer = _LAYERS.setdefault(id(moe), _Layer(moe, len(_LAYERS)))
         if self._group is None:
-            self._group = _topology.token_group(fused_experts.moe_config)
-        quantizes = not fused_experts.expects_unquantized_inputs
-        self._quantized_wire = choose_wire(fused_experts.quant_config, self._exchange) if quantizes else None
+            self._group = _topology.token_group(moe)
+        self._quantized_wire = None
+        if not fused_experts.expects_unquantized_inputs:
+            self._quantized_wire = choose_wire(fused_experts.quant_config, self._exchange, self._layer.input_scales)
+            if scale := self._quantized_wire.input_scale:
+                wrap(fused_experts, "process_weights_after_loading", functools.partial(_agree_first, scale))
         # What "auto" chooses is known, and logged, in the first step.
         if self._transport != "auto":
             self._announce(self._transport, self._quantized_wire or UNQUANTIZED)
@@ -167,7 +188,7 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         return comm.finalize_async(partial, batch, output).wait
 
     def _exchange(self, value: Any) -> list[Any]:
-        return Group.of(self._group, self._timeout_s).exchange(value)
+        return Group.of(self._group, max(self._timeout_s, _SETUP_TIMEOUT_S)).exchange(value)
 
     def _route_for(
         self,
@@ -185,13 +206,15 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             raise ArgumentError("the experts expected unquantized inputs when they were set up, but no longer do")
         wire = self._quantized_wire if self._quantized_wire and not defer_input_quant else UNQUANTIZED
         capturing = a1.is_cuda and torch.cuda.is_current_stream_capturing()
+        if wire.input_scale and not capturing:
+            wire.input_scale.follow_reload()
         route = self._route
         if route is None or route.wire is not wire or route.expert_map is not expert_map:
             if capturing:
                 raise ArgumentError("run each layer once before capturing it in a CUDA graph")
             experts = _topology.local_experts(expert_map, num_experts)
             comm = self._connect(a1, topk_ids.shape[1], num_experts, experts, wire)
-            expert_ids = torch.tensor(self._expert_ids(experts, num_experts), dtype=torch.int32, device=a1.device)
+            expert_ids = _id_table(tuple(self._expert_ids(experts, num_experts)), a1.device)
             route = self._route = _Route(comm, wire, expert_map, expert_ids)
         if capturing and route.comm.transport == "all_to_all":
             raise ArgumentError(
@@ -203,6 +226,8 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         self, a1: torch.Tensor, top_k: int, num_experts: int, experts: tuple[int, ...], wire: Wire
     ) -> Communicator:
         width = a1.shape[1]
+        # Every rank's experts, and not only ours, say whether a communicator fits, so all ranks decide alike.
+        placement = tuple(map(tuple, self._exchange(experts)))
         config = Config(
             width,
             num_experts,
@@ -210,15 +235,16 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             _topology.capacity(self._experts.moe_config),
             a1.dtype,
             self._timeout_s,
+            placement=placement,
             padded_size=round_up(width, wire.alignment),
             # Before vLLM had this method, the output was as wide as the input.
             output_size=getattr(self._experts, "output_hidden_dim", int)(width),
-            extra_bytes=0 if self._lora is None else torch.int32.itemsize,
+            extra_bytes=0 if self._lora_context is None else torch.int32.itemsize,
         )
-        key = (self._group, self._transport, a1.device, config, experts)
+        capturable = self._transport == "auto" and bool(self._layer.moe.max_capture_size)
+        key = (self._group, self._transport, a1.device, config, capturable)
         if key not in _COMMUNICATORS:
-            config = dataclasses.replace(config, placement=self._exchange(experts))
-            _COMMUNICATORS[key] = connect(config, self._group, self._transport, device=a1.device)
+            _COMMUNICATORS[key] = connect(config, self._group, self._transport, device=a1.device, capturable=capturable)
         comm = _COMMUNICATORS[key]
         comm.warm_up([wire.format])
         self._announce(comm.transport + (f" ({comm.transport_reason})" if self._transport == "auto" else ""), wire)
@@ -246,15 +272,15 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
                 raise ArgumentError(f"apply_router_weight_on_input needs top_k 1, not {topk_ids.shape[1]}")
             x = x * topk_weights.to(x.dtype)
         extras = None
-        if self._lora is not None:
-            extras = {"lora": self._lora.punica_wrapper.token_mapping_meta.token_lora_mapping[: len(x)]}
+        if self._lora_context is not None:
+            extras = {"lora": self._lora_context.punica_wrapper.token_mapping_meta.token_lora_mapping[: len(x)]}
         return {
             "x": x,
             "topk_ids": topk_ids,
             "topk_weights": topk_weights,
             "format": route.wire.format,
             "global_scale": route.wire.global_scale(),
-            "tag": self._layer,
+            "tag": self._layer.number,
             "max_tokens": _topology.largest_token_count(self._experts.moe_config, len(x)),
             # vLLM chose the experts for an all-gather, so they may read every row.
             "zero_dead_rows": True,
@@ -263,8 +289,8 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
 
     def _receive(self, route: _Route, batch: Batch, quant_config: FusedMoEQuantConfig) -> mk.PrepareResultType:
         self._open = route.comm, batch
-        if self._lora is not None:
-            self._lora.local_token_lora_mapping = batch.extras["lora"]
+        if self._lora_context is not None:
+            self._lora_context.local_token_lora_mapping = batch.extras["lora"]
         values, scales = route.wire.unpack(batch.activations, quant_config)
         return values, scales, None, route.expert_ids[batch.topk_ids], batch.topk_weights
 
@@ -273,6 +299,17 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             raise ArgumentError("finalize was called without a prepare")
         taken, self._open = self._open, None
         return taken
+
+
+@functools.cache
+def _id_table(ids: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Never freed, since a graph goes on reading it after its adapter is gone."""
+    return torch.tensor(ids, dtype=torch.int32, device=device)
+
+
+def _agree_first(scale: InputScale, process_weights: Any, *args: Any, **kwargs: Any) -> Any:
+    scale.agree()
+    return process_weights(*args, **kwargs)
 
 
 def _partial(

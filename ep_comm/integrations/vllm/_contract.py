@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 from ep_comm.data.errors import UnavailableError
@@ -23,11 +24,21 @@ _PARAMETERS = {
     f"{_BASE}.finalize_async": _FINALIZE,
     f"{_BASE}.post_init_setup": "self fused_experts",
     f"{_MOE}.modular_kernel:FusedMoEKernel._post_init_setup": "self",
+    f"{_MOE}.modular_kernel:FusedMoEExperts.is_supported_config": (
+        "cls moe_config weight_key activation_key activation_format"
+    ),
+    f"{_MOE}.modular_kernel:FusedMoEExperts.process_weights_after_loading": "self layer",
     f"{_MOE}.all2all_utils:{_FACTORY}": "use_monolithic is_sequence_parallel num_dispatchers",
     "vllm.config.parallel:ParallelConfig.__post_init__": "self",
     "vllm.distributed.device_communicators.all2all:AgRsAll2AllManager.dispatch_router_logits": (
         "self hidden_states router_logits is_sequence_parallel extra_tensors"
     ),
+}
+_WORKER_PARAMETERS = {
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "self",
+    "vllm.v1.worker.worker_base:WorkerBase.execute_model": "self scheduler_output",
+    "vllm.v1.worker.worker_base:WorkerBase.sample_tokens": "self grammar_output",
+    "vllm.v1.outputs:AsyncModelRunnerOutput.get_output": "self",
 }
 _IMPLEMENTED = {
     *("prepare", "finalize", "activation_format", "topk_indices_dtype"),
@@ -36,16 +47,25 @@ _IMPLEMENTED = {
 
 
 def check_contract() -> None:
+    _check("MoE interface", _first_difference)
+
+
+def check_worker_contract() -> None:
+    _check("worker interface", _first_worker_difference)
+
+
+def _check(interface: str, first_difference: Callable[[], str | None]) -> None:
     if importlib.util.find_spec("vllm") is None:
         raise UnavailableError("ep_comm.integrations.vllm needs vLLM, which is not installed")
     try:
-        difference = _first_difference()
+        difference = first_difference()
     except (ImportError, AttributeError) as error:
         difference = str(error)
     if difference:
         raise UnavailableError(
-            f"ep_comm does not recognise the MoE interface of vLLM {_find('vllm:__version__')}: {difference}. "
-            "It is known to fit 0.26, 0.32 and 0.35. Unset EP_COMM_TRANSPORT to run without ep_comm."
+            f"ep_comm does not recognise the {interface} of vLLM {_find('vllm:__version__')}: {difference}. "
+            "It is known to fit 0.26, 0.32 and 0.35. "
+            "Unset EP_COMM_TRANSPORT and EP_COMM_DEEP_EP to run without ep_comm."
         )
 
 
@@ -53,11 +73,29 @@ def _find(name: str) -> Any:
     return pkgutil.resolve_name(name)
 
 
-def _first_difference() -> str | None:
-    for name, expected in _PARAMETERS.items():
+def _other_parameters(parameters: dict[str, str]) -> str | None:
+    for name, expected in parameters.items():
         found = list(inspect.signature(_find(name)).parameters)
         if found != expected.split():
             return f"{name.partition(':')[2]} takes ({', '.join(found)}), not ({', '.join(expected.split())})"
+    return None
+
+
+def _first_worker_difference() -> str | None:
+    if difference := _other_parameters(_WORKER_PARAMETERS):
+        return difference
+    abstract = _find("vllm.v1.outputs:AsyncModelRunnerOutput").__abstractmethods__
+    if missing := abstract - {"get_output", "get_kv_connector_output"}:
+        return f"an AsyncModelRunnerOutput must now implement {', '.join(sorted(missing))}"
+    call = _find("vllm.v1.executor.multiproc_executor:MultiprocExecutor.collective_rpc")
+    if missing := {"unique_reply_rank", "kv_output_aggregator"} - set(inspect.signature(call).parameters):
+        return f"collective_rpc no longer takes {', '.join(sorted(missing))}"
+    return None
+
+
+def _first_difference() -> str | None:
+    if difference := _other_parameters(_PARAMETERS):
+        return difference
     if missing := _find(_BASE).__abstractmethods__ - _IMPLEMENTED:
         return f"a prepare-finalize must now implement {', '.join(sorted(missing))}"
     if _FACTORY not in inspect.unwrap(_find(f"{_MOE}.all2all_utils:maybe_make_prepare_finalize")).__code__.co_names:

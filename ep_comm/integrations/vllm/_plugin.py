@@ -1,45 +1,32 @@
-"""Puts the adapter in the place of vLLM's all-gather path. vLLM has no registry for this, so names are rebound."""
+"""Puts the adapter in the place of vLLM's all-gather path."""
 
-import functools
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from vllm.config import ParallelConfig, get_current_vllm_config
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.model_executor.layers.fused_moe import all2all_utils
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts, FusedMoEKernel
 
 from ep_comm.data.errors import ArgumentError
 from ep_comm.integrations.vllm._adapter import EpCommPrepareAndFinalize
 from ep_comm.integrations.vllm._log import log_once
+from ep_comm.integrations.vllm._rebind import wrap
 
 _BACKEND = "allgather_reducescatter"
 
 
-def install(transport: str, options: dict[str, Any]) -> None:
+def install(transport: str, timeout_s: float) -> None:
     def make(original: Any, use_monolithic: bool, is_sequence_parallel: bool = False, num_dispatchers: int = 1) -> Any:
         if use_monolithic or not get_current_vllm_config().parallel_config.enable_expert_parallel:
             return original(use_monolithic, is_sequence_parallel, num_dispatchers)
-        return EpCommPrepareAndFinalize(transport, **options)
+        return EpCommPrepareAndFinalize(transport, timeout_s=timeout_s)
 
-    _wrap(all2all_utils, "make_moe_prepare_and_finalize_naive_dp_ep", make)
-    _wrap(ParallelConfig, "__post_init__", _claim_backend)
-    _wrap(FusedMoEKernel, "_post_init_setup", _report_other_kernels)
-    _wrap(AgRsAll2AllManager, "dispatch_router_logits", _report_gathered_logits)
-
-
-def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Route calls through `around(original, ...)`. A plugin may be loaded twice, so this replaces its own wrapper."""
-    current = getattr(owner, name)
-    original = getattr(current, "_without_ep_comm", current)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    wrapper._without_ep_comm = original  # type: ignore[attr-defined]
-    setattr(owner, name, wrapper)
+    wrap(all2all_utils, "make_moe_prepare_and_finalize_naive_dp_ep", make)
+    wrap(ParallelConfig, "__post_init__", _claim_backend)
+    wrap(FusedMoEExperts, "is_supported_config", _pass_over_monolithic_experts)
+    wrap(FusedMoEKernel, "_post_init_setup", _refuse_other_kernels)
+    wrap(AgRsAll2AllManager, "dispatch_router_logits", _refuse_gathered_logits)
 
 
 def _conflict(setting: str) -> ArgumentError:
@@ -63,29 +50,37 @@ def _claim_backend(original: Any, config: ParallelConfig) -> None:
         raise _conflict("microbatching (--enable-dbo, --ubatch-size)")
     if config.enable_elastic_ep:
         raise _conflict("--enable-elastic-ep")
+    if getattr(config, "enable_fault_tolerance", False):
+        raise _conflict("--enable-fault-tolerance, since a communicator doesn't outlive a fault")
     original(config)
 
 
-def _report_unused(reason: str) -> None:
-    log_once(logging.WARNING, f"EP_COMM_TRANSPORT is set, but ep_comm is not used {reason}")
+def _pass_over_monolithic_experts(original: Any, cls: Any, moe_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """They route after vLLM's own all-gather, and are its first choice on Blackwell. It then tries the next kernel."""
+    if cls.is_monolithic() and moe_config.moe_parallel_config.use_all2all_kernels:
+        return False, "kernel does its own routing, which would bypass ep_comm (EP_COMM_TRANSPORT is set)"
+    return original(cls, moe_config, *args, **kwargs)
 
 
-def _report_other_kernels(original: Any, kernel: FusedMoEKernel) -> None:
+def _refuse_other_kernels(original: Any, kernel: FusedMoEKernel) -> None:
     parallel = kernel.fused_experts.moe_config.moe_parallel_config
     _check_backend(parallel.all2all_backend)
     original(kernel)
     if isinstance(kernel.prepare_finalize, EpCommPrepareAndFinalize):
         return
-    if not parallel.use_all2all_kernels:
-        _report_unused("without --enable-expert-parallel and --data-parallel-size of 2 or more")
-    elif kernel.is_monolithic:
-        experts = type(kernel.fused_experts).__name__
-        _report_unused(f"with {experts}, which does its own routing; choose another --moe-backend")
-    else:
-        _report_unused(f"in layers that bring their own {type(kernel.prepare_finalize).__name__}")
+    if parallel.use_all2all_kernels and kernel.is_monolithic:
+        raise _conflict(f"{type(kernel.fused_experts).__name__}, which does its own routing (see --moe-backend)")
+    if parallel.use_all2all_kernels:
+        raise _conflict(f"layers that bring their own {type(kernel.prepare_finalize).__name__}")
+    if parallel.dp_size > 1:
+        raise _conflict("data parallelism without --enable-expert-parallel")
+    log_once(
+        logging.WARNING,
+        "EP_COMM_TRANSPORT is set, but this layer moves no tokens between ranks: "
+        "that takes --enable-expert-parallel and --data-parallel-size of 2 or more",
+    )
 
 
-def _report_gathered_logits(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _refuse_gathered_logits(original: Any, *args: Any, **kwargs: Any) -> Any:
     """A quantization method with no modular kernel never asks for a prepare-finalize, and shows only here."""
-    _report_unused("in layers that route after vLLM's all-gather")
-    return original(*args, **kwargs)
+    raise _conflict("layers that route after vLLM's all-gather, as a quantization method with no modular kernel does")

@@ -2,19 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from vllm.model_executor import utils as model_utils
 from vllm.model_executor.layers.fused_moe import utils as moe_utils
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.utils import deep_gemm
 
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.quantized import Quantized
-
-Exchange = Callable[[Any], list[Any]]
-"""Gives every rank's value. Collective."""
+from ep_comm.integrations.vllm._input_scale import Exchange, InputScale
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +26,7 @@ class Wire:
     """What the experts get as their scale, if none travels."""
     quantized_on_arrival: str | None = None
     """Why the receiver quantizes, if it does."""
+    input_scale: InputScale | None = None
 
     def unpack(self, arrived: Quantized, config: FusedMoEQuantConfig) -> tuple[torch.Tensor, torch.Tensor | None]:
         values, scales = arrived.values, arrived.scales
@@ -46,7 +43,7 @@ class Wire:
 UNQUANTIZED = Wire("none")
 
 
-def choose_wire(config: FusedMoEQuantConfig, exchange: Exchange) -> Wire:
+def choose_wire(config: FusedMoEQuantConfig, exchange: Exchange, scales_of_layer: dict[int, torch.Tensor]) -> Wire:
     """For experts that want quantized rows. Collective where the checkpoint holds activation scales."""
     dtype = config.quant_dtype
     # The string "fp8" marks MXFP4 kernels that apply the static scale themselves.
@@ -59,8 +56,8 @@ def choose_wire(config: FusedMoEQuantConfig, exchange: Exchange) -> Wire:
     if dtype == "mxfp8" and config.block_shape in (None, [1, 32]) and not config.per_act_token_quant:
         return Wire(f"mxfp8{layout}", alignment=config.mx_alignment or 32)
     if dtype == "nvfp4":
-        global_scale = _agree_on_global_scale(config, exchange)
-        return Wire(f"nvfp4{layout}", global_scale=lambda: global_scale)
+        scale = InputScale(config, exchange, scales_of_layer)
+        return Wire(f"nvfp4{layout}", global_scale=lambda: scale.tensor, input_scale=scale)
     raise ArgumentError(
         f"ep_comm has no wire format for vLLM activations with quant_dtype={dtype!r}, "
         f"block_shape={config.block_shape} and per_act_token_quant={config.per_act_token_quant}, "
@@ -87,25 +84,3 @@ def _choose_8_bit_wire(config: FusedMoEQuantConfig, exchange: Exchange) -> Wire:
     if any(len(theirs) != 1 or theirs != scales[0] for theirs in scales):
         return Wire("none", quantized_on_arrival="the ranks' static scales differ")
     return Wire("fp8_tensor", global_scale=scale.reciprocal, tensor_scale=scale)
-
-
-@torch.inference_mode()
-def _agree_on_global_scale(config: FusedMoEQuantConfig, exchange: Exchange) -> torch.Tensor:
-    """Give all experts of all ranks the smallest NVFP4 input scale, which clips nothing that another wouldn't.
-
-    The first GEMM's alphas undo that scale, so they change with it. vLLM derives further constants from the alphas
-    after `post_init_setup`, which is why this runs there and no later.
-    """
-    ours, alphas = config.a1_gscale, config.g1_alphas
-    if ours is None:
-        raise ArgumentError("vLLM activations with quant_dtype='nvfp4' need a1_gscale, but it is None")
-    scales = {scale for theirs in exchange(ours.flatten().tolist()) for scale in theirs}
-    if len(scales) > 1:
-        if alphas is None or getattr(model_utils, "is_weights_pre_processed", bool)():
-            raise ArgumentError(
-                f"the experts' nvfp4 input scales range from {min(scales)} to {max(scales)}, and ep_comm can't give "
-                "them one, since g1_alphas is missing or was processed before loading"
-            )
-        alphas.mul_((ours / min(scales)).view(-1, *[1] * (alphas.dim() - 1)))
-        ours.fill_(min(scales))
-    return ours.flatten()[:1] if ours.numel() else ours.new_full((1,), min(scales))

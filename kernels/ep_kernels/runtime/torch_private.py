@@ -13,3 +13,8 @@ def scaled_grouped_mm(
 ) -> torch.Tensor:
     """`grouped_mm` from fp8 to bf16."""
     return torch._scaled_grouped_mm(x, weights, row_scales, column_scales, ends, out_dtype=torch.bfloat16)
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """Grows with each write in place. None for an inference tensor, which doesn't count them."""
+    return None if tensor.is_inference() else tensor._version

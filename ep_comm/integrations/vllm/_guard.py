@@ -1,0 +1,170 @@
+"""Keeps the tokens of a faulted step from reaching a client.
+
+A graph replay runs none of our Python, and a fault only turns its output into NaN. But the fault is recorded in host
+memory before that output exists. So once vLLM has waited for a step's tokens, a look at the record tells whether they
+can be trusted, and an exception there ends the engine like any error of a worker.
+"""
+
+import functools
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from ep_comm.comm.observers import PROCESS_OBSERVERS
+from ep_comm.data.errors import ArgumentError, FaultError
+from ep_comm.integrations.vllm._log import log_once
+from ep_comm.integrations.vllm._rebind import wrap
+
+_REPLIES_WITH_TOKENS = ("execute_model", "sample_tokens")
+_PATROL_S = 0.5
+# Time for the engine to fail by itself, with its own diagnostics.
+_GRACE_S = 10.0
+
+
+class _Watch:
+    """Learns of every communicator of the process, be it the adapter's or the DeepEP layer's, from its first step."""
+
+    def __init__(self) -> None:
+        self._communicators: set[Any] = set()
+        self._logged = False
+
+    def prepared(self, comm: Any, *_: Any) -> None:
+        self._communicators.add(comm)
+
+    def serving(self, *_: Any) -> None: ...
+
+    def finalizing(self, *_: Any) -> None: ...
+
+    def finalized(self, *_: Any) -> None: ...
+
+    def check(self) -> None:
+        # A copy, because vLLM's output thread runs this beside the steps.
+        for comm in self._communicators.copy():
+            try:
+                comm.check(wait=False)
+            except FaultError as fault:
+                if not self._logged:
+                    self._logged = True
+                    log_once(logging.ERROR, f"ep_comm stops the engine: {fault}")
+                raise
+            except ArgumentError:  # It was closed.
+                self._communicators.discard(comm)
+
+    def patrol(self, may_exit: bool) -> None:
+        """A worker may never reach its next check: vLLM's own collectives wait for the stalled rank too."""
+        try:
+            while True:
+                time.sleep(_PATROL_S)
+                self.check()
+        except FaultError:
+            if may_exit:
+                time.sleep(_GRACE_S)
+                log_once(logging.ERROR, f"ep_comm ends this worker, which still runs {_GRACE_S:g} s after the fault")
+                os._exit(1)
+
+
+_WATCH = _Watch()
+
+
+class _CheckedLater(AsyncModelRunnerOutput):
+    """With async scheduling, a worker returns before its tokens exist."""
+
+    def __init__(self, output: Any, wait: Callable[[], object] = lambda: None) -> None:
+        self._output, self._wait = output, wait
+
+    def get_output(self) -> Any:
+        self._wait()
+        output = self._output.get_output() if isinstance(self._output, AsyncModelRunnerOutput) else self._output
+        _WATCH.check()
+        return output
+
+    def get_kv_connector_output(self) -> Any:
+        if isinstance(self._output, AsyncModelRunnerOutput):
+            return self._output.get_kv_connector_output()
+        return getattr(self._output, "kv_connector_output", None)
+
+
+class _OutputRankOnly:
+    """Stands in for a KV connector's aggregator, which is what makes the engine wait for every worker's reply."""
+
+    def aggregate(self, outputs: list[Any], output_rank: int) -> Any:
+        return outputs[output_rank]
+
+
+def settle_timeout(chosen_s: float | None) -> float:
+    """A wait must end before vLLM gives up on the worker, or nothing names the late rank."""
+    patience_s = envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
+    if chosen_s is None:
+        chosen_s = 0.8 * patience_s
+        # The DeepEP layer reads it there.
+        os.environ["EP_COMM_TIMEOUT_S"] = f"{chosen_s:g}"
+    elif chosen_s >= patience_s:
+        log_once(
+            logging.WARNING,
+            f"EP_COMM_TIMEOUT_S is {chosen_s:g}, but vLLM gives up on a worker after {patience_s} s, before ep_comm "
+            "can name a late rank; raise VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS too",
+        )
+    return chosen_s
+
+
+def install_guard() -> None:
+    if _WATCH not in PROCESS_OBSERVERS:
+        PROCESS_OBSERVERS.append(_WATCH)
+    wrap(WorkerWrapperBase, "init_device", _guard_worker)
+    wrap(MultiprocExecutor, "collective_rpc", _hear_every_worker)
+
+
+def _hear_every_worker(original: Any, executor: Any, method: Any, *args: Any, **options: Any) -> Any:
+    """One worker of a replica returns the tokens, but the NaN in them may come from a fault that only another saw."""
+    if method in _REPLIES_WITH_TOKENS and options.get("unique_reply_rank") is not None:
+        options["kv_output_aggregator"] = options.get("kv_output_aggregator") or _OutputRankOnly()
+    return original(executor, method, *args, **options)
+
+
+def _guard_worker(original: Any, wrapper: Any) -> None:
+    """Wraps the instance, so that any worker class and either model runner are covered."""
+    original(wrapper)
+    worker, parallel = wrapper.worker, wrapper.vllm_config.parallel_config
+    # Ray's compiled graph calls the model runner, past the worker.
+    ray_graph = hasattr(wrapper, "execute_model_ray")
+    launched_outside = parallel.distributed_executor_backend == "external_launcher"
+    all_are_heard = not ray_graph and not launched_outside
+    stage_size = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
+    workers = stage_size * parallel.pipeline_parallel_size
+    if workers > 1 and not all_are_heard:
+        log_once(
+            logging.WARNING,
+            "this executor takes a step's tokens from one worker without hearing the others, so if only another "
+            "worker sees an ep_comm fault, that one step's tokens get out; use --distributed-executor-backend mp",
+        )
+    # An earlier pipeline stage has no tokens to wait for, so its last reply to a step waits for its stream.
+    early_stage = all_are_heard and worker.rank < workers - stage_size
+    last_reply = "execute_model" if wrapper.vllm_config.model_config.runner_type == "pooling" else "sample_tokens"
+    for name in _REPLIES_WITH_TOKENS:
+        checked = functools.partial(_checked, early_stage and name == last_reply and worker.device.type == "cuda")
+        wrap(worker.model_runner if ray_graph else worker, name, checked)
+    # An idle replica may be the only one that waits for a stalled rank.
+    wrap(worker, "execute_dummy_batch", functools.partial(_checked, False))
+    # Otherwise the process is the caller's own.
+    may_exit = envs.VLLM_ENABLE_V1_MULTIPROCESSING and not launched_outside
+    threading.Thread(target=_WATCH.patrol, args=(may_exit,), name="ep_comm patrol", daemon=True).start()
+
+
+def _checked(after_stream: bool, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        output = step(*args, **kwargs)
+    finally:
+        # Also after an error: vLLM's microbatch threads swallow a fault, and fail for want of their results.
+        _WATCH.check()
+    if after_stream:
+        return _CheckedLater(output, torch.cuda.current_stream().record_event().synchronize)
+    return _CheckedLater(output) if isinstance(output, AsyncModelRunnerOutput) else output

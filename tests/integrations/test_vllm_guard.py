@@ -1,0 +1,141 @@
+"""A fault that no call of ours raises, as after a graph replay, still stops vLLM before a token gets out."""
+
+import contextlib
+import logging
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import ep_comm
+from ep_comm.integrations.vllm import register
+from tests.integrations.vllm_ranks import on_ranks
+
+pytestmark = pytest.mark.vllm
+CAUSE = "rank 0.*expert id 7"
+
+
+def start_worker(h, output=None, kind=None, rank=0, device="cpu", **parallel):
+    """vLLM's wrapper around a worker whose steps return `output`."""
+
+    def steps():
+        return {name: lambda *_: output for name in ("execute_model", "sample_tokens", "execute_dummy_batch")}
+
+    wrapper = (kind or h.WorkerWrapperBase)()
+    runner = SimpleNamespace(**steps())
+    wrapper.worker = SimpleNamespace(rank=rank, device=torch.device(device), model_runner=runner, **steps())
+    wrapper.worker.init_device = lambda: None
+    wrapper.vllm_config = h.settings(**parallel)
+    wrapper.vllm_config.model_config = SimpleNamespace(runner_type="generate")
+    wrapper.mm_receiver_cache = None
+    with mock.patch("threading.Thread") as thread, mock.patch("vllm.v1.worker.worker_base.set_current_vllm_config"):
+        wrapper.init_device()
+    wrapper.patrol = lambda: thread.call_args.kwargs["target"](*thread.call_args.kwargs["args"])
+    return wrapper
+
+
+def replay(comm, expert=0):
+    """A step that raises nothing. Only the device can tell that an id is bad."""
+    with contextlib.suppress(ep_comm.FaultError):
+        batch = comm.prepare(torch.ones(1, 16), torch.tensor([[expert]]), torch.ones(1, 1))
+        comm.finalize(batch.activations.values, batch)
+
+
+def connected():
+    comm = ep_comm.connect(ep_comm.Config(16, 2, 1, dtype=torch.float32), transport="naive")
+    replay(comm)
+    return comm
+
+
+@on_ranks(1)
+def test_every_reply_of_a_worker_is_checked(h):
+    class RayWrapper(h.WorkerWrapperBase):
+        def execute_model_ray(self):
+            return self.worker.model_runner.sample_tokens(None)
+
+    os.environ["EP_COMM_TRANSPORT"] = "naive"
+    register()
+    lines, wrapper, ray = h.log_lines(), start_worker(h, "tokens"), start_worker(h, "tokens", RayWrapper)
+    calls = [lambda: wrapper.execute_model(None), lambda: wrapper.sample_tokens(None), wrapper.execute_dummy_batch]
+    calls.append(ray.execute_model_ray)
+    comm = connected()
+    connected().close()
+    with mock.patch.object(comm, "check", wraps=comm.check) as check:
+        assert [call() for call in calls] == ["tokens"] * 4
+    assert check.call_args_list == [mock.call(wait=False)] * 4
+    replay(comm, expert=7)
+    for call in calls:
+        with pytest.raises(ep_comm.FaultError, match=CAUSE):
+            call()
+    (line,) = lines()
+    assert line.startswith("ep_comm stops the engine: ") and "expert id 7" in line
+
+
+@on_ranks(1)
+def test_async_tokens_are_checked_after_vllms_wait_and_for_deep_ep_too(h):
+    os.environ["EP_COMM_DEEP_EP"] = "1"
+    register()
+    comm, later = connected(), mock.Mock(h.AsyncModelRunnerOutput)
+    wrapper = start_worker(h, later)
+    first, second = wrapper.sample_tokens(None), wrapper.sample_tokens(None)
+    assert isinstance(first, h.AsyncModelRunnerOutput) and not later.get_output.called
+    assert first.get_output() is later.get_output.return_value
+    later.get_output.side_effect = lambda: replay(comm, expert=7)
+    with pytest.raises(ep_comm.FaultError, match=CAUSE):
+        second.get_output()
+
+
+@on_ranks(1)
+def test_a_fault_on_a_worker_that_returns_no_tokens_fails_the_step(h):
+    os.environ["EP_COMM_TRANSPORT"] = "naive"
+    register()
+    status = h.multiproc_executor.WorkerProc.ResponseStatus
+    executor = object.__new__(h.multiproc_executor.MultiprocExecutor)
+    queues = [mock.Mock(), mock.Mock()]
+    vars(executor).update(output_rank=1, response_mqs=queues, rpc_broadcast_mq=mock.Mock(), is_failed=False)
+    vars(executor).update(kv_output_aggregator=None, ec_output_aggregator=None, vllm_config=h.settings())
+    executor.futures_queue = h.multiproc_executor.deque()
+    queues[0].dequeue.side_effect = [(status.SUCCESS, None), (status.FAILURE, "rank 3 is late")]
+    queues[1].dequeue.return_value = status.SUCCESS, "tokens"
+    assert executor.sample_tokens(None) == "tokens"
+    with pytest.raises(RuntimeError, match="rank 3 is late"):
+        executor.sample_tokens(None)
+
+    # The first of two pipeline stages has nothing of its own to wait for.
+    comm, stage = connected(), start_worker(h, device="cuda", pipeline_parallel_size=2)
+    with mock.patch("torch.cuda.current_stream") as stream:
+        stream().record_event().synchronize.side_effect = lambda: replay(comm, expert=7)
+        assert stage.execute_model(None) is None
+        reply = stage.sample_tokens(None)
+    with pytest.raises(ep_comm.FaultError, match=CAUSE):
+        reply.get_output()
+
+
+@on_ranks(1)
+def test_a_worker_that_never_returns_is_ended_unless_the_process_is_the_callers(h):
+    os.environ["EP_COMM_TRANSPORT"] = "naive"
+    register()
+    lines, ours = h.log_lines(), start_worker(h)
+    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+        callers = start_worker(h)
+    replay(connected(), expert=7)
+    with mock.patch("time.sleep"), mock.patch("os._exit") as leave:
+        callers.patrol()
+        assert not leave.called and "expert id 7" in lines()[0]
+        ours.patrol()
+    leave.assert_called_once_with(1)
+
+
+@on_ranks(1)
+def test_the_timeout_ends_before_vllms_patience_and_connect_shows_in_its_log(h):
+    os.environ["EP_COMM_TRANSPORT"], lines = "naive", h.log_lines()
+    register()
+    assert float(os.environ["EP_COMM_TIMEOUT_S"]) == 240 and not lines()
+    os.environ["EP_COMM_TIMEOUT_S"] = "600"
+    register()
+    assert "raise VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS" in lines()[0]
+    library = h.log_lines("ep_comm.comm")
+    logging.getLogger("ep_comm.comm").info("connected")
+    assert library() == ["connected"]
