@@ -31,6 +31,7 @@ NEEDS = {
     "gpu": lambda: None if torch.cuda.is_available() else "torch sees no CUDA device",
     "flashinfer": lambda: _without_package("flashinfer"),
     "vllm": lambda: _without_package("vllm"),
+    "vllm_server": lambda: _without_package("vllm") or _without_package("fastapi"),
     "spin": lambda: _without_programs("spin", "gcc"),
     "mpirun": lambda: _without_programs("mpirun") or _without_package("mpi4py"),
     "network_namespaces": _without_network_namespaces,

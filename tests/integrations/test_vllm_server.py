@@ -1,0 +1,67 @@
+"""The server check's judgement, and its stall against vLLM's real server and engines on the CPU."""
+
+import math
+import os
+import socket
+
+import pytest
+
+from tests.integrations.vllm_server import trials
+from tests.integrations.vllm_server.answers import Distance
+from tests.integrations.vllm_server.cases import Case
+from tests.integrations.vllm_server.models import Model
+from tests.integrations.vllm_server.server import Server
+
+
+def answer(*steps):
+    return [{"tokens": [max(top, key=top.get) for top in steps], "top": list(steps)}]
+
+
+def test_answers_are_compared_until_they_part():
+    first = answer({"a": -1.0, "b": -2.0}, {"a": -1.0, "b": -1.25}, {"a": -1.0, "b": -9.0})
+    second = answer({"a": -1.0, "b": -2.0}, {"a": -1.25, "b": -1.0}, {"a": -9.0, "b": -1.0})
+    assert Distance.between(first, second) == Distance([0, 0.25], ["answer 0 at token 1 (leads 0.250 and 0.250)"])
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"a": math.nan, "b": -2.0}, {"c": -1.0, "d": -2.0}, {"a": -1.0, "b": -3.0}], ids=["nan", "other", "off"]
+)
+def test_one_wrong_token_in_a_hundred_fails(wrong):
+    right, yardstick = {"a": -1.0, "b": -2.0}, Distance([0.1] * 100, [])
+    reference = answer(*[right] * 100)
+    assert Distance.between(reference, answer(*[{"a": -1.1, "b": -2.1}] * 100)).is_within(yardstick)
+    assert not Distance.between(reference, answer(*[right] * 99, wrong)).is_within(yardstick)
+
+
+def toy_server(folder, flags, **stall):
+    metadata = folder / "toy-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: toy\n")
+    (metadata / "entry_points.txt").write_text(
+        "[vllm.platform_plugins]\ntoy = tests.integrations.vllm_toy:platform_name"
+    )
+    model = Model(128, fp8=False)
+    model.save(folder / "model")
+    environment = {"EP_COMM_TRANSPORT": "one_sided", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    case = Case(model, f"--enforce-eager {flags}", environment, **stall)
+    return Server(case, folder / "model", folder / "server", port, timeout_s=10)
+
+
+@pytest.mark.slow
+@pytest.mark.vllm_server
+@pytest.mark.parametrize(
+    "flags, stalled, for_good",
+    [
+        ("--async-scheduling --distributed-executor-backend uni", "idle", False),
+        ("--no-async-scheduling --distributed-executor-backend mp", "idle", False),
+        ("--async-scheduling", "serving", True),
+    ],
+)
+def test_a_stall_ends_the_request_and_the_server(tmp_path, monkeypatch, flags, stalled, for_good):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with toy_server(tmp_path, flags, stalled=stalled, for_good=for_good) as server:
+        server.wait_until_healthy(300)
+        assert server.stream([7], 3, replica=1) == ([8, 9, 10], None)
+        assert "rank 1 did not reach" in trials.stall(server)

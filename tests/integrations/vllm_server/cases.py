@@ -1,0 +1,79 @@
+"""The servers of the check."""
+
+import dataclasses
+
+from tests.integrations.vllm_server.models import Model
+
+BF16, FP8 = Model(1024, fp8=False), Model(1024, fp8=True)
+# vLLM pads narrower rows for DeepEP's low-latency mode.
+WIDE_FP8 = Model(2048, fp8=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    model: Model
+    flags: str = ""
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    replicas: int = 2
+    workers_per_replica: int = 1
+    transport: str | None = None
+    """What ep_comm must say that it used, if the case names one."""
+    stalled: str | None = None
+    """Which replica stalls at the end: the one that is "idle", or the one that is "serving" a request."""
+    for_good: bool = False
+    """The stalled replica never comes back. Otherwise it does just after the timeout, and the engines run on."""
+    recorded: bool = False
+
+    @property
+    def in_graphs(self):
+        return "--enforce-eager" not in self.flags and "deepep_high_throughput" not in self.flags
+
+
+def stock(model):
+    return f"stock_{model.name}"
+
+
+def yardstick(model):
+    return f"stock_{model.name}_one_rank"
+
+
+def _references(model):
+    """The yardstick is as right as the stock server, but rounds in other places."""
+    return {
+        stock(model): Case(model, _DEEP_GEMM if model.fp8 else ""),
+        yardstick(model): Case(model, "--enforce-eager --moe-backend triton", replicas=1),
+    }
+
+
+def _adapter(transport, **more):
+    return {
+        "environment": {"EP_COMM_TRANSPORT": transport, **more},
+        "transport": transport.replace("auto", "one_sided"),
+    }
+
+
+_DEEP_GEMM = "--moe-backend deep_gemm"
+_DEEP_EP = {"EP_COMM_DEEP_EP": "1"}
+_LOW_LATENCY = f"{_DEEP_GEMM} --all2all-backend deepep_low_latency"
+_HIGH_THROUGHPUT = f"{_DEEP_GEMM} --all2all-backend deepep_high_throughput"
+_MICROBATCHES = "--enable-dbo --dbo-decode-token-threshold 4 --dbo-prefill-token-threshold 16"
+_TENSOR_PARALLEL = "--tensor-parallel-size 2 --distributed-executor-backend mp --disable-custom-all-reduce"
+
+REFERENCES = _references(BF16) | _references(FP8) | _references(WIDE_FP8)
+CASES = {
+    "bf16": Case(BF16, **_adapter("one_sided", VLLM_USE_V2_MODEL_RUNNER="0"), stalled="idle"),
+    "bf16_runner_v2": Case(BF16, **_adapter("two_sided", VLLM_USE_V2_MODEL_RUNNER="1"), stalled="idle"),
+    "bf16_tp2": Case(BF16, _TENSOR_PARALLEL, **_adapter("one_sided"), workers_per_replica=2, stalled="idle"),
+    "fp8": Case(FP8, _DEEP_GEMM, **_adapter("auto"), stalled="serving", for_good=True),
+    "fp8_eager": Case(
+        FP8,
+        f"{_DEEP_GEMM} --enforce-eager --no-async-scheduling",
+        **_adapter("one_sided"),
+        stalled="idle",
+        recorded=True,
+    ),
+    "deepep_low_latency": Case(WIDE_FP8, _LOW_LATENCY, _DEEP_EP, stalled="idle"),
+    "deepep_high_throughput": Case(WIDE_FP8, _HIGH_THROUGHPUT, _DEEP_EP, stalled="idle", for_good=True),
+    "deepep_low_latency_dbo": Case(WIDE_FP8, f"{_LOW_LATENCY} {_MICROBATCHES}", _DEEP_EP),
+    "deepep_high_throughput_dbo": Case(WIDE_FP8, f"{_HIGH_THROUGHPUT} {_MICROBATCHES}", _DEEP_EP),
+}
