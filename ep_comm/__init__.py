@@ -11,7 +11,9 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.config import TRANSPORTS, Config
 from ep_comm.data.errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
 from ep_comm.data.formats import FORMATS
+from ep_comm.data.placement import Placement
 from ep_comm.data.quantized import Quantized, quantize
+from ep_comm.data.stats import Stats
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.diff.recorder import record
 from ep_comm.diff.recorder import record_if_the_environment_asks as _record_if_asked
@@ -37,7 +39,9 @@ __all__ = [
     "MismatchError",
     "MoE",
     "Pending",
+    "Placement",
     "Quantized",
+    "Stats",
     "UnavailableError",
     "balance",
     "connect",

@@ -1,26 +1,31 @@
 """The communicator: validation, step state and errors, above a transport that only moves bytes."""
 
+import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
+from ep_comm.comm.arranging import Arranger
 from ep_comm.comm.observers import Observer
-from ep_comm.data import placement as placements
+from ep_comm.comm.placing import agree_on_table
+from ep_comm.comm.requests import Request, Requests, check_layout, names
+from ep_comm.comm.streams import LaneStreams
 from ep_comm.data.batch import Batch
 from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError, Error, FaultError
-from ep_comm.data.formats import FORMATS, check_format, encoding_of
-from ep_comm.data.quantized import GlobalScale, check_global_scale, describe
-from ep_comm.protocol import step as steps
+from ep_comm.data.placement import Placement, PlacementSpec
+from ep_comm.data.quantized import GlobalScale, Quantized
+from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind, StepFailed, to_error
-from ep_comm.protocol.step import Step, Tag
+from ep_comm.protocol.step import HISTORY_MODULUS, Step, Tag
 from ep_comm.ranks.group import Group
 from ep_comm.transports.base import Arrival, Transport
-from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.quantize import aligned
+from ep_kernels.runtime.ranges import named_range
 
 _Result = TypeVar("_Result")
 
@@ -28,25 +33,33 @@ _Result = TypeVar("_Result")
 class Pending(Generic[_Result]):
     """The second half of `prepare_async` or `finalize_async`."""
 
-    def __init__(self, finish: Callable[[], _Result]) -> None:
+    def __init__(self, finish: Callable[[], _Result], lock: Any = None, early: _Result | None = None) -> None:
         self._finish: Callable[[], _Result] | None = finish
+        self._lock = lock or contextlib.nullcontext()
+        self._early = early
+        """The very masked batch that `wait` will return, not filled yet."""
 
     def wait(self) -> _Result:
         """The result. On a GPU this enqueues the wait on the current stream; later calls return the same object."""
-        if self._finish is not None:
-            self._result = self._finish()
-            self._finish = None
+        with self._lock:
+            if self._finish is not None:
+                self._result = self._finish()
+                self._finish = None
         return self._result
 
 
 class Communicator:
-    """Moves tokens to their experts and sums back. Made by `connect`. All ranks make the same calls in order."""
+    """Moves tokens to their experts and sums back. Made by `connect`. All ranks make the same calls in order.
+
+    Threads may share it: their calls take turns.
+    """
 
     def __init__(
         self,
         config: Config,
         group: Group,
         transport: Transport,
+        placement: Placement,
         transport_name: str,
         transport_reason: str,
         observers: Sequence[Observer],
@@ -54,24 +67,25 @@ class Communicator:
         self.config, self.rank, self.size, self.device = config, group.rank, group.size, transport.device
         self.transport, self.transport_reason = transport_name, transport_reason
         self._group, self._transport, self._observers = group, transport, observers
-        self._placement = transport.placement
+        self._placement, self._lock = placement, placement._site.lock
+        self._requests = Requests(config, self.device, placement)
+        self._arranger = Arranger(config, self.size, self.device, transport.sm_count)
+        self._streams = LaneStreams(config.max_in_flight, self.device)
         self._lanes: list[Step | None] = [None] * config.max_in_flight
         self._open: dict[Batch, Step] = {}
-        self._formats: dict[str, tuple[int, Encoding]] = {}
-        self._tags: dict[str, int] = {}
         self._history = 0
         self._death: Error | None = None
-        self._closed = False
+        self._closed = self._released = self._in_half = False
 
     @property
     def local_experts(self) -> list[int]:
         """The global ids of this rank's experts, in slot order."""
-        return list(self._placement.table[self.rank])
+        return self._placement.local_experts
 
     @property
     def placement(self) -> list[list[int]]:
         """Every rank's experts."""
-        return [list(experts) for experts in self._placement.table]
+        return self._placement.table
 
     @property
     def islands(self) -> list[list[int]]:
@@ -81,26 +95,49 @@ class Communicator:
     @property
     def expert_load(self) -> torch.Tensor:
         """int64 [num_experts] on the device: the picks that this rank has served. Steps add to it; zero it at will."""
-        return self._placement.expert_load
+        return self._placement.load
 
-    def set_placement(self, placement: placements.PlacementSpec) -> None:
+    def set_placement(self, placement: PlacementSpec) -> None:
         """Move experts between steps. Captured graphs follow. The next step faults if ranks differ."""
         self._check_usable()
-        if any(self._lanes):
-            raise ArgumentError("set_placement must be called between steps, but a batch is open")
-        self._placement.update(placements.resolve(placement, self.config.num_experts, self.size))
+        self._placement.update(placement)
 
-    def warm_up(self, formats: Iterable[str] = ("none",)) -> None:
-        """Compile and load the kernels of `formats`, so that no step has to. Talks to no other rank."""
-        self._check_usable()
-        if not isinstance(formats, Iterable):
-            raise ArgumentError(f"formats must be names of formats, not {describe(formats)}")
-        for format in [formats] if isinstance(formats, str) else formats:
-            self._transport.warm_up(self._format(format)[1])
+    def place(self, table: PlacementSpec = None) -> Placement:
+        """A placement of its own for one layer, with its own load. Collective. An expert may be on several ranks."""
+        with self._lock:
+            self._check_usable()
+            site = self._placement._site
+            return Placement(agree_on_table(self._group, site, table), site)
 
+    def warm_up(
+        self,
+        formats: Iterable[str] = ("none",),
+        *,
+        layouts: Iterable[str] = ("rows",),
+        exact: bool = False,
+        quantized: bool = False,
+    ) -> None:
+        """Compile and load the kernels of `formats`, so that no step has to. Talks to no other rank.
+
+        The keywords say how `prepare` will be called; `quantized` is for an `x` that is a `Quantized`.
+        """
+        with self._lock:
+            self._check_usable()
+            layouts = names("layouts", layouts)
+            for _, encoding, row_major in map(self._requests.format, names("formats", formats)):
+                for layout in layouts:
+                    check_layout(layout)
+                    picks = int(exact) if layout == "rows" else self.config.top_k
+                    self._transport.warm_up(
+                        row_major if picks else encoding, quantized and not encoding.is_plain, picks
+                    )
+                    if layout != "rows":
+                        self._arranger.kernels(encoding)
+
+    @named_range("ep_comm.prepare")
     def prepare(
         self,
-        x: torch.Tensor,
+        x: torch.Tensor | Quantized,
         topk_ids: torch.Tensor,
         topk_weights: torch.Tensor,
         format: str = "none",
@@ -110,18 +147,26 @@ class Communicator:
         max_tokens: int | None = None,
         zero_dead_rows: bool = False,
         extras: Mapping[str, torch.Tensor] | None = None,
+        placement: Placement | None = None,
+        layout: str = "rows",
+        alignment: int = 1,
+        exact: bool = False,
     ) -> Batch:
         """Quantize this rank's tokens, send each once to every rank that serves a pick, and return what arrives.
 
         `tag` names the call (a layer, say), so that ranks that are out of step fault. `max_tokens` is the largest
-        token count of any rank in this step, and bounds the rows of the batch.
+        token count of any rank in this step, and bounds the rows of the batch. `layout` is "rows", "sorted" or
+        "masked". `exact` spends a host sync to size the batch to what arrives.
         """
-        step = self._begin(x, topk_ids, topk_weights, format, global_scale, tag, max_tokens, zero_dead_rows, extras)
-        return self._open_batch(step, self._run(self._transport.send_and_wait, step))
+        options = (max_tokens, zero_dead_rows, extras, placement, layout, alignment, exact)
+        with self._lock:
+            step = self._begin(Request(x, topk_ids, topk_weights, format, global_scale, tag, *options))
+            return self._open_batch(step, self._run(self._transport.send_and_wait, step), None)
 
+    @named_range("ep_comm.prepare")
     def prepare_async(
         self,
-        x: torch.Tensor,
+        x: torch.Tensor | Quantized,
         topk_ids: torch.Tensor,
         topk_weights: torch.Tensor,
         format: str = "none",
@@ -131,54 +176,86 @@ class Communicator:
         max_tokens: int | None = None,
         zero_dead_rows: bool = False,
         extras: Mapping[str, torch.Tensor] | None = None,
+        placement: Placement | None = None,
+        layout: str = "rows",
+        alignment: int = 1,
+        exact: bool = False,
     ) -> Pending[Batch]:
         """Start `prepare`. The inputs must stay unchanged until `wait()`."""
-        step = self._begin(x, topk_ids, topk_weights, format, global_scale, tag, max_tokens, zero_dead_rows, extras)
-        self._run(self._transport.send, step)
+        options = (max_tokens, zero_dead_rows, extras, placement, layout, alignment, exact)
+        with self._lock:
+            step = self._begin(Request(x, topk_ids, topk_weights, format, global_scale, tag, *options))
+            self._run(self._transport.send, step)
+            early = self._run(self._arranger.masked_batch, step) if step.layout == "masked" else None
+        return Pending(functools.partial(self._finish_prepare, step, early), self._lock, early)
 
-        def finish() -> Batch:
-            self._check_usable()
-            return self._open_batch(step, self._run(self._transport.wait, step))
+    @named_range("ep_comm.finalize")
+    def finalize(
+        self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None = None, *, weighted: bool = True
+    ) -> torch.Tensor:
+        """Return each row of `partial` to its token's rank, and sum there: [tokens, output_size].
 
-        return Pending(finish)
-
-    def finalize(self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None = None) -> torch.Tensor:
-        """Return each row of `partial` to its token's rank, and sum there: [tokens, output_size]."""
-        step, partial, target = self._begin_return(partial, batch, out)
-        self._run(self._transport.send_back_and_wait, step, partial, target)
-        return self._end(step, target, out)
-
-    def finalize_async(
-        self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None = None
-    ) -> Pending[torch.Tensor]:
-        """Start `finalize`. `partial` must stay unchanged until `wait()`."""
-        step, partial, target = self._begin_return(partial, batch, out)
-        self._run(self._transport.send_back, step, partial)
-
-        def finish() -> torch.Tensor:
-            self._check_usable()
-            self._run(self._transport.wait_back, step, target)
+        `weighted=False` says that `partial` lacks the router weights, so `batch.topk_weights` are applied in fp32.
+        """
+        with self._lock:
+            step, partial, target = self._begin_return(partial, batch, out, weighted)
+            self._run(self._transport.send_back_and_wait, step, partial, target)
             return self._end(step, target, out)
 
-        return Pending(finish)
+    @named_range("ep_comm.finalize")
+    def finalize_async(
+        self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None = None, *, weighted: bool = True
+    ) -> Pending[torch.Tensor]:
+        """Start `finalize`. `partial` must stay unchanged until `wait()`."""
+        with self._lock:
+            step, partial, target = self._begin_return(partial, batch, out, weighted)
+            self._run(self._transport.send_back, step, partial)
+        return Pending(functools.partial(self._finish_finalize, step, target, out), self._lock)
 
     def check(self, *, wait: bool = True) -> None:
-        """Wait for the current stream, and raise any fault now. This is also how a graph replay is checked.
+        """Wait for the steps so far, and raise any fault now. This is also how a graph replay is checked.
 
-        `wait=False` only reads host memory, and raises the faults of the steps that the device has finished.
+        `wait=False` only reads host memory, and raises the faults of the steps that the device has finished. Any
+        thread may call it at any time.
         """
-        self._check_usable()
-        if wait:
+        if not wait:
+            self._check_alive()
+            if fault := self._transport.fault():
+                raise self._error_of(fault)
+            return
+        with self._lock:
+            self._check_usable()
+            self._streams.join()
             self._run(self._transport.synchronize)
 
+    def stats(self) -> Stats:
+        """This rank's counters, once its steps so far have ended. They can still be read after a fault."""
+        with self._lock:
+            if self._closed:
+                raise ArgumentError("the communicator is closed")
+            self._streams.join()
+            return self._transport.stats()
+
     def close(self) -> None:
-        """Release the buffers. Raises no fault: call `check` first for that.
+        """Release the buffers. Raises no fault: call `check` first for that. A step in another thread raises.
 
         Waits for no other rank, except that a collective transport gives its last messages `timeout_s` to arrive.
         """
-        if not self._closed and not self._group.is_inherited:
-            self._closed = True
+        if self._closed or self._group.is_inherited:
+            return
+        self._closed = True
+        if self._in_half:
+            self._transport.interrupt(Fault(Kind.CLOSED, self.rank, self.rank))
+        with self._lock:
+            # Still set if a signal handler has called this from inside the half, which then releases on its way out.
+            if not self._in_half:
+                self._release()
+
+    def _release(self) -> None:
+        if not self._released:
+            self._released = True
             self._open.clear()
+            self._streams.join()
             self._transport.close(self._death is None)
 
     def __enter__(self) -> "Communicator":
@@ -200,73 +277,24 @@ class Communicator:
     def __repr__(self) -> str:
         return f"<Communicator rank {self.rank} of {self.size} on {self.device}, {self.transport}>"
 
-    def _format(self, format: str) -> tuple[int, Encoding]:
-        if not isinstance(format, str) or format not in self._formats:
-            check_format(format, self.config.padded_size, self.device)
-            self._formats[format] = FORMATS.index(format), encoding_of(format, self.config.dtype)
-        return self._formats[format]
-
-    def _tag_code(self, tag: Tag) -> int:
-        if not isinstance(tag, str):
-            return steps.encode_tag(tag)
-        if tag not in self._tags:
-            if len(self._tags) >= 4096:
-                self._tags.clear()
-            self._tags[tag] = steps.encode_tag(tag)
-        return self._tags[tag]
-
-    def _begin(
-        self,
-        x: torch.Tensor,
-        topk_ids: torch.Tensor,
-        topk_weights: torch.Tensor,
-        format: str,
-        global_scale: GlobalScale,
-        tag: Tag,
-        max_tokens: int | None,
-        zero_dead_rows: bool,
-        extras: Mapping[str, torch.Tensor] | None,
-    ) -> Step:
+    def _begin(self, request: Request) -> Step:
         self._check_usable()
-        config = self.config
         if all(self._lanes):
-            raise ArgumentError(f"prepare was called before finalize, with max_in_flight={config.max_in_flight}")
+            raise ArgumentError(f"prepare was called before finalize, with max_in_flight={self.config.max_in_flight}")
         self._transport.check_capture()
         try:
-            tokens = steps.check_inputs(config, self.device, x, topk_ids, topk_weights)
-            format_code, encoding = self._format(format)
-            if global_scale is not None or encoding.has_global_scale:
-                global_scale = check_global_scale(global_scale, format, self.device)
-            tag_code, max_tokens = self._tag_code(tag), steps.check_max_tokens(config, max_tokens, tokens)
-            packed, layout = None, ()
-            if extras is not None and not (isinstance(extras, Mapping) and not extras):
-                packed, layout = steps.pack_extras(config, self.device, extras, tokens)  # type: ignore[assignment]
-            if not isinstance(zero_dead_rows, int):
-                raise ArgumentError(f"zero_dead_rows must be a bool, not {describe(zero_dead_rows)}")
             # Every rank takes the lowest free lane, so they agree on it without talking.
-            step = Step(
-                lane=self._lanes.index(None),
-                format=format,
-                format_code=format_code,
-                history=self._history,
-                encoding=encoding,
-                x=aligned(x),
-                topk_ids=topk_ids.contiguous(),
-                topk_weights=topk_weights.float().contiguous(),
-                global_scale=global_scale,
-                tag=tag,
-                tag_code=tag_code,
-                token_count=tokens,
-                max_tokens=max_tokens,
-                zero_dead_rows=bool(zero_dead_rows),
-                extras=packed,
-                extras_layout=layout,
-                extras_code=placements.fingerprint(layout) if layout else 0,
-            )
+            step = self._requests.step(request, self._lanes.index(None), self._history)
         except Exception as error:
             self._refuse(error, None)
+        if step.is_arranged and self._transport.capturing():
+            if step.exact:
+                raise ArgumentError("exact=True reads its sizes on the host, so a CUDA graph can't capture it")
+            step.placement._note_capture()
         self._lanes[step.lane] = step
+        step.placement._open_batches += 1
         self._note_half(step, 0)
+        self._streams.follow(step)
         return step
 
     def _note_half(self, step: Step, half: int) -> None:
@@ -275,34 +303,39 @@ class Communicator:
         The hash travels in the next header. It restarts at rest, so that a graph's replay agrees with an eager step.
         """
         busy = any(self._lanes)
-        self._history = (self._history * 37 + 4 * step.lane + half + 1) % steps.HISTORY_MODULUS if busy else 0
+        self._history = (self._history * 37 + 4 * step.lane + half + 1) % HISTORY_MODULUS if busy else 0
 
-    def _open_batch(self, step: Step, arrival: Arrival) -> Batch:
+    @named_range("ep_comm.prepare.wait")
+    def _finish_prepare(self, step: Step, early: Batch | None) -> Batch:
+        self._check_usable()
+        self._streams.follow(step)
+        return self._open_batch(step, self._run(self._transport.wait, step), early)
+
+    def _open_batch(self, step: Step, arrival: Arrival, early: Batch | None) -> Batch:
         self._note_half(step, 1)
-        extras = {} if step.extras is None else steps.unpack_extras(arrival.extras, step.extras_layout)
-        batch = Batch(*arrival[:-1], extras)  # type: ignore[call-arg]
+        batch = self._run(self._arranger.batch_for, step, arrival, self._transport, early)
         self._open[batch] = step
         for observer in self._observers:
             observer.prepared(self, step, batch)
         return batch
 
     def _begin_return(
-        self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None
+        self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None, weighted: bool
     ) -> tuple[Step, torch.Tensor, torch.Tensor]:
         self._check_usable()
         step = self._open.get(batch) if isinstance(batch, Batch) else None
         if step is None:
             raise ArgumentError("finalize needs an open batch of this communicator; this one is stale or foreign")
-        config, shape = self.config, (step.token_count, self.config.output_size)
         try:
-            rows = (batch.topk_ids.shape[0], config.output_size)
-            steps.check_tensor("partial", partial, rows, (config.dtype, torch.float32), self.device)
+            self._requests.check_return(step, batch, partial, out, weighted)
             if out is not None:
-                steps.check_tensor("out", out, shape, (config.dtype,), self.device)
-                steps.check_writable(out)
                 self._transport.check_output(step, out)
             if out is None or not out.is_contiguous() or out.data_ptr() % 16:
-                out = torch.empty(shape, dtype=config.dtype, device=self.device)
+                shape = (step.token_count, self.config.output_size)
+                out = torch.empty(shape, dtype=self.config.dtype, device=self.device)
+            if not weighted and step.gather is not None:
+                step.gather = step.gather._replace(weights=batch.topk_weights)
+            self._streams.follow(step)
             partial = aligned(partial)
         except Exception as error:
             self._refuse(error, step)
@@ -312,8 +345,16 @@ class Communicator:
             observer.finalizing(self, step, batch, partial)
         return step, partial, out
 
+    @named_range("ep_comm.finalize.wait")
+    def _finish_finalize(self, step: Step, target: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+        self._check_usable()
+        self._streams.follow(step)
+        self._run(self._transport.wait_back, step, target)
+        return self._end(step, target, out)
+
     def _end(self, step: Step, target: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        self._lanes[step.lane] = step.transit = None
+        self._lanes[step.lane] = step.transit = step.gather = None
+        step.placement._open_batches -= 1
         self._note_half(step, 3)
         output = target if out is None or out is target else out.copy_(target)
         for observer in self._observers:
@@ -322,30 +363,47 @@ class Communicator:
 
     def _run(self, half: Callable[..., _Result], *args: Any) -> _Result:
         try:
+            self._in_half = True
+            self._check_open()
             result = half(*args)
-        except StepFailed as failure:
-            self._die(failure.fault)
+            self._check_open()
         except BaseException as error:
+            if self._closed:
+                self._release()
+                raise ArgumentError("the communicator was closed during this call") from None
+            if isinstance(error, StepFailed):
+                self._die(error.fault)
             # Half a step can't be taken back, whatever interrupted it.
             self._abort(error, None)
             raise
+        finally:
+            self._in_half = False
         if fault := self._transport.fault():
             self._die(fault)
         return result
 
-    def _check_usable(self) -> None:
+    def _check_open(self) -> None:
         if self._closed:
             raise ArgumentError("the communicator is closed")
+
+    def _check_alive(self) -> None:
+        self._check_open()
         if self._death is not None:
             raise copy.copy(self._death)
+
+    def _check_usable(self) -> None:
+        self._check_alive()
         if fault := self._transport.fault():
             self._die(fault)
 
-    def _die(self, fault: Fault) -> NoReturn:
+    def _error_of(self, fault: Fault) -> FaultError:
         note = None
         if fault.kind in (Kind.REFUSED, Kind.CLOSED) and fault.culprit is not None:
             note = self._group.read_note(fault.culprit)
-        error = to_error(fault, self.rank, self.config, self._tags, note)
+        return to_error(fault, self.rank, self.config, self._requests.tags, note)
+
+    def _die(self, fault: Fault) -> NoReturn:
+        error = self._error_of(fault)
         self._death = FaultError(f"the communicator is dead after an earlier fault: {error}", error.rank)
         self._transport.abandon(fault)
         raise error from None
@@ -364,4 +422,6 @@ class Communicator:
         if between_halves or isinstance(error, Error):
             self._transport.refuse(fault, step)
         else:
+            if not isinstance(error, Exception):
+                self._transport.interrupt(fault)  # Ctrl-C must not leave a kernel or a collective waiting
             self._transport.abandon(fault)

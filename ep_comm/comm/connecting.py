@@ -15,6 +15,7 @@ from ep_comm.data.config import TRANSPORTS, Config, check_ranks
 from ep_comm.data.errors import ArgumentError, Error, FaultError, MismatchError, UnavailableError
 from ep_comm.data.formats import FORMATS, check_format
 from ep_comm.data.islands import Islands
+from ep_comm.data.placement import Placement, PlacementSite
 from ep_comm.ranks import machine
 from ep_comm.ranks.group import Group
 from ep_comm.transports import TRANSPORT_CLASSES
@@ -111,13 +112,15 @@ def connect_group(
     # Models are often built under a default device of "meta".
     with torch.device("cpu"):
         islands = find_islands(group, device, *([facts[key] for facts in ranks] for key in ("island", "host")))
-        placement = placements.Placement(table, config.num_experts, device)
-        site = Site(config, group, device, placement, sm_count, first_step, islands)
+        placement = Placement(table, PlacementSite(config.num_experts, device, group.rank, islands.members))
+        site = Site(config, group, device, sm_count, first_step, islands)
         order = ([transport], "requested") if transport != "auto" else _auto_order(device, islands, capturable)
-        return _first_available(site, *order, ranks)
+        return _first_available(site, placement, *order, ranks)
 
 
-def _first_available(site: Site, candidates: list[str], reason: str, ranks: list[dict[str, Any]]) -> Communicator:
+def _first_available(
+    site: Site, placement: Placement, candidates: list[str], reason: str, ranks: list[dict[str, Any]]
+) -> Communicator:
     refusals = []
     for name in candidates:
         try:
@@ -130,7 +133,8 @@ def _first_available(site: Site, candidates: list[str], reason: str, ranks: list
         else:
             if not built.needs_peer_memory:
                 site.group.sweep("collectives")
-            comm = Communicator(site.config, site.group, built, name, "; ".join(refusals) or reason, PROCESS_OBSERVERS)
+            reason = "; ".join(refusals) or reason
+            comm = Communicator(site.config, site.group, built, placement, name, reason, PROCESS_OBSERVERS)
             _announce(comm, site.islands)
             return comm
     raise UnavailableError("; ".join(refusals))

@@ -1,19 +1,42 @@
 """What `prepare` hands to the experts."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import torch
 
 from ep_comm.data.quantized import Quantized
 
+LAYOUTS = ("rows", "sorted", "masked")
+
+
+class OnDemand(functools.partial[torch.Tensor]):
+    """Stands for a batch's `expert_output` until that is read. Callers that bring their own then spare its memory."""
+
+
+class _Output:
+    def __get__(self, batch: "Batch | None", owner: type) -> "torch.Tensor | _Output":
+        if batch is None:
+            return self
+        fields = vars(batch)
+        if isinstance(fields["expert_output"], OnDemand):
+            fields["expert_output"] = fields["expert_output"]()
+        return fields["expert_output"]
+
+    def __set__(self, batch: "Batch", output: torch.Tensor) -> None:
+        vars(batch)["expert_output"] = output
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batch:
-    """The rows that arrived on this rank, valid until their `finalize`. All tensors are contiguous.
+    """The rows that arrived on this rank, valid until their `finalize`. All are contiguous but column-major scales.
 
     A dead row has only -1 ids. Its scales are zero and its values unspecified (they may be NaN), so select
     rather than multiply by zero. What experts return for a dead row is never read.
+
+    In the "sorted" and "masked" layouts a row has one pick, so top_k is 1. A masked batch's tensors have a leading
+    slot dimension, and its rows past a slot's count are unspecified in every field.
     """
 
     activations: Quantized
@@ -29,3 +52,20 @@ class Batch:
     """[rows, output_size]: where experts may write their result, which saves `finalize` a copy."""
     extras: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)
     """The tensors given to `prepare(extras=...)`, by row, and zero for a dead row."""
+    _: dataclasses.KW_ONLY
+    layout: str = "rows"
+    alignment: int = 1
+    """In a sorted batch, each slot's rows start at a multiple of this."""
+    counts: torch.Tensor | None = None
+    """int32 [slots]: each slot's picks. None in "rows", unless it is exact."""
+    offsets: torch.Tensor | None = None
+    """int32 [slots + 1], in a sorted batch: where each slot's rows start, and where the last one's fillers end."""
+    host_counts: list[int] | None = None
+    """`counts` on the host, with `exact=True`."""
+    slot_experts: tuple[int, ...] | None = None
+    """The expert in each slot when the batch was prepared."""
+    _expected_picks: float | None = dataclasses.field(default=None, repr=False)
+    """Of one slot, if routing were even. Experts choose their tiles by it."""
+
+
+Batch.expert_output = _Output()  # type: ignore[assignment]

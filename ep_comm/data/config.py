@@ -13,13 +13,13 @@ from ep_comm.data.islands import Islands, IslandsSpec
 from ep_comm.data.memory import ESTIMATES, Demand, Memory
 from ep_comm.data.model.model_config import read_model_shape
 from ep_comm.data.placement import PlacementSpec, normalize
-from ep_kernels.comm.layout import Layout, Rows, plan_inbox, plan_rings
+from ep_kernels.comm.layout import LaneMap, Rows, plan_inbox, plan_rings
 from ep_kernels.comm.tiles import ring_channels
 from ep_kernels.numerics.encoding import PLAIN_ELEMENTS
 
 TRANSPORTS = ("naive", "all_to_all", "one_sided", "two_sided")
 COMBINE_FORMATS = ("none", "fp8_block", "fp8_block_ue8m0", "mxfp8")
-MOST_RANKS = 128
+MOST_RANKS = 512
 
 _RANGES = {
     "hidden_size": (1, 32768),
@@ -125,7 +125,7 @@ def plan_rows(config: Config, ranks: int) -> Rows:
     )
 
 
-def plan_layout(config: Config, ranks: int, rings: bool, sm: int) -> Layout:
+def plan_layout(config: Config, ranks: int, rings: bool, sm: int) -> LaneMap:
     """The memory of one batch in flight on a peer-memory transport."""
     rows, capacity = plan_rows(config, ranks), config.max_tokens_per_rank
     if not rings:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ep_comm.data.islands import Islands
-from ep_kernels.comm.layout import Layout, Rows
+from ep_kernels.comm.layout import LaneMap, Rows
 from ep_kernels.numerics.encoding import Encoding
 
 
@@ -44,7 +44,7 @@ class Demand:
     tokens: int
     lanes: int
     islands: Islands
-    layout: Layout | None
+    layout: LaneMap | None
     """One lane of the transport's peer memory, if it has any."""
 
     @property

@@ -1,14 +1,19 @@
 """Which rank serves which expert, on the host and in the device table that steps read."""
 
+import collections
+import dataclasses
 import hashlib
 import numbers
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from ep_comm.data.copies import choose_copies
 from ep_comm.data.errors import ArgumentError
-from ep_kernels.comm.layout import RANK_SHIFT, SLOT_SHIFT, TABLE_START
+from ep_kernels.comm.layout import SLOT_SHIFT, TABLE_ROWS, TABLE_START, rank_shift
 
 Table = tuple[tuple[int, ...], ...]
 PlacementSpec = str | Sequence[Sequence[int]] | None
@@ -29,7 +34,6 @@ def normalize(placement: PlacementSpec, num_experts: int) -> str | Table | None:
     if isinstance(rows, str) or not isinstance(rows, Iterable):
         raise ArgumentError(f"placement must be one of {_SCHEMES} or a list of expert ids per rank, not {placement!r}")
     table: list[tuple[int, ...]] = []
-    owners: dict[int, int] = {}
     for rank, row in enumerate(rows):
         listed = row.tolist() if hasattr(row, "tolist") else row
         if not isinstance(listed, Iterable):
@@ -38,10 +42,10 @@ def normalize(placement: PlacementSpec, num_experts: int) -> str | Table | None:
         for expert in experts:
             if not isinstance(expert, numbers.Integral) or not 0 <= int(expert) < num_experts:
                 raise ArgumentError(f"placement[{rank}] holds {expert!r}, but expert ids are 0 to {num_experts - 1}")
-            if int(expert) in owners:
-                raise ArgumentError(f"placement has expert {expert} twice, on ranks {owners[int(expert)]} and {rank}")
-            owners[int(expert)] = rank
         table.append(tuple(map(int, experts)))
+        if len(set(table[-1])) < len(experts):
+            repeated = collections.Counter(table[-1]).most_common(1)[0][0]
+            raise ArgumentError(f"placement has expert {repeated} twice on rank {rank}; copies go on different ranks")
     return tuple(table)
 
 
@@ -59,21 +63,98 @@ def resolve(placement: PlacementSpec, num_experts: int, ranks: int) -> Table:
     return checked
 
 
-class Placement:
-    """The device side never moves, so captured graphs follow an update."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class PlacementSite:
+    """What the placements of one communicator have in common."""
 
-    def __init__(self, table: Table, num_experts: int, device: torch.device) -> None:
-        self.memory = torch.empty(TABLE_START.value // 4 + num_experts, dtype=torch.int32, device=device)
-        self.fingerprint = self.memory[:2].view(torch.int64)
-        self.places = self.memory[TABLE_START.value // 4 :]
-        self.expert_load = torch.zeros(num_experts, dtype=torch.int64, device=device)
+    num_experts: int
+    device: torch.device
+    rank: int
+    islands: Sequence[Sequence[int]]
+    lock: Any = dataclasses.field(default_factory=threading.RLock)
+    """Held through every call of the communicator."""
+
+    def check(self, spec: PlacementSpec) -> Table:
+        ranks = sum(map(len, self.islands))
+        table, most = resolve(spec, self.num_experts, ranks), 1 << rank_shift(ranks) - SLOT_SHIFT.value
+        for rank, experts in enumerate(table):
+            if len(experts) > most:
+                raise ArgumentError(f"rank {rank} would have {len(experts)} slots, but {ranks} ranks allow {most} each")
+        return table
+
+
+class Placement:
+    """Which ranks serve which experts in one layer. Made by `comm.place`."""
+
+    def __init__(self, table: Table, site: PlacementSite) -> None:
+        self._site, self._ranks, experts, start = site, len(table), site.num_experts, TABLE_START.value // 4
+        # The device side never moves, so captured graphs follow an update.
+        with torch.inference_mode(False):
+            self._memory = torch.empty(start + (TABLE_ROWS + 1) * experts, dtype=torch.int32, device=site.device)
+            self._load = torch.zeros(experts, dtype=torch.int64, device=site.device)
+            self._fingerprint, self._row_mask = self._memory[:2].view(torch.int64), self._memory[2:3]
+            self._places = self._memory[start:-experts].view(TABLE_ROWS, experts)
+            self._own_places = self._memory[-experts:]
+        self._addresses = self._memory.data_ptr(), self._load.data_ptr()
+        self._open_batches = 0
+        self._captured_slots: list[int] | None = None
         self.update(table)
 
-    def update(self, table: Table) -> None:
-        places = [-1] * len(self.places)
+    @property
+    def table(self) -> list[list[int]]:
+        """Every rank's experts, in slot order."""
+        return [list(experts) for experts in self._table]
+
+    @property
+    def local_experts(self) -> list[int]:
+        return list(self._own)
+
+    @property
+    def load(self) -> torch.Tensor:
+        """int64 [num_experts] on the device: the picks that this rank has served. Steps add to it; zero it at will."""
+        return self._load
+
+    def __repr__(self) -> str:
+        slots = sum(map(len, self._table))
+        return f"<Placement of {self._site.num_experts} experts in {slots} slots on {self._ranks} ranks>"
+
+    def update(self, table: PlacementSpec) -> None:
+        """Change the table in place, between steps. Captured graphs follow. The next step faults if ranks differ."""
+        with self._site.lock:
+            checked = self._checked(table)
+            self._memory.copy_(torch.from_numpy(self._encode(checked)))
+            self._table, self._own = checked, checked[self._site.rank]
+
+    def _checked(self, spec: PlacementSpec) -> Table:
+        """The table that `update` would take. All ranks come to the same verdict."""
+        table = self._site.check(spec)
+        if self._open_batches:
+            raise ArgumentError("a placement must be changed between steps, but a batch is open")
+        for rank, experts in enumerate(table):
+            if self._captured_slots and len(experts) > self._captured_slots[rank]:
+                raise ArgumentError(
+                    f"rank {rank} would have {len(experts)} slots, but a CUDA graph has captured a sorted or masked "
+                    f"batch with room for {self._captured_slots[rank]}; make a new placement and capture again"
+                )
+        return table
+
+    def _note_capture(self) -> None:
+        now = list(map(len, self._table))
+        self._captured_slots = list(map(min, now, self._captured_slots or now))
+
+    def _encode(self, table: Table) -> np.ndarray:
+        site, shift = self._site, rank_shift(self._ranks)
+        copies: dict[int, dict[int, int]] = collections.defaultdict(dict)
         for rank, experts in enumerate(table):
             for slot, expert in enumerate(experts):
-                places[expert] = rank << RANK_SHIFT.value | slot << SLOT_SHIFT.value | expert
-        start = torch.tensor([fingerprint(table), 0]).view(torch.int32)
-        self.memory.copy_(torch.cat((start, torch.tensor(places, dtype=torch.int32))))
-        self.table = table
+                copies[expert][rank] = rank << shift | slot << SLOT_SHIFT.value | expert
+        places = np.full((TABLE_ROWS + 1, site.num_experts), -1, np.int32)
+        for expert, by_rank in copies.items():
+            if len(by_rank) == 1:
+                [places[:-1, expert]] = by_rank.values()
+            else:
+                chosen = choose_copies(expert, list(by_rank), site.rank, site.islands, TABLE_ROWS)
+                places[:-1, expert] = [by_rank[rank] for rank in chosen]
+            places[-1, expert] = by_rank.get(site.rank, -1)
+        row_mask = TABLE_ROWS - 1 if len(copies) < sum(map(len, table)) else 0
+        return np.concatenate((np.array([fingerprint(table), row_mask], np.int64).view(np.int32), places.ravel()))

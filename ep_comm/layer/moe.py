@@ -151,7 +151,7 @@ class MoE(torch.nn.Module):
                     f"the layer was built for (tp_rank, tp_size) {self._shard}, not {_shard_of(experts)}"
                 )
         # A tuple, so that a module isn't registered twice.
-        self._checked = (experts, comm._placement.table if comm else None)
+        self._checked = (experts, comm._placement._table if comm else None)
 
     @torch.no_grad()
     def _run(
@@ -181,7 +181,7 @@ class MoE(torch.nn.Module):
                     "an input requires grad, but ep_comm is for inference only; "
                     "call the layer under torch.no_grad() or torch.inference_mode()"
                 )
-            if self._checked[0] is not self.experts or (comm and self._checked[1] is not comm._placement.table):
+            if self._checked[0] is not self.experts or (comm and self._checked[1] is not comm._placement._table):
                 self._check_experts()
         except Error as error:
             if comm is None:

@@ -10,7 +10,7 @@ from ep_comm.data.errors import ArgumentError, FaultError, MismatchError
 from ep_comm.data.formats import FORMATS
 from ep_comm.protocol.step import FORMAT_BITS, decode_tag
 from ep_kernels.comm import faults
-from ep_kernels.comm.layout import HEADER_FIELDS
+from ep_kernels.comm.layout import HEADER_FIELDS, RANK_BITS
 
 
 class Kind(enum.IntEnum):
@@ -42,13 +42,15 @@ class Fault:
     @classmethod
     def decode(cls, word: int, step: int = 0, theirs: int = 0, ours: int = 0) -> "Fault":
         """From the word that `ep_kernels.comm.faults` describes."""
-        kind, culprit, reporter, returning, detail = struct.unpack("<BBB?i", struct.pack("<q", word))
-        return cls(Kind(kind), culprit, reporter, returning, detail, step, theirs, ours)
+        bits = RANK_BITS.value
+        culprit, reporter, returning = (word >> 8 + bits * index & (1 << bits) - 1 for index in range(3))
+        return cls(Kind(word & 0xFF), culprit, reporter, bool(returning & 1), word >> 32, step, theirs, ours)
 
     @property
     def word(self) -> int:
-        packed = struct.pack("<BBB?i", self.kind, self.culprit or 0, self.reporter, self.returning, self.detail)
-        return struct.unpack("<q", packed)[0]
+        bits = RANK_BITS.value
+        ranks = (self.culprit or 0) | self.reporter << bits | self.returning << 2 * bits
+        return self.kind | ranks << 8 | self.detail << 32
 
 
 class StepFailed(Exception):

@@ -4,13 +4,13 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError
-from ep_comm.data.placement import fingerprint
+from ep_comm.data.placement import Placement, fingerprint
 from ep_comm.data.quantized import GlobalScale, describe
 from ep_kernels.numerics.encoding import Encoding, round_up
 
@@ -25,6 +25,15 @@ FORMAT_BITS = 8
 HISTORY_MODULUS = 2**23 - 15
 
 
+class Gather(NamedTuple):
+    """How the results of an arranged batch add up to one partial sum for each row that arrived."""
+
+    positions: torch.Tensor
+    """int32 [rows that arrived, picks]: where each row's results are, then -1."""
+    weights: torch.Tensor | None = None
+    """fp32, one for each result, if the results lack them."""
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Step:
     lane: int
@@ -32,7 +41,12 @@ class Step:
     format_code: int
     history: int
     encoding: Encoding
+    """What the transport delivers: `batch_encoding`, but with row-major scales if the rows will be arranged."""
+    batch_encoding: Encoding
     x: torch.Tensor
+    x_scales: torch.Tensor | None
+    is_quantized: bool
+    """`x` and the row-major `x_scales` are in `encoding` already, and `padded_size` wide."""
     topk_ids: torch.Tensor
     topk_weights: torch.Tensor
     global_scale: GlobalScale
@@ -40,12 +54,29 @@ class Step:
     tag_code: int
     token_count: int
     max_tokens: int
+    bounded: bool
+    """The caller gave `max_tokens`."""
     zero_dead_rows: bool
     extras: torch.Tensor | None
     extras_layout: ExtrasLayout
     extras_code: int
+    placement: Placement
+    slot_experts: tuple[int, ...]
+    layout: str = "rows"
+    alignment: int = 1
+    exact: bool = False
+    gather: Gather | None = None
     transit: Any = None
     """Whatever the transport keeps between its halves."""
+
+    @property
+    def is_arranged(self) -> bool:
+        """The batch is made from what the transport delivers, and is not that itself."""
+        return self.exact or self.layout != "rows"
+
+    @property
+    def gathered_picks(self) -> int:
+        return 0 if self.gather is None else self.gather.positions.shape[1]
 
     @property
     def format_field(self) -> int:
@@ -54,7 +85,7 @@ class Step:
 
 
 def check_tensor(
-    name: str, value: Any, shape: tuple[int, int], dtypes: tuple[torch.dtype, ...], on: torch.device
+    name: str, value: Any, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], on: torch.device
 ) -> None:
     if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype not in dtypes:
         wanted = " or ".join(map(str, dtypes))
@@ -76,12 +107,15 @@ def check_writable(out: torch.Tensor) -> None:
         raise ArgumentError("out was made under torch.inference_mode, and can't be written outside it")
 
 
-def check_inputs(config: Config, device: torch.device, x: Any, topk_ids: Any, topk_weights: Any) -> int:
+def check_inputs(
+    config: Config, device: torch.device, x: Any, topk_ids: Any, topk_weights: Any, is_quantized: bool = False
+) -> int:
     """Returns the number of tokens."""
     if not isinstance(x, torch.Tensor) or x.dim() != 2:
         raise ArgumentError(f"x must have shape [tokens, {config.hidden_size}], not {describe(x)}")
     tokens = x.shape[0]
-    check_tensor("x", x, (tokens, config.hidden_size), (config.dtype,), device)
+    if not is_quantized:
+        check_tensor("x", x, (tokens, config.hidden_size), (config.dtype,), device)
     check_tensor("topk_ids", topk_ids, (tokens, config.top_k), _ID_DTYPES, device)
     check_tensor("topk_weights", topk_weights, (tokens, config.top_k), _WEIGHT_DTYPES, device)
     if tokens > config.max_tokens_per_rank:

@@ -2,18 +2,20 @@
 
 import abc
 import dataclasses
-from typing import NamedTuple
+import functools
 
 import torch
 
 from ep_comm.data.config import Config, plan_rows
 from ep_comm.data.islands import Islands
-from ep_comm.data.placement import Placement
 from ep_comm.data.quantized import Quantized
+from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault
 from ep_comm.protocol.step import Step
 from ep_comm.ranks.group import Group
+from ep_kernels.comm.arguments import Partials
 from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.runtime.launch import address
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,22 +25,37 @@ class Site:
     config: Config
     group: Group
     device: torch.device
-    placement: Placement
     sm_count: int
     first_step: int
     islands: Islands
 
 
-class Arrival(NamedTuple):
-    """The fields of a `Batch`, with its extras still as bytes."""
+@dataclasses.dataclass(eq=False)
+class Arrival:
+    """One row for each token that came, as the fields of a `Batch` in "rows", with the extras still as bytes."""
 
-    activations: Quantized
+    format: str
+    values: torch.Tensor
+    scales: torch.Tensor | None
+    """As `step.encoding` lays them out."""
+    global_scale: torch.Tensor | None
     topk_ids: torch.Tensor
     topk_weights: torch.Tensor
     local_ids: torch.Tensor
     source: torch.Tensor
-    expert_output: torch.Tensor
     extras: torch.Tensor
+    expert_output: torch.Tensor | None
+    """None will do if the step is arranged."""
+    first_row: int = 0
+    """Read from here to the end and on from the start, live rows are in order of source rank and then token."""
+    order: torch.Tensor | None = None
+    """int32 [rows]: all the rows in that order, where no `first_row` gives it."""
+    is_exact: bool = False
+    """No row is dead, the rows are in order, and no later step touches these tensors."""
+
+    @functools.cached_property
+    def activations(self) -> Quantized:
+        return Quantized(self.format, self.values, self.scales, self.global_scale)
 
 
 class Transport(abc.ABC):
@@ -51,13 +68,14 @@ class Transport(abc.ABC):
     needs_peer_memory = False
 
     def __init__(self, site: Site) -> None:
-        self.config, self.device, self.placement = site.config, site.device, site.placement
+        self.config, self.device, self.sm_count = site.config, site.device, site.sm_count
         self.rank, self.size = site.group.rank, site.group.size
         self.islands = site.islands
         self.rows = plan_rows(site.config, site.group.size)
 
     @abc.abstractmethod
-    def warm_up(self, encoding: Encoding) -> None: ...
+    def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
+        """Load the kernels of a step with these fields."""
 
     @abc.abstractmethod
     def send(self, step: Step) -> None: ...
@@ -66,7 +84,8 @@ class Transport(abc.ABC):
     def wait(self, step: Step) -> Arrival: ...
 
     @abc.abstractmethod
-    def send_back(self, step: Step, partial: torch.Tensor) -> None: ...
+    def send_back(self, step: Step, partial: torch.Tensor) -> None:
+        """`partial` has a row for each that arrived, unless `step.gather` says how its rows add up to those."""
 
     @abc.abstractmethod
     def wait_back(self, step: Step, out: torch.Tensor) -> None: ...
@@ -94,6 +113,13 @@ class Transport(abc.ABC):
         """Wait, for a bounded time, until `fault` is up to date."""
 
     @abc.abstractmethod
+    def stats(self) -> Stats: ...
+
+    @abc.abstractmethod
+    def interrupt(self, fault: Fault) -> None:
+        """End the waits that have begun, with `fault`. Any thread may call this at any time."""
+
+    @abc.abstractmethod
     def refuse(self, fault: Fault, step: Step | None) -> None:
         """Send an abort header in place of the next dispatch, or of `step`'s return. Never waits for a peer."""
 
@@ -106,6 +132,10 @@ class Transport(abc.ABC):
 
     def capturing(self) -> bool:
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def partials(self, step: Step, partial: torch.Tensor) -> Partials:
+        positions, weights = step.gather or (None, None)
+        return Partials(partial.data_ptr(), address(positions), address(weights))
 
     def new_partial(self, rows: int) -> torch.Tensor:
         return torch.empty((rows, self.config.output_size), dtype=self.config.dtype, device=self.device)

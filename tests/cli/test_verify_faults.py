@@ -29,7 +29,9 @@ def leave_scales_row_major(monkeypatch):
     monkeypatch.setattr(Swizzled, "arrange", only_pad)
     for transport in (OneSided, TwoSided):
         kernels = transport.dispatch_kernels
-        monkeypatch.setattr(transport, "dispatch_kernels", lambda self, e, kernels=kernels: kernels(self, e.row_major))
+        monkeypatch.setattr(
+            transport, "dispatch_kernels", lambda self, e, q, kernels=kernels: kernels(self, e.row_major, q)
+        )
 
 
 def verify_with_row_major_scales(arguments):

@@ -21,7 +21,7 @@ from tests.transports.common import SMALL, checked_round_trip, every_transport, 
         ({"dtype": torch.float64}, "dtype must be"),
         ({"timeout_s": float("nan")}, "timeout_s"),
         ({"combine_format": "nvfp4"}, "combine_format"),
-        ({"placement": [[0, 1], [1]]}, "expert 1 twice"),
+        ({"placement": [[0], [1, 1]]}, "expert 1 twice on rank 1"),
         ({"placement": [[0], [4]]}, r"placement\[1\] holds 4"),
         ({"placement": [0, 1]}, r"placement\[0\] must be a list"),
         ({"placement": "random"}, "round_robin"),
@@ -37,7 +37,7 @@ def test_bad_connections():
         ep_comm.connect(SMALL, transport="deep")
     with pytest.raises(ValueError, match="lists 2 ranks, but the group has 1"):
         ep_comm.connect(small(placement=[[0], [1]]))
-    with pytest.raises(ValueError, match="between 1 and 128"), virtual_ranks(SMALL, 129):
+    with pytest.raises(ValueError, match="between 1 and 512"), virtual_ranks(SMALL, 513):
         pass
 
 

@@ -30,6 +30,7 @@ class AllToAll(CollectiveTransport):
         assert headers is not None
         outgoing, incoming = headers[self.rank][ROW_COUNTS:], [header[ROW_COUNTS + self.rank] for header in headers]
         tokens = torch.nonzero_static(hits, size=sum(outgoing))[:, 1]
+        self.count_traffic(hits.sum(dim=1), rows.shape[1], self.sum_bytes)
         step.transit.plan = _Plan(tokens, outgoing, incoming)
         step.transit.received = rows.new_empty((sum(incoming), rows.shape[1]))
         step.transit.work = self.engine.all_to_all(step.transit.received, rows[tokens], incoming, outgoing)

@@ -8,15 +8,19 @@ from typing import Any
 
 import torch
 
-from ep_comm.data.quantized import Quantized, encode, global_scale_tensor
+from ep_comm.data.quantized import encode, global_scale_tensor
+from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind, StepFailed
 from ep_comm.protocol.step import Step, as_bytes, from_bytes
 from ep_comm.transports.base import Arrival, Site, Transport
 from ep_comm.transports.collective.engine import CollectiveFailed, Engine, Work
 from ep_comm.transports.collective.headers import Headers
-from ep_kernels.comm.layout import ID_MASK, RANK_SHIFT, SLOT_SHIFT
+from ep_kernels.comm.layout import ID_MASK, SLOT_SHIFT
+from ep_kernels.comm.partials import PartialKind, sum_picks_kernel
+from ep_kernels.comm.tiles import Tile, row_tile
 from ep_kernels.numerics.dequantize import dequantize_torch
-from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
+from ep_kernels.runtime.launch import Bound, architecture, load
 
 
 @dataclasses.dataclass
@@ -44,6 +48,9 @@ class CollectiveTransport(Transport):
         self.engine = Engine(site.group, self.device, self.config.timeout_s)
         self._headers = Headers(site, self.engine)
         self._last_words: list[Work] = []
+        returned, width = self.rows.returned, self.rows.output
+        self.sum_bytes = returned.value_bytes(width) + returned.scale_bytes(width)
+        self._counters = torch.zeros((4, self.size), dtype=torch.int64, device=self.device)
         # gloo ends the process if ranks return different batches. On NCCL, asking first would cost a second sync.
         self._asks_before_sums = self.config.max_in_flight > 1 and not self.engine.can_be_captured
 
@@ -59,11 +66,44 @@ class CollectiveTransport(Transport):
     def add_sums(self, step: Step) -> torch.Tensor:
         """fp32 [tokens, output_size] from what came back."""
 
-    def warm_up(self, encoding: Encoding) -> None:
+    def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
         scale = torch.ones(1, device=self.device) if encoding.has_global_scale else None
         self._encode(torch.zeros((1, self.rows.padded), dtype=self.config.dtype, device=self.device), scale, encoding)
         for dtype in (self.config.dtype, torch.float32):
             self.to_wire(self.new_partial(1).zero_().to(dtype))
+            if gathered_picks:
+                self._adder(dtype, gathered_picks)
+
+    def _adder(self, dtype: torch.dtype, picks: int) -> tuple[Bound, Tile, torch.dtype]:
+        """The kernel that adds each row's picks, its tile, and the type of its sums, which are rounded only once."""
+        result = self.config.dtype if self.rows.returned.is_plain else torch.float32
+        tile = row_tile(self.rows.returned, self.rows.output, architecture(self.device), stores_per_thread=2)
+        constants = {
+            "SHAPES": self.rows,
+            "KIND": PartialKind(TRITON_TYPES[dtype], picks),
+            "DTYPE": TRITON_TYPES[result],
+        }
+        constants |= {"ROWS": tile.rows, "COLUMNS": tile.columns}
+        return load(sum_picks_kernel, self.device, num_warps=tile.warps, **constants), tile, result
+
+    def row_sums(self, step: Step, partial: torch.Tensor) -> torch.Tensor:
+        """One partial sum for each row that arrived."""
+        if step.gather is None:
+            return partial
+        kernel, tile, dtype = self._adder(partial.dtype, step.gathered_picks)
+        sums = partial.new_empty((len(step.gather.positions), self.rows.output), dtype=dtype)
+        if len(sums):
+            kernel(tile.count(*sums.shape), self.partials(step, partial), sums.data_ptr(), len(sums))
+        return sums
+
+    def count_traffic(self, rows: torch.Tensor | int, row_bytes: int, sum_bytes: int) -> None:
+        """`rows` go to each rank, and as many sums come back."""
+        self._counters[1].add_(rows * row_bytes)
+        self._counters[2].add_(rows * sum_bytes)
+
+    def stats(self) -> Stats:
+        rows_sent, bytes_sent, bytes_returned, (rows_received, *_) = self._counters.tolist()
+        return Stats(self._headers.steps(), rows_sent, rows_received, bytes_sent, bytes_returned)
 
     @contextlib.contextmanager
     def _collectives(self, returning: bool) -> Iterator[None]:
@@ -80,11 +120,18 @@ class CollectiveTransport(Transport):
         )
         return [as_bytes(values[:, :0] if scales is None else scales), as_bytes(values)]
 
+    def _token_bytes(self, step: Step, scale: torch.Tensor | None) -> list[torch.Tensor]:
+        if step.is_quantized:
+            return [as_bytes(step.x[:, :0] if step.x_scales is None else step.x_scales), as_bytes(step.x)]
+        padding = self.rows.padded - self.rows.hidden
+        return self._encode(torch.nn.functional.pad(step.x, (0, padding)) if padding else step.x, scale, step.encoding)
+
     def _route(self, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
         """The place of each pick, and one bad id or else -1."""
         ids = (step.topk_ids.view(torch.int32) if step.topk_ids.dtype == torch.uint32 else step.topk_ids).long()
         known = (ids >= 0) & (ids < self.rows.experts)
-        places = torch.where(known, self.placement.places[ids * known], -1)
+        table_rows = torch.arange(len(ids), device=self.device)[:, None] & step.placement._row_mask
+        places = torch.where(known, step.placement._places[table_rows, ids * known], -1)
         bad = torch.nn.functional.pad(ids.masked_fill(known, -1).view(-1), (0, 1), value=-1)
         return places, torch.where(bad.amax() >= 0, bad.amax(), bad.amin()).view(1)
 
@@ -94,15 +141,15 @@ class CollectiveTransport(Transport):
         scale = global_scale_tensor(step.global_scale, step.format, self.device)
         places, bad_id = self._route(step)
         ranks = torch.arange(self.size, device=self.device)
-        hits = ((places >> RANK_SHIFT.value)[None] == ranks[:, None, None]).any(dim=2)
-        header = self._headers.build(step, scale, bad_id, hits.sum(dim=1), capturing)
+        hits = ((places >> self.rows.rank_shift)[None] == ranks[:, None, None]).any(dim=2)
+        row_counts = hits.sum(dim=1)
+        self._counters[0].add_(row_counts)
+        header = self._headers.build(step, scale, bad_id, row_counts, capturing)
 
         tokens = torch.arange(step.token_count, dtype=torch.int32, device=self.device)
         source = torch.stack((torch.full_like(tokens, self.rank), tokens), dim=1)
-        padding = self.rows.padded - self.rows.hidden
-        x = torch.nn.functional.pad(step.x, (0, padding)) if padding else step.x
         columns = [as_bytes(source), as_bytes(places), as_bytes(step.topk_weights)]
-        columns += [columns[0][:, :0] if step.extras is None else step.extras, *self._encode(x, scale, step.encoding)]
+        columns += [columns[0][:, :0] if step.extras is None else step.extras, *self._token_bytes(step, scale)]
         step.transit = Transit(header, scale if scale is None else scale.clone(), [part.shape[1] for part in columns])
         with self._collectives(returning=False):
             messages, work = self._headers.gather(header)
@@ -119,8 +166,8 @@ class CollectiveTransport(Transport):
         source, places, weights, extras, scale_bytes, values = transit.received.split(transit.widths, dim=1)
         places, source = from_bytes(places, torch.int32), from_bytes(source, torch.int32)
         # An aborted NCCL collective leaves garbage, which nothing may use as an index.
-        genuine = self.placement.places[(places & ID_MASK.value).clamp(max=self.rows.experts - 1)] == places
-        served = genuine & ((places >> RANK_SHIFT.value) == self.rank)
+        own_places = step.placement._own_places[(places & ID_MASK.value).clamp(max=self.rows.experts - 1)]
+        served = (own_places == places) & (places >= 0)
         transit.live = live = served.any(dim=1, keepdim=True)
         if self.has_dead_rows:
             source, extras, scale_bytes = source.masked_fill(~live, -1), extras * live, scale_bytes * live
@@ -129,15 +176,17 @@ class CollectiveTransport(Transport):
         if encoding.has_scales:
             scales = encoding.scale_layout.arrange(from_bytes(scale_bytes, encoding.scale_dtype))
         ids = (places & ID_MASK.value) * served
-        self.placement.expert_load.index_add_(0, ids.view(-1), served.view(-1).long())
+        step.placement.load.index_add_(0, ids.view(-1), served.view(-1).long())
+        self._counters[3].add_(live.sum())
         arrival = Arrival(
-            Quantized(step.format, from_bytes(values, encoding.value_dtype), scales, transit.global_scale),
+            *(step.format, from_bytes(values, encoding.value_dtype), scales, transit.global_scale),
             ids.masked_fill(~served, -1),
             from_bytes(weights, torch.float32).masked_fill(~served, 0),
-            (places >> SLOT_SHIFT.value & ID_MASK.value).masked_fill(~served, -1),
+            (places >> SLOT_SHIFT.value & self.rows.slot_mask).masked_fill(~served, -1),
             source,
-            self.new_partial(len(places)),
             extras,
+            None if step.is_arranged else self.new_partial(len(places)),
+            is_exact=not self.has_dead_rows,
         )
         del transit.received, transit.work
         return arrival
@@ -162,7 +211,7 @@ class CollectiveTransport(Transport):
                 messages, work = self._headers.gather(transit.header)
                 work()
                 self._headers.read(messages, returning=True)
-            self.start_sums(step, partial)
+            self.start_sums(step, self.row_sums(step, partial))
             # After the sums, so that its arrival vouches for theirs.
             transit.statuses, transit.status_work = self._headers.gather(transit.header)
 
@@ -179,6 +228,9 @@ class CollectiveTransport(Transport):
     def synchronize(self) -> None:
         with self._collectives(returning=True):
             self.engine.wait_for_stream()
+
+    def interrupt(self, fault: Fault) -> None:
+        self.engine.interrupt()
 
     def refuse(self, fault: Fault, step: Step | None) -> None:
         if self.capturing():

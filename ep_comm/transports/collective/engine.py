@@ -6,9 +6,9 @@ NCCL even if the caller's group is gloo.
 
 import contextlib
 import datetime
+import math
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +17,8 @@ import torch.distributed as dist
 
 from ep_comm.data.errors import UnavailableError
 from ep_comm.ranks.group import Group
+from ep_comm.transports.polling import poll
+from ep_kernels.runtime import torch_collectives
 
 Work = Callable[[], None]
 """Completes a collective: blocks on gloo, and makes the current stream wait on NCCL."""
@@ -65,7 +67,7 @@ class Engine:
         self._backend: Any = None
         # Ranks inside one process can't use NCCL, and gloo also moves CUDA tensors.
         self._is_nccl = device.type == "cuda" and group.neighbours is None
-        self.was_captured = False
+        self.was_captured = self._interrupted = False
         if group.size == 1:
             return
         store = dist.PrefixStore("collectives", group.store)
@@ -74,7 +76,7 @@ class Engine:
         except (RuntimeError, CollectiveFailed) as error:
             raise UnavailableError(f"{'NCCL' if self._is_nccl else 'gloo'} could not connect: {error}") from error
         # `wait_for_stream` gives a better error, so NCCL's own watchdog is only the backstop.
-        self._backend._set_default_timeout(datetime.timedelta(seconds=timeout_s + 2 * self._is_nccl))
+        torch_collectives.set_timeout(self._backend, datetime.timedelta(seconds=timeout_s + 2 * self._is_nccl))
 
     def _connect(self, store: dist.Store, group: Group) -> None:
         with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
@@ -84,8 +86,7 @@ class Engine:
     def _new_backend(self, store: dist.Store, group: Group) -> Any:
         if not self._is_nccl:
             return dist.ProcessGroupGloo(store, group.rank, group.size, group.setup_timeout)
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = group.setup_timeout
+        options = torch_collectives.nccl_options(group.setup_timeout)
         with _environment(_WATCHDOG_SETTINGS):
             return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
 
@@ -101,43 +102,66 @@ class Engine:
     def can_be_captured(self) -> bool:
         return self._is_nccl or self._backend is None
 
-    def _start(self, name: str, output: torch.Tensor, source: torch.Tensor, *args: Any) -> Work:
+    def _start(self, collective: Callable[..., dist.Work], output: torch.Tensor, source: torch.Tensor) -> Work:
         if self._backend is None:
             output.view(source.shape).copy_(source)
             return lambda: None
         with _reported():
-            work = getattr(self._backend, name)(output, source, *args)
+            work = collective(self._backend, output, source)
 
         def finish() -> None:
             with _reported():
+                # Gloo has its own timeout, but neither Ctrl-C nor another thread can end its wait.
+                if not self._is_nccl:
+                    self._poll(work.is_completed, math.inf, spin_s=0)
                 work.wait()
 
         return finish
 
     def all_gather(self, output: torch.Tensor, source: torch.Tensor) -> Work:
-        return self._start("_allgather_base", output.view(-1), source.view(-1)) if source.numel() else lambda: None
+        if not source.numel():
+            return lambda: None
+        return self._start(torch_collectives.all_gather, output.view(-1), source.view(-1))
 
     def reduce_scatter(self, output: torch.Tensor, source: torch.Tensor) -> Work:
-        return self._start("_reduce_scatter_base", output.view(-1), source.view(-1)) if source.numel() else lambda: None
+        if not source.numel():
+            return lambda: None
+        if self._is_nccl:
+            return self._start(torch_collectives.reduce_scatter, output.view(-1), source.view(-1))
+        # Gloo's own does its work inside `wait`.
+        parts = source.new_empty((source.numel() // output.numel(), *output.shape))
+        arrive = self.all_to_all(parts.view(-1), source.view(-1), [], [])
+
+        def finish() -> None:
+            arrive()
+            torch.sum(parts, dim=0, out=output)
+
+        return finish
 
     def all_to_all(self, output: torch.Tensor, source: torch.Tensor, incoming: list[int], outgoing: list[int]) -> Work:
-        return self._start("alltoall_base", output, source, incoming, outgoing, dist.AllToAllOptions())
+        """With empty lists, the parts are equal."""
+        sizes = (incoming, outgoing, dist.AllToAllOptions())
+        return self._start(lambda backend, *tensors: backend.alltoall_base(*tensors, *sizes), output, source)
+
+    def _poll(self, is_done: Callable[[], bool], timeout_s: float, spin_s: float) -> None:
+        if not poll(lambda: self._interrupted or is_done(), timeout_s, spin_s):
+            raise CollectiveFailed("timed out")
+        if self._interrupted:
+            raise CollectiveFailed("this rank was closed or interrupted")
 
     def wait_for_stream(self, timeout_s: float | None = None) -> None:
-        if self._device.type != "cuda":
-            return
-        stream, start = torch.cuda.current_stream(self._device), time.monotonic()
-        while not stream.query():
-            waited = time.monotonic() - start
-            if waited > (timeout_s or self._timeout_s):
-                raise CollectiveFailed("timed out")
-            if waited > 0.01:
-                time.sleep(0.001)
+        if self._device.type == "cuda":
+            self._poll(torch.cuda.current_stream(self._device).query, timeout_s or self._timeout_s, spin_s=0.01)
+
+    def interrupt(self) -> None:
+        self._interrupted = True
 
     def close(self, flush: bool) -> None:
-        """NCCL's teardown blocks while a graph that uses it is alive, so a thread does it, and may be left behind."""
-        backend, self._backend = self._backend, None
-        if backend is not None and self._is_nccl:
-            teardown = threading.Thread(target=backend.shutdown if flush else backend.abort, daemon=True)
+        """Teardown blocks while a graph or an unfinished collective uses the backend, so a thread may be left to it."""
+        backend, self._backend = [self._backend], None
+        if backend[0] is not None and self._is_nccl:
+            teardown = threading.Thread(target=backend[0].shutdown if flush else backend[0].abort, daemon=True)
             teardown.start()
             teardown.join(1.0 if self.was_captured else self._timeout_s + 5)
+        elif self._interrupted:
+            threading.Thread(target=backend.clear, daemon=True).start()

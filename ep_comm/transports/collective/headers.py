@@ -24,7 +24,7 @@ def _bits(value: float) -> int:
 
 class Headers:
     def __init__(self, site: Site, engine: Engine) -> None:
-        self._engine, self._device, self._placement = engine, site.device, site.placement
+        self._engine, self._device, self._first_step = engine, site.device, site.first_step
         self._rank, self._size = site.group.rank, site.group.size
         self._step = torch.tensor([site.first_step - 1], device=self._device)
         self._shape = (self._size, ROW_COUNTS + self._size)
@@ -54,11 +54,14 @@ class Headers:
         )
         message = torch.cat((self._constants(capturing, *fields, 0, -1, capturing), row_counts))
         message[_STEP : _STEP + 1] = self._step.add_(1)
-        message[TOKENS - 1 : TOKENS] = self._placement.fingerprint
+        message[TOKENS - 1 : TOKENS] = step.placement._fingerprint
         message[BAD_ID : BAD_ID + 1] = bad_id
         if scale is not None:
             message[_SCALE : _SCALE + 1] = scale.view(torch.int32)
         return message
+
+    def steps(self) -> int:
+        return int(self._step) - self._first_step + 1
 
     def abort_message(self, fault: Fault) -> torch.Tensor:
         words = [0] * self._shape[1]

@@ -21,6 +21,7 @@ class Naive(CollectiveTransport):
             share = step.max_tokens
         else:
             share = max(header[TOKENS] for header in headers)
+        self.count_traffic(share, rows.shape[1], 4 * self.rows.output)
         # 0xFF makes every place of a padding row -1.
         padded = torch.nn.functional.pad(rows, (0, 0, 0, share - len(rows)), value=0xFF)
         step.transit.received = rows.new_empty((self.size * share, rows.shape[1]))

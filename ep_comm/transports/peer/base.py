@@ -1,25 +1,30 @@
 """What the two peer-memory transports share: lanes of memory, the batch's tensors, summing, and faults."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import math
+import sys
 from typing import Any
 
 import torch
 
 from ep_comm.data.config import plan_layout
-from ep_comm.data.quantized import Quantized
-from ep_comm.protocol.faults import Fault, Kind, StepFailed
+from ep_comm.data.stats import Stats
+from ep_comm.protocol.faults import Fault, Kind
 from ep_comm.protocol.step import Step
 from ep_comm.transports.base import Arrival, Site, Transport
 from ep_comm.transports.peer import memory
+from ep_comm.transports.polling import poll
 from ep_kernels.comm import layout as words
-from ep_kernels.comm.combine import combine_kernel, stage_kernel
+from ep_kernels.comm.arguments import Header, Inputs, Lane, Unpack
+from ep_kernels.comm.combine import combine_kernel
 from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel
+from ep_kernels.comm.partials import PartialKind, stage_kernel
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, row_tile
 from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
-from ep_kernels.runtime.launch import Bound, architecture, load
+from ep_kernels.runtime.launch import Bound, address, architecture, load
 
 
 def typed_view(buffer: torch.Tensor, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -27,13 +32,12 @@ def typed_view(buffer: torch.Tensor, offset: int, shape: tuple[int, ...], dtype:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lane:
+class LaneMemory:
     """The memory of one batch in flight. Lanes share nothing, not even a step counter."""
 
     shared: torch.Tensor
     private: torch.Tensor
-    addresses: tuple[int, int, int]
-    """What every kernel takes first: the two buffers' addresses, and the rank."""
+    addresses: Lane
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,31 +59,33 @@ class PeerTransport(Transport):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self.sm, self._sm_count = architecture(self.device), site.sm_count
-        self.layout = plan_layout(self.config, self.size, self.uses_rings, self.sm)
-        lanes = self.config.max_in_flight
+        self.sm, self._first_step = architecture(self.device), site.first_step
+        lanes, layout = self.config.max_in_flight, plan_layout(self.config, self.size, self.uses_rings, self.sm)
+        self.layout = dataclasses.replace(layout, is_only_lane=lanes == 1)
+        # Lanes may run on different streams. Together their waiting programs must leave one multiprocessor empty,
+        # or one lane's experts could find no room while another lane waits for a peer that is stuck likewise.
+        self.most_waiting = sys.maxsize if lanes == 1 else max(1, (self.sm_count - 1) // lanes)
         self._memory: Any = memory.allocate(site.group, lanes * self.layout.peer_bytes, self.device)
         self._record = torch.zeros((lanes, RECORD_WORDS), dtype=torch.int64, pin_memory=self.device.type == "cuda")
         self._record_words = self._record.numpy().reshape(-1).data
-        self._table, self._expert_load = self.placement.memory.data_ptr(), self.placement.expert_load.data_ptr()
         self.batch_views = functools.lru_cache(maxsize=256)(self._batch_views)
         self.is_wire_form = self.rows.return_stride == self.rows.plain.value_bytes(self.rows.output)
         self.is_wire_form &= self.rows.returned.is_plain
         self.most_short_tokens = MOST_SHORT_ROWS // self.size
         # The values of "is long" that a batch can have.
         self.lengths = (False, True) if self.config.max_tokens_per_rank > self.most_short_tokens else (False,)
-        self._stages: dict[torch.dtype, Tiled] = {}
+        self._stages: dict[tuple[torch.dtype, int], Tiled] = {}
         # No rank may raise a flag before all have cleared theirs.
         memory.on_all_ranks(site.group, lambda: self._set_up(site.first_step))
 
     def _set_up(self, first_step: int) -> None:
         self.lanes = [self._new_lane(index, first_step) for index in range(self.config.max_in_flight)]
-        self._farewell = load(farewell_kernel, self.device, L=self.layout)
+        self._farewell = load(farewell_kernel, self.device, LANE=self.layout)
         tiles = [combine_tile(self.rows.returned, self.rows.output, self.sm, is_long) for is_long in self.lengths]
         self._combiners = [self.tiled(combine_kernel, tile, PULL=not self.uses_rings) for tile in tiles]
-        self._wait_for_stream()
+        self.synchronize()
 
-    def _new_lane(self, index: int, first_step: int) -> Lane:
+    def _new_lane(self, index: int, first_step: int) -> LaneMemory:
         layout, start = self.layout, index * self.layout.peer_bytes
         shared = self._memory.buffer[start : start + layout.peer_bytes]
         shared[: layout.side].zero_()
@@ -90,32 +96,39 @@ class PeerTransport(Transport):
         state[layout.peers // 8 :] = torch.tensor(self._memory.addresses) + start
         private = torch.zeros(layout.local_bytes, dtype=torch.uint8, device=self.device)
         typed_view(private, 0, state.shape, torch.int64).copy_(state)
-        return Lane(shared, private, (shared.data_ptr(), private.data_ptr(), self.rank))
+        return LaneMemory(shared, private, Lane(shared.data_ptr(), private.data_ptr(), self.rank))
 
     def bind(self, kernel: Any, warps: int, **constants: Any) -> tuple[Bound, int]:
         """The loaded kernel, and how many of its programs this rank can have resident."""
-        # Lanes may run on different streams. Neither one lane's waiting programs, nor a next kernel that launched
-        # early behind them, may keep another lane's off the GPU.
-        lanes = self.config.max_in_flight
-        bound = load(kernel, self.device, num_warps=warps, overlap=lanes == 1, **constants)
-        return bound, max(1, bound.programs_per_multiprocessor * self._sm_count // lanes)
+        bound = load(kernel, self.device, num_warps=warps, overlap=True, **constants)
+        return bound, max(1, bound.programs_per_multiprocessor * self.sm_count)
 
     def tiled(self, kernel: Any, tile: Tile, **constants: Any) -> Tiled:
         bound, resident = self.bind(
-            kernel, tile.warps, maxnreg=tile.registers, L=self.layout, ROWS=tile.rows, COLUMNS=tile.columns, **constants
+            kernel,
+            tile.warps,
+            maxnreg=tile.registers,
+            LANE=self.layout,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            **constants,
         )
         return Tiled(bound, tile, resident)
 
-    def dispatch_arguments(self, step: Step) -> tuple[int | float, ...]:
+    def dispatch_arguments(self, step: Step) -> tuple[Lane, Inputs, Header]:
         """The leading arguments of both dispatch kernels."""
         scale, ids = step.global_scale, step.topk_ids
-        scale_arguments = (scale.data_ptr(), 1.0) if isinstance(scale, torch.Tensor) else (0, scale or 1.0)
-        return (
-            *self.lanes[step.lane].addresses,
-            *(step.x.data_ptr(), ids.data_ptr(), ids.element_size(), step.topk_weights.data_ptr()),
-            *(0 if step.extras is None else step.extras.data_ptr(), self._table, *scale_arguments),
-            *(step.format_field, step.tag_code, step.extras_code, step.token_count, step.max_tokens),
+        inputs = Inputs(
+            *(step.x.data_ptr(), address(step.x_scales), ids.data_ptr(), ids.element_size()),
+            *(step.topk_weights.data_ptr(), address(step.extras), step.placement._addresses[0]),
+            *((scale.data_ptr(), 1.0) if isinstance(scale, torch.Tensor) else (0, scale or 1.0)),
         )
+        header = Header(step.format_field, step.tag_code, step.extras_code, step.token_count, step.max_tokens)
+        return self.lanes[step.lane].addresses, inputs, header
+
+    def unpack_options(self, step: Step) -> Unpack:
+        # An arranged batch has dead rows of its own.
+        return Unpack(step.placement._addresses[1], int(step.zero_dead_rows and not step.is_arranged))
 
     @torch.inference_mode(False)
     def _batch_views(self, lane: int, encoding: Encoding, count: int) -> tuple[Any, ...]:
@@ -136,7 +149,7 @@ class PeerTransport(Transport):
             typed_view(private, layout.extras, (count, self.rows.side_scales - self.rows.side_extras), torch.uint8),
         )
 
-    def arrival(self, step: Step, value_rows: torch.Tensor, expert_output: torch.Tensor) -> Arrival:
+    def arrival(self, step: Step, value_rows: torch.Tensor, expert_output: torch.Tensor | None) -> Arrival:
         """`value_rows` is the received values as uint8 [rows, stride]. They are copied only if rows are padded."""
         encoding = step.encoding
         scales, global_scale, ids, weights, slots, source, extras = self.batch_views(
@@ -145,35 +158,52 @@ class PeerTransport(Transport):
         values, width = value_rows.view(encoding.value_dtype), self.rows.padded // encoding.packing
         if values.shape[1] != width:
             values = values[:, :width].contiguous()
-        activations = Quantized(step.format, values, scales, global_scale)
-        return Arrival(activations, ids, weights, slots, source, expert_output, extras)
+        # A rank's own tokens come first, so rank 0's are as many runs from the end as this rank's number.
+        first_row = -self.rank % self.size * step.max_tokens
+        picks = (ids, weights, slots, source)
+        return Arrival(step.format, values, scales, global_scale, *picks, extras, expert_output, first_row)
 
-    def _stage_kernel(self, dtype: torch.dtype) -> Tiled:
-        if dtype not in self._stages:
+    def stage_kernel(self, dtype: torch.dtype, picks: int) -> Tiled:
+        if (dtype, picks) not in self._stages:
             tile = row_tile(self.rows.returned, self.rows.output, self.sm, stores_per_thread=2)
-            self._stages[dtype] = self.tiled(stage_kernel, tile, SOURCE=TRITON_TYPES[dtype])
-        return self._stages[dtype]
+            self._stages[dtype, picks] = self.tiled(stage_kernel, tile, KIND=PartialKind(TRITON_TYPES[dtype], picks))
+        return self._stages[dtype, picks]
 
     def stage(self, step: Step, partial: torch.Tensor, outbox: int) -> None:
-        """Put the live rows of `partial` at `outbox`, in their wire form."""
-        stage, rows = self._stage_kernel(partial.dtype), partial.shape[0]
-        local = self.lanes[step.lane].addresses[1]
-        stage.kernel(stage.programs(rows, self.rows.output), local, partial.data_ptr(), outbox, rows)
+        """Put the live rows' partial sums at `outbox`, in their wire form."""
+        stage, rows = self.stage_kernel(partial.dtype, step.gathered_picks), self.size * step.max_tokens
+        local = self.lanes[step.lane].addresses.local
+        stage.kernel(stage.programs(rows, self.rows.output), local, self.partials(step, partial), outbox, rows)
 
-    def combine(self, step: Step, returned: int, out: torch.Tensor, signal: bool) -> None:
-        combiner = self._combiners[step.token_count > self.most_short_tokens]
-        programs = combiner.programs(step.token_count, self.rows.output)
-        arguments = (returned, out.data_ptr(), step.token_count, step.max_tokens, int(signal))
-        combiner.kernel(programs, *self.lanes[step.lane].addresses, *arguments)
+    def combiner(self, tokens: int) -> tuple[Bound, int]:
+        """The kernel that sums `tokens`, and its programs."""
+        combiner = self._combiners[tokens > self.most_short_tokens]
+        return combiner.kernel, combiner.programs(tokens, self.rows.output)
 
     @abc.abstractmethod
-    def dispatch_kernels(self, encoding: Encoding) -> Any:
+    def dispatch_kernels(self, encoding: Encoding, quantized: bool) -> Any:
         """Compile the kernels of `encoding`, or return them if that has been done."""
 
-    def warm_up(self, encoding: Encoding) -> None:
-        self.dispatch_kernels(encoding)
-        self._stage_kernel(self.config.dtype)
-        self._stage_kernel(torch.float32)
+    @abc.abstractmethod
+    def warm_up_return(self, dtype: torch.dtype, gathered_picks: int) -> None: ...
+
+    def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
+        self.dispatch_kernels(encoding, quantized)
+        self.warm_up_return(self.config.dtype, gathered_picks)
+        self.warm_up_return(torch.float32, gathered_picks)
+
+    def stats(self) -> Stats:
+        layout, size = self.layout, self.size
+        totals = sum(lane.private[: layout.counts].cpu().view(torch.int64) for lane in self.lanes).tolist()  # type: ignore[union-attr]
+        sent, waited = totals[layout.sent // 8 :], totals[layout.waited // 8 :]
+        return Stats(
+            steps=totals[words.SENDING_STEP.value] - len(self.lanes) * self._first_step,
+            rows_sent=sent[:size],
+            rows_received=totals[words.ROWS_RECEIVED.value],
+            bytes_sent=sent[size : 2 * size],
+            bytes_returned=[rows * self.rows.return_stride for rows in sent[:size]],
+            wait_s=[nanoseconds / 1e9 for nanoseconds in waited[:size]],
+        )
 
     def fault(self) -> Fault | None:
         record = self._record_words
@@ -182,16 +212,20 @@ class PeerTransport(Transport):
                 return Fault.decode(*record[start : start + RECORD_WORDS])
         return None
 
-    def _wait_for_stream(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
-
     def synchronize(self) -> None:
-        # A peer that timed out just after our wait ended may have reused the buffer that we were reading.
-        for lane in self.lanes:
-            for word in typed_view(lane.shared, self.layout.farewells, (self.size,), torch.int64).tolist():
-                if word and Fault.decode(word).kind == Kind.TIMED_OUT:
-                    raise StepFailed(self.fault() or Fault.decode(word))
+        if self.device.type == "cuda":
+            poll(torch.cuda.current_stream(self.device).query, math.inf, spin_s=0.05)
+
+    def interrupt(self, fault: Fault) -> None:
+        """Forge every peer's farewell. On a GPU that is a copy on a stream of its own, which needs no kernel."""
+        farewells = torch.full((self.size,), fault.word, device="cpu")
+        with (
+            torch.cuda.stream(torch.cuda.Stream(self.device))
+            if self.device.type == "cuda"
+            else contextlib.nullcontext()
+        ):
+            for lane in self.lanes:
+                typed_view(lane.shared, self.layout.farewells, (self.size,), torch.int64).copy_(farewells)
 
     def refuse(self, fault: Fault, step: Step | None) -> None:
         self.abandon(fault)
@@ -201,10 +235,10 @@ class PeerTransport(Transport):
         # A captured launch wouldn't run. Then `close` delivers the farewell.
         if not self.capturing():
             for lane in self.lanes:
-                self._farewell(1, *lane.addresses[1:], fault.word)
+                self._farewell(1, lane.addresses, fault.word)
 
     def close(self, healthy: bool) -> None:
         self.abandon(Fault(Kind.CLOSED, self.rank, self.rank) if healthy else self._last_fault)
-        self._wait_for_stream()
+        self.synchronize()
         self.batch_views.cache_clear()
         self.lanes, self._memory = [], None

@@ -4,19 +4,30 @@ An inbox is free to overwrite because its owner raised `ready` for the previous 
 and this rank's previous combine waited for every `ready`.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from ep_kernels.comm.arguments import Header, Inputs, Lane, Unpack
 from ep_kernels.comm.faults import peer_bases, wait_for_all_ranks
 from ep_kernels.comm.header import check_headers, post_header, read_global_scale
 from ep_kernels.comm.layout import ARRIVALS, HALTED, SENDING_STEP
-from ep_kernels.comm.pack import keep_routes, load_weights, store_picks, store_scales, store_values
+from ep_kernels.comm.pack import (
+    encode_tokens,
+    keep_routes,
+    load_tokens,
+    load_weights,
+    store_picks,
+    store_scales,
+    store_values,
+)
 from ep_kernels.comm.routing import (
-    Inputs,
     base_of,
     check_picks,
     load_ids,
     load_picks,
+    load_row_mask,
     look_up,
     next_destination,
     prefetch_bases,
@@ -24,177 +35,170 @@ from ep_kernels.comm.routing import (
     row_addresses,
     segment,
 )
-from ep_kernels.comm.signals import raise_flags, rank_lanes
+from ep_kernels.comm.stats import count_sent
 from ep_kernels.comm.unpack import Inbox, unpack
-from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.runtime.signals import raise_flags, rank_threads
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
+
+
+class Senders(NamedTuple):
+    programs: tl.int32
+    share: tl.int32
+    """How many items each takes."""
+
+
+@triton.jit
+def _is_on_route(bits: tl.tensor, word: tl.tensor, ranks: tl.tensor) -> tl.tensor:
+    return ((ranks >> 5) == word) & (((bits[:, None] >> (ranks & 31)) & 1) != 0)
 
 
 @triton.jit
 def _rows_everywhere(
-    starts: tl.tensor, rank: tl.tensor, max_tokens: tl.tensor, tokens: tl.tensor, STRIDE: tl.constexpr, L: tl.constexpr
+    starts: tl.tensor,
+    rank: tl.tensor,
+    max_tokens: tl.tensor,
+    tokens: tl.tensor,
+    STRIDE: tl.constexpr,
+    LANE: tl.constexpr,
 ) -> tl.tensor:
-    """For each token in turn, its row in one buffer of every rank. `starts` is [1, rank lanes]."""
-    runs = segment(rank, tl.arange(0, L.rows.rank_lanes)[None, :], L)
+    """For each token in turn, its row in one buffer of every rank. `starts` is [1, padded ranks]."""
+    runs = segment(rank, tl.arange(0, LANE.rows.padded_ranks)[None, :], LANE)
     return tl.ravel(row_addresses(starts, runs, max_tokens, tokens[:, None], STRIDE))
 
 
 @triton.jit
 def _fetch(
-    inputs: Inputs,
-    token_count: tl.tensor,
-    item: tl.tensor,
-    end: tl.tensor,
-    L: tl.constexpr,
-    ENCODING: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """An item's tile of `x`, and the two halves of its ids."""
-    TILES: tl.constexpr = (L.rows.padded + COLUMNS - 1) // COLUMNS
-    tokens = item // TILES * ROWS + tl.arange(0, ROWS)
-    present = (tokens < token_count) & (item < end)
-    low, high = load_ids(inputs, tokens, present, L)
-    x = load_tile(inputs.x, tokens, present, item % TILES, L.rows.plain.value_type, L.rows.hidden, COLUMNS, ENCODING)
-    return x, low, high
+    inputs: Inputs, header: Header, item: tl.tensor, end: tl.tensor, LANE: tl.constexpr, JOB: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """An item's tile of `x` and its scales, and the two halves of its ids."""
+    ENCODING: tl.constexpr = JOB.encoding
+    TILES: tl.constexpr = (LANE.rows.padded + JOB.columns - 1) // JOB.columns
+    tokens = item // TILES * JOB.rows + tl.arange(0, JOB.rows)
+    present = (tokens < header.token_count) & (item < end)
+    low, high = load_ids(inputs, tokens, present, LANE)
+    x, scales = load_tokens(inputs, tokens, present, item % TILES, LANE, ENCODING, JOB.quantized, JOB.columns)
+    return x, scales, low, high
 
 
 @triton.jit
 def _send_values(
-    local: tl.tensor,
-    rank: tl.tensor,
+    lane: Lane,
     healthy: tl.tensor,
     inputs: Inputs,
-    token_count: tl.tensor,
-    max_tokens: tl.tensor,
+    header: Header,
+    global_scale: tl.tensor,
     item: tl.tensor,
     end: tl.tensor,
-    L: tl.constexpr,
-    ENCODING: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    LANE: tl.constexpr,
+    JOB: tl.constexpr,
 ) -> None:
     """Quantize each tile once, and store it to every destination.
 
     A token's row is its index within its rank's segment, so no program needs a count from another.
     """
-    TILES: tl.constexpr = (L.rows.padded + COLUMNS - 1) // COLUMNS
-    STRIDE: tl.constexpr = L.rows.value_stride(ENCODING)
+    ENCODING: tl.constexpr = JOB.encoding
+    ROWS: tl.constexpr = JOB.rows
+    TILES: tl.constexpr = (LANE.rows.padded + JOB.columns - 1) // JOB.columns
+    STRIDE: tl.constexpr = LANE.rows.value_stride(ENCODING)
+    local, rank, max_tokens = lane.local, lane.rank, header.max_tokens
     # Each item is fetched one turn ahead, so that its loads don't wait for each other.
-    next_x, low, high = _fetch(inputs, token_count, item, end, L, ENCODING, ROWS, COLUMNS)
-    ranks = tl.arange(0, L.rows.rank_lanes)[None, :]
-    known_bases, bases = prefetch_bases(local, L), peer_bases(local, ranks, L)
-    while (item < end) & (item // TILES * ROWS < token_count):
+    next_x, next_scales, low, high = _fetch(inputs, header, item, end, LANE, JOB)
+    ranks, row_mask = tl.arange(0, LANE.rows.padded_ranks)[None, :], load_row_mask(inputs)
+    known_bases, bases = prefetch_bases(local, LANE), peer_bases(local, ranks, LANE)
+    while (item < end) & (item // TILES * ROWS < header.token_count):
         tile, tokens = item % TILES, item // TILES * ROWS + tl.arange(0, ROWS)
-        _, places = look_up(inputs, low, high, L)
-        x = next_x
+        _, places = look_up(inputs, tokens & row_mask, low, high, LANE)
+        x, x_scales = next_x, next_scales
         item += 1
-        next_x, low, high = _fetch(inputs, token_count, item, end, L, ENCODING, ROWS, COLUMNS)
-        values, scales = quantize_tile(x, inputs.global_scale, ENCODING)
+        next_x, next_scales, low, high = _fetch(inputs, header, item, end, LANE, JOB)
+        values, scales = encode_tokens(x, x_scales, global_scale, ENCODING, JOB.quantized)
         hits = tl.zeros((ROWS, ranks.shape[1]), tl.int1)
-        for word in range(L.rows.rank_words):
-            bits = tl.where(healthy, route_bits(places, word), 0)
-            hits |= ((ranks >> 5) == word) & (((bits[:, None] >> (ranks & 31)) & 1) != 0)
-            for index in tl.static_range(tl.constexpr(L.rows.fanout)):
-                destination, hit, bits = next_destination(bits, word, index, L)
-                start = base_of(local, known_bases, destination, index, L) + L.values
-                value_rows = row_addresses(start, segment(rank, destination, L), max_tokens, tokens, STRIDE)
-                store_values(value_rows, hit, values, tile, L.rows.padded, ENCODING)
+        for word in range(LANE.rows.rank_words):
+            bits = tl.where(healthy, route_bits(places, word, LANE), 0)
+            hits |= _is_on_route(bits, word, ranks)
+            for index in tl.static_range(tl.constexpr(LANE.rows.fanout)):
+                destination, hit, bits = next_destination(bits, word, index, LANE)
+                start = base_of(local, known_bases, destination, index, LANE) + LANE.values
+                value_rows = row_addresses(start, segment(rank, destination, LANE), max_tokens, tokens, STRIDE)
+                store_values(value_rows, hit, values, tile, LANE.rows.padded, ENCODING)
         if ENCODING.has_scales:
             # A tile's scales are few, so one store takes them to all destinations.
-            scale_rows = _rows_everywhere(bases + L.scale_rows, rank, max_tokens, tokens, L.scale_stride(ENCODING), L)
-            store_scales(scale_rows, tl.ravel(hits), scales, tile, L.rows.padded, ENCODING)
+            starts = bases + LANE.scale_rows
+            scale_rows = _rows_everywhere(starts, rank, max_tokens, tokens, LANE.scale_stride(ENCODING), LANE)
+            store_scales(scale_rows, tl.ravel(hits), scales, tile, LANE.rows.padded, ENCODING)
 
 
 @triton.jit
 def _send_picks(
-    local: tl.tensor,
-    rank: tl.tensor,
+    lane: Lane,
     healthy: tl.tensor,
     step: tl.tensor,
     inputs: Inputs,
-    token_count: tl.tensor,
-    max_tokens: tl.tensor,
+    header: Header,
     item: tl.tensor,
     end: tl.tensor,
-    L: tl.constexpr,
-    ROWS: tl.constexpr,
+    LANE: tl.constexpr,
+    JOB: tl.constexpr,
 ) -> None:
     """Every rank gets every token's picks: that is how it learns which rows are dead."""
+    ENCODING: tl.constexpr = JOB.encoding
+    local, rank = lane.local, lane.rank
     while item < end:
-        tokens, ranks = item * ROWS + tl.arange(0, ROWS), tl.arange(0, L.rows.rank_lanes)[None, :]
-        present = tokens < token_count
-        side_rows = _rows_everywhere(peer_bases(local, ranks, L) + L.side, rank, max_tokens, tokens, L.pick_stride, L)
-        weights = load_weights(inputs.weights, tokens, present, L)
-        experts, places = load_picks(inputs, tokens, present, L)
-        mask = tl.ravel(present[:, None] & (ranks < L.rows.ranks) & healthy)
-        store_picks(side_rows, mask, places, weights, inputs.extras, tokens, present, L)
-        keep_routes(local, places, tokens, present, L)
-        check_picks(local, rank, step, experts, L)
+        tokens = item * JOB.pick_rows + tl.arange(0, JOB.pick_rows)
+        present, ranks = tokens < header.token_count, tl.arange(0, LANE.rows.padded_ranks)[None, :]
+        starts = peer_bases(local, ranks, LANE) + LANE.side
+        side_rows = _rows_everywhere(starts, rank, header.max_tokens, tokens, LANE.pick_stride, LANE)
+        weights = load_weights(inputs.weights, tokens, present, LANE)
+        experts, places = load_picks(inputs, tokens, present, LANE)
+        mask = tl.ravel(present[:, None] & (ranks < LANE.rows.ranks) & healthy)
+        store_picks(side_rows, mask, places, weights, inputs.extras, tokens, present, LANE)
+        keep_routes(local, places, tokens, present, LANE)
+        hits = tl.zeros((tokens.shape[0], ranks.shape[1]), tl.int1)
+        for word in range(LANE.rows.rank_words):
+            hits |= _is_on_route(route_bits(places, word, LANE), word, ranks)
+        count_sent(local, tl.ravel(ranks), tl.sum(hits.to(tl.int32), axis=0), ENCODING, LANE)
+        check_picks(local, rank, step, experts, LANE)
         item += 1
 
 
 @triton.jit
 def dispatch_kernel(
-    own: tl.int64,
-    local: tl.int64,
-    rank: tl.int32,
-    x: tl.int64,
-    ids: tl.int64,
-    id_bytes: tl.int32,
-    weights: tl.int64,
-    extras: tl.int64,
-    table: tl.int64,
-    scale_address: tl.int64,
-    scale_value: tl.float32,
-    format_code: tl.int32,
-    tag: tl.int64,
-    extras_code: tl.int64,
-    token_count: tl.int32,
-    max_tokens: tl.int32,
-    expert_load: tl.int64,
-    zero_dead_rows: tl.int32,
-    senders: tl.int32,
-    share: tl.int32,
-    L: tl.constexpr,
-    ENCODING: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PICK_ROWS: tl.constexpr,
-    U: tl.constexpr,
+    lane: Lane, inputs: Inputs, header: Header, options: Unpack, senders: Senders, LANE: tl.constexpr, JOB: tl.constexpr
 ) -> None:
-    """The first `senders` programs are the send half and never wait. The rest are the wait half."""
-    follow_previous_kernel()
+    """The first programs are the send half and never wait. The rest are the wait half."""
+    ENCODING: tl.constexpr = JOB.encoding
+    UNPACKING: tl.constexpr = JOB.unpacking
+    follow_previous_kernel(LANE.is_only_lane)
+    own, local, rank = lane.own, lane.local, lane.rank
     state = pointer(local, tl.int64)
     step, healthy = tl.load(state + SENDING_STEP), tl.load(state + HALTED) == 0
     program = tl.program_id(0)
-    if program < senders:
-        global_scale = read_global_scale(scale_address, scale_value, ENCODING)
-        placement = tl.load(pointer(table, tl.int64))
-        lanes = rank_lanes(L.rows.rank_lanes)
-        flags = peer_bases(local, lanes, L) + L.arrived + 8 * rank
-        inputs = Inputs(x, ids, id_bytes, weights, extras, table, global_scale)
-        # Each sender takes `share` items in a row from one list: the header, tiles of picks, and tiles of values.
-        first, end, values_start = program * share, (program + 1) * share, 1 + tl.cdiv(token_count, PICK_ROWS)
+    if program < senders.programs:
+        global_scale = read_global_scale(inputs, ENCODING)
+        placement = tl.load(pointer(inputs.table, tl.int64))
+        peers = rank_threads(LANE.rows.padded_ranks)
+        flags = peer_bases(local, peers, LANE) + LANE.arrived + 8 * rank
+        # Each sender takes its share of items in a row from one list: the header, tiles of picks, and of values.
+        first, end = program * senders.share, (program + 1) * senders.share
+        values_start = 1 + tl.cdiv(header.token_count, JOB.pick_rows)
         if program == 0:
-            post_header(
-                *(local, rank, healthy, step, format_code, global_scale, max_tokens, tag, extras_code, placement),
-                token_count,
-                L,
-            )
+            post_header(lane, healthy, step, header, global_scale, placement, LANE)
         item, last = tl.maximum(first, 1) - 1, tl.minimum(end, values_start) - 1
-        _send_picks(local, rank, healthy, step, inputs, token_count, max_tokens, item, last, L, PICK_ROWS)
+        _send_picks(lane, healthy, step, inputs, header, item, last, LANE, JOB)
         if end > values_start:
             item, last = tl.maximum(first - values_start, 0), end - values_start
-            _send_values(local, rank, healthy, inputs, token_count, max_tokens, item, last, L, ENCODING, ROWS, COLUMNS)
+            _send_values(lane, healthy, inputs, header, global_scale, item, last, LANE, JOB)
         # The last sender to finish has acquired all the others' stores, and its release carries them along.
         tl.debug_barrier()
-        if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope="gpu") == senders - 1:
-            raise_flags(flags, step, (lanes < L.rows.ranks) & healthy)
+        if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope="gpu") == senders.programs - 1:
+            raise_flags(flags, step, (peers < LANE.rows.ranks) & healthy)
             tl.store(state + ARRIVALS, 0)
     else:
-        arrived = wait_for_all_ranks(own, local, rank, step, healthy, 0, L)
-        inbox = Inbox(own, local, rank, own + L.side, own + L.scale_rows, own + L.values, max_tokens, arrived)
-        unpack(inbox, expert_load, zero_dead_rows, program - senders, tl.num_programs(0) - senders, L, ENCODING, U)
-        if arrived & (program == tl.num_programs(0) - 1):
-            check_headers(own, local, rank, step, L)
+        is_last = program == tl.num_programs(0) - 1
+        arrived = wait_for_all_ranks(lane, step, healthy, is_last, 0, LANE)
+        side, scale_rows, value_rows = own + LANE.side, own + LANE.scale_rows, own + LANE.values
+        inbox = Inbox(own, local, rank, side, scale_rows, value_rows, header.max_tokens, arrived)
+        waiter, waiters = program - senders.programs, tl.num_programs(0) - senders.programs
+        unpack(inbox, options, waiter, waiters, LANE, ENCODING, UNPACKING)
+        if arrived & is_last:
+            check_headers(own, local, rank, step, LANE)

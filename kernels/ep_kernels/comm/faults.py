@@ -1,15 +1,26 @@
 """Bounded waits, and what a rank does when one fails: record the fault for its host and bid its peers farewell.
 
-A fault is one int64: kind, culprit << 8, reporter << 16, returning << 24, detail << 32. The same word is the
+A fault is one int64: kind, culprit << 8, reporter << 18, returning << 28, detail << 32. The same word is the
 *farewell* that a rank leaves in each peer's memory, which ends the peer's waits on it at once.
 """
 
 import triton
 import triton.language as tl
 
-from ep_kernels.comm.layout import FAULT, FAULT_RECORD, TIMEOUT_NS
-from ep_kernels.comm.signals import raise_flags, rank_lanes, spin
-from ep_kernels.runtime.target import pointer
+from ep_kernels.comm.arguments import Lane
+from ep_kernels.comm.layout import (
+    FAULT,
+    FAULT_RECORD,
+    HALTED,
+    RANK_BITS,
+    RANK_MASK,
+    RETURNING_STEP,
+    SENDING_STEP,
+    TIMEOUT_NS,
+)
+from ep_kernels.comm.stats import count_waits
+from ep_kernels.runtime.signals import raise_flags, rank_threads, spin
+from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 TIMED_OUT = tl.constexpr(1)
 MISMATCH = tl.constexpr(2)
@@ -21,16 +32,17 @@ RECORD_WORDS = 4
 
 
 @triton.jit
-def peer_bases(local: tl.tensor, ranks: tl.tensor, L: tl.constexpr) -> tl.tensor:
+def peer_bases(local: tl.tensor, ranks: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
     """The address of this lane in the peer memory of each of `ranks`."""
-    return tl.load(pointer(local + L.peers, tl.int64) + ranks, ranks < L.rows.ranks, other=0)
+    return tl.load(pointer(local + LANE.peers, tl.int64) + ranks, ranks < LANE.rows.ranks, other=0)
 
 
 @triton.jit
 def fault_word(
     KIND: tl.constexpr, culprit: tl.tensor, reporter: tl.tensor, RETURNING: tl.constexpr, detail: tl.tensor
 ) -> tl.tensor:
-    return ((culprit << 8) | (reporter << 16) | (RETURNING << 24) | KIND).to(tl.int64) | (detail.to(tl.int64) << 32)
+    ranks = culprit | (reporter << RANK_BITS) | RETURNING * 2**20
+    return ((ranks << 8) | KIND).to(tl.int64) | (detail.to(tl.int64) << 32)
 
 
 @triton.jit
@@ -41,7 +53,7 @@ def report(
     step: tl.tensor,
     theirs: tl.tensor,
     ours: tl.tensor,
-    L: tl.constexpr,
+    LANE: tl.constexpr,
 ) -> None:
     """The lane's first fault goes to the host's record (fault, step, theirs, ours) and to every peer."""
     state = pointer(local, tl.int64)
@@ -50,72 +62,94 @@ def report(
         tl.store(pointer(record, tl.int64) + 1, step)
         tl.store(pointer(record, tl.int64) + 2, theirs)
         tl.store(pointer(record, tl.int64) + 3, ours)
-        lanes = rank_lanes(L.rows.rank_lanes)
-        raise_flags(record + lanes, fault, lanes == 0)
-        raise_flags(peer_bases(local, lanes, L) + L.farewells + 8 * rank, fault, lanes < L.rows.ranks)
+        peers = rank_threads(LANE.rows.padded_ranks)
+        raise_flags(record + peers, fault, peers == 0)
+        raise_flags(peer_bases(local, peers, LANE) + LANE.farewells + 8 * rank, fault, peers < LANE.rows.ranks)
 
 
 @triton.jit
 def wait_for(
-    own: tl.tensor,
-    local: tl.tensor,
-    rank: tl.tensor,
+    lane: Lane,
     step: tl.tensor,
     flags: tl.tensor,
     want: tl.tensor,
     awaited: tl.tensor,
     healthy: tl.tensor,
+    timed: tl.tensor,
     RETURNING: tl.constexpr,
-    L: tl.constexpr,
+    LANE: tl.constexpr,
 ) -> tl.tensor:
     """Wait until the `awaited` ranks have raised their `flags` (in this rank's memory) to `want`.
 
     Returns, the same in every thread, whether they did. If not, the fault is reported. An unhealthy lane has
-    reported already, and doesn't wait.
+    reported already, and doesn't wait. A `timed` wait goes into the counters.
     """
-    lanes = rank_lanes(L.rows.rank_lanes)
+    own, local, rank = lane.own, lane.local, lane.rank
+    peers = rank_threads(LANE.rows.padded_ranks)
     timeout_ns = tl.load(pointer(local, tl.int64) + TIMEOUT_NS)
-    arrived, farewells = spin(flags, own + L.farewells + 8 * lanes, want, timeout_ns, awaited & healthy)
+    arrived, farewells, waited = spin(flags, own + LANE.farewells + 8 * peers, want, timeout_ns, awaited & healthy)
     # A rank that timed out stops keeping its buffers for slow peers, so even its earlier flags are void.
     left = (farewells != 0) & (~arrived | ((farewells & 0xFF) == TIMED_OUT))
     # The highest code wins: a farewell explains more than a silence, and the lowest rank is named.
-    codes = tl.where(left, 0x2FF - lanes, tl.where(arrived, 0, 0x1FF - lanes))
+    codes = tl.where(left, 2, (~arrived).to(tl.int32))
+    codes = tl.where(codes > 0, (codes << RANK_BITS) | (peers ^ RANK_MASK), 0)
     code = tl.max(tl.where(healthy, codes, 1), axis=0)
     tl.debug_barrier()
     if code > 1:
-        culprit = 0xFF - (code & 0xFF)
-        if code >= 0x200:
-            fault = tl.load(pointer(own + L.farewells, tl.int64) + culprit, volatile=True)
+        culprit = ~code & RANK_MASK
+        if code >> RANK_BITS == 2:
+            fault = tl.load(pointer(own + LANE.farewells, tl.int64) + culprit, volatile=True)
         else:
             fault = fault_word(TIMED_OUT, culprit, rank, RETURNING, code * 0)
-        report(local, rank, fault, step, 0, 0, L)
+        # A slow peer may still be reading our outbox, which the next step's experts will overwrite.
+        raise_flags(peer_bases(local, peers, LANE) + LANE.voided, fault, peers < LANE.rows.ranks)
+        report(local, rank, fault, step, 0, 0, LANE)
+        # A release of nothing new, so that the words above have landed before this kernel ends.
+        raise_flags(local + 8 * TIMEOUT_NS + 0 * peers, timeout_ns, peers == 0)
+    count_waits(local, peers, tl.where(timed, waited, 0), LANE)
     return code == 0
 
 
 @triton.jit
+def is_voided(lane: Lane, LANE: tl.constexpr) -> tl.tensor:
+    """Whether some rank has given up its outbox. Call it when this program's reads from outboxes have ended."""
+    tl.debug_barrier()
+    # Each thread reads for itself, and they must all take one branch.
+    words = tl.load(pointer(lane.own + LANE.voided, tl.int32) + 0 * rank_threads(1), volatile=True)
+    return tl.max(words, axis=0) != 0
+
+
+@triton.jit
 def raise_on_all_ranks(
-    local: tl.tensor, rank: tl.tensor, FLAGS: tl.constexpr, step: tl.tensor, healthy: tl.tensor, L: tl.constexpr
+    local: tl.tensor, rank: tl.tensor, FLAGS: tl.constexpr, step: tl.tensor, healthy: tl.tensor, LANE: tl.constexpr
 ) -> None:
-    lanes = rank_lanes(L.rows.rank_lanes)
-    raise_flags(peer_bases(local, lanes, L) + FLAGS + 8 * rank, step, (lanes < L.rows.ranks) & healthy)
+    peers = rank_threads(LANE.rows.padded_ranks)
+    raise_flags(peer_bases(local, peers, LANE) + FLAGS + 8 * rank, step, (peers < LANE.rows.ranks) & healthy)
 
 
 @triton.jit
 def wait_for_all_ranks(
-    own: tl.tensor,
-    local: tl.tensor,
-    rank: tl.tensor,
-    step: tl.tensor,
-    healthy: tl.tensor,
-    RETURNING: tl.constexpr,
-    L: tl.constexpr,
+    lane: Lane, step: tl.tensor, healthy: tl.tensor, timed: tl.tensor, RETURNING: tl.constexpr, LANE: tl.constexpr
 ) -> tl.tensor:
-    lanes = rank_lanes(L.rows.rank_lanes)
-    flags = own + (L.ready if RETURNING else L.arrived) + 8 * lanes
-    return wait_for(own, local, rank, step, flags, step, lanes < L.rows.ranks, healthy, RETURNING, L)
+    peers = rank_threads(LANE.rows.padded_ranks)
+    flags = lane.own + (LANE.ready if RETURNING else LANE.arrived) + 8 * peers
+    return wait_for(lane, step, flags, step, peers < LANE.rows.ranks, healthy, timed, RETURNING, LANE)
 
 
 @triton.jit
-def farewell_kernel(local: tl.int64, rank: tl.int32, fault: tl.int64, L: tl.constexpr) -> None:
+def gate_kernel(lane: Lane, signal: tl.int32, LANE: tl.constexpr, RETURNING: tl.constexpr) -> None:
+    """One program that waits in place of the next kernel's many, which leaves the GPU to other lanes meanwhile."""
+    follow_previous_kernel(LANE.is_only_lane)
+    state = pointer(lane.local, tl.int64)
+    step = tl.load(state + (RETURNING_STEP if RETURNING else SENDING_STEP))
+    healthy = tl.load(state + (FAULT if RETURNING else HALTED)) == 0
+    if signal != 0:
+        raise_on_all_ranks(lane.local, lane.rank, LANE.ready, step, healthy, LANE)
+    healthy = wait_for_all_ranks(lane, step, healthy, True, RETURNING, LANE)
+    tl.store(state + HALTED, 1, ~healthy)
+
+
+@triton.jit
+def farewell_kernel(lane: Lane, fault: tl.int64, LANE: tl.constexpr) -> None:
     """The abort header: tells the peers that this rank will send nothing more, and why."""
-    report(local, rank, fault, 0, 0, 0, L)
+    report(lane.local, lane.rank, fault, 0, 0, 0, LANE)

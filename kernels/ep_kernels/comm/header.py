@@ -3,15 +3,17 @@
 import triton
 import triton.language as tl
 
+from ep_kernels.comm.arguments import Header, Inputs, Lane
 from ep_kernels.comm.copy import store_wide
 from ep_kernels.comm.faults import BAD_SCALE, MISMATCH, fault_word, peer_bases, report
-from ep_kernels.comm.layout import GLOBAL_SCALE, HEADER_WORDS, RETURNING_STEP, TOKENS_FIELD
+from ep_kernels.comm.layout import GLOBAL_SCALE, HEADER_WORDS, RANK_BITS, RANK_MASK, RETURNING_STEP, TOKENS_FIELD
 from ep_kernels.runtime.target import pointer
 
 
 @triton.jit
-def read_global_scale(address: tl.tensor, value: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+def read_global_scale(inputs: Inputs, ENCODING: tl.constexpr) -> tl.tensor:
     """The caller's device scalar if there is one, or else its float."""
+    address, value = inputs.scale_address, inputs.scale_value
     if ENCODING.has_global_scale:
         value = tl.load(address.to(tl.pointer_type(tl.float32)), address != 0, other=value)
     return value
@@ -19,48 +21,55 @@ def read_global_scale(address: tl.tensor, value: tl.tensor, ENCODING: tl.constex
 
 @triton.jit
 def post_header(
-    local: tl.tensor,
-    rank: tl.tensor,
+    lane: Lane,
     healthy: tl.tensor,
     step: tl.tensor,
-    format_code: tl.tensor,
+    known: Header,
     global_scale: tl.tensor,
-    max_tokens: tl.tensor,
-    tag: tl.tensor,
-    extras_code: tl.tensor,
     placement: tl.tensor,
-    tokens: tl.tensor,
-    L: tl.constexpr,
+    LANE: tl.constexpr,
 ) -> None:
     """One program of each step calls this, before the `arrived` flags go up."""
-    ranks = tl.arange(0, L.rows.rank_lanes)
-    bases = peer_bases(local, ranks, L)
+    local, rank = lane.local, lane.rank
+    ranks = tl.arange(0, LANE.rows.padded_ranks)
+    bases = peer_bases(local, ranks, LANE)
     scale_bits = global_scale.to(tl.int32, bitcast=True)
-    fields = (step, format_code, scale_bits, max_tokens, tag, extras_code, placement, tokens)
+    fields = (
+        step,
+        known.format_code,
+        scale_bits,
+        known.max_tokens,
+        known.tag,
+        known.extras_code,
+        placement,
+        known.token_count,
+    )
     field = tl.arange(0, HEADER_WORDS)[None, :]
     header = tl.zeros((ranks.shape[0], HEADER_WORDS), tl.int64)
     for index in tl.static_range(HEADER_WORDS):
         header = tl.where(field == index, fields[index].to(tl.int64), header)
-    store_wide(bases + L.headers + rank * (8 * HEADER_WORDS), (ranks < L.rows.ranks) & healthy, header, 0, HEADER_WORDS)
+    store_wide(
+        bases + LANE.headers + rank * (8 * HEADER_WORDS), (ranks < LANE.rows.ranks) & healthy, header, 0, HEADER_WORDS
+    )
 
     tl.store(pointer(local, tl.int64) + RETURNING_STEP, step)
     tl.store(pointer(local + 8 * GLOBAL_SCALE, tl.float32), global_scale)
     if (scale_bits < 1 << 23) | (scale_bits > 253 << 23):
-        report(local, rank, fault_word(BAD_SCALE, rank, rank, 0, scale_bits), step, 0, 0, L)
+        report(local, rank, fault_word(BAD_SCALE, rank, rank, 0, scale_bits), step, 0, 0, LANE)
 
 
 @triton.jit
-def check_headers(own: tl.tensor, local: tl.tensor, rank: tl.tensor, step: tl.tensor, L: tl.constexpr) -> tl.tensor:
+def check_headers(own: tl.tensor, local: tl.tensor, rank: tl.tensor, step: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
     """Whether all ranks agree. If not, reports the first field that differs. Call it after the wait."""
-    headers = pointer(own + L.headers, tl.int64)
-    ranks, field = tl.arange(0, L.rows.rank_lanes)[:, None], tl.arange(0, HEADER_WORDS)[None, :]
-    compared = (ranks < L.rows.ranks) & (field != TOKENS_FIELD)
+    headers = pointer(own + LANE.headers, tl.int64)
+    ranks, field = tl.arange(0, LANE.rows.padded_ranks)[:, None], tl.arange(0, HEADER_WORDS)[None, :]
+    compared = (ranks < LANE.rows.ranks) & (field != TOKENS_FIELD)
     theirs = tl.load(headers + ranks * HEADER_WORDS + field, compared, other=0)
     ours = tl.load(headers + rank * HEADER_WORDS + field)
-    first = tl.min(tl.where(compared & (theirs != ours), field * 256 + ranks, 0xFFFF))
+    first = tl.min(tl.where(compared & (theirs != ours), (field << RANK_BITS) + ranks, 0xFFFF))
     if first != 0xFFFF:
-        culprit, index = first & 0xFF, first >> 8
+        culprit, index = first & RANK_MASK, first >> RANK_BITS
         their_value = tl.load(headers + culprit * HEADER_WORDS + index)
         our_value = tl.load(headers + rank * HEADER_WORDS + index)
-        report(local, rank, fault_word(MISMATCH, culprit, rank, 0, index), step, their_value, our_value, L)
+        report(local, rank, fault_word(MISMATCH, culprit, rank, 0, index), step, their_value, our_value, LANE)
     return first == 0xFFFF

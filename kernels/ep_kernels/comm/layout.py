@@ -16,7 +16,8 @@ FAULT_RECORD = tl.constexpr(4)
 GLOBAL_SCALE = tl.constexpr(6)
 FAULT = tl.constexpr(16)
 ARRIVALS = tl.constexpr(32)
-STATE_WORDS = 48
+ROWS_RECEIVED = tl.constexpr(48)
+STATE_WORDS = 64
 
 # A header is these int64 fields. Ranks must agree on all but the last.
 HEADER_FIELDS = ("step", "format", "global_scale", "max_tokens", "tag", "extras", "placement", "tokens")
@@ -25,13 +26,21 @@ MAX_TOKENS_FIELD = tl.constexpr(HEADER_FIELDS.index("max_tokens"))
 PLACEMENT_FIELD = tl.constexpr(HEADER_FIELDS.index("placement"))
 TOKENS_FIELD = tl.constexpr(HEADER_FIELDS.index("tokens"))
 
-# A placement table is an int64 fingerprint, then one int32 *place* per expert: rank, slot and id, or -1.
+# A placement table is two int64, its fingerprint and a mask, then rows of one int32 *place* per expert: rank, slot
+# and id, or -1. A token reads the row of its index under the mask, so that an expert's copies take turns.
 TABLE_START = tl.constexpr(16)
+TABLE_ROWS = 64
 ID_MASK = tl.constexpr(0xFFF)
 SLOT_SHIFT = tl.constexpr(12)
-RANK_SHIFT = tl.constexpr(24)
+RANK_BITS, RANK_MASK = tl.constexpr(10), tl.constexpr(2**10 - 1)
+"""Room for a rank wherever one is packed beside other numbers, but in a place."""
 
 RING_DEPTH = tl.constexpr(2)
+
+
+def rank_shift(ranks: int) -> int:
+    """Where a place holds its rank. Past 128 ranks, the slot gives up bits."""
+    return 31 - max(7, (ranks - 1).bit_length())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +59,8 @@ class Rows:
     output: int
     plain: Encoding
     returned: Encoding
-    rank_lanes: int
-    pick_lanes: int
+    padded_ranks: int
+    padded_picks: int
     rank_words: int
     fanout: int
     side_weights: int
@@ -76,22 +85,34 @@ class Rows:
         extra_bytes: int,
         scale_bytes: int,
     ) -> "Rows":
-        pick_lanes = max(4, power_of_two_above(top_k))
-        side_scales = 8 * pick_lanes + round_up(extra_bytes, 16)
+        padded_picks = max(4, power_of_two_above(top_k))
+        side_scales = 8 * padded_picks + round_up(extra_bytes, 16)
         return_scales = round_up(returned.value_bytes(output), 16)
         return cls(
             *(ranks, experts, top_k, hidden, padded, output, Encoding(PLAIN_ELEMENTS[dtype]), returned),
-            rank_lanes=power_of_two_above(ranks),
-            pick_lanes=pick_lanes,
+            padded_ranks=power_of_two_above(ranks),
+            padded_picks=padded_picks,
             rank_words=power_of_two_above(ceil_div(ranks, 32)),
             fanout=ranks if ranks <= 8 else min(ranks, top_k, 32),
-            side_weights=4 * pick_lanes,
-            side_extras=8 * pick_lanes,
+            side_weights=4 * padded_picks,
+            side_extras=8 * padded_picks,
             side_scales=side_scales,
             side_stride=round_up(side_scales + scale_bytes, 32),
             return_scales=return_scales,
             return_stride=return_scales + round_up(returned.scale_bytes(output), 16),
         )
+
+    @property
+    def rank_shift(self) -> int:
+        return rank_shift(self.ranks)
+
+    @property
+    def slot_mask(self) -> int:
+        return (1 << self.rank_shift - SLOT_SHIFT.value) - 1
+
+    def wire_bytes(self, encoding: Encoding) -> int:
+        """Of one token on its way to one rank."""
+        return self.value_stride(encoding) + self.side_bytes(encoding)
 
     def value_stride(self, encoding: Encoding) -> int:
         return round_up(encoding.value_bytes(self.padded), 16)
@@ -106,12 +127,14 @@ class Rows:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """Passed to kernels as one constexpr. Derived numbers are fields so that they reach Triton's cache key."""
+class LaneMap:
+    """Passed to kernels as one constexpr."""
 
     rows: Rows
     # Local memory.
     peers: int
+    sent: int
+    waited: int
     counts: int
     routes: int
     live: int
@@ -126,6 +149,7 @@ class Layout:
     arrived: int
     ready: int
     farewells: int
+    voided: int
     headers: int
     posted: int
     credits: int
@@ -137,6 +161,8 @@ class Layout:
     peer_bytes: int
     channels: int = 0
     slot_bytes: int = 0
+    is_only_lane: bool = True
+    """If not, a kernel that waits lets no other launch early behind it: that one could crowd out another lane."""
 
     @property
     def pick_stride(self) -> int:
@@ -156,12 +182,14 @@ def _pack(start: int, **sizes: int) -> tuple[dict[str, int], int]:
     return offsets, start
 
 
-def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_bytes: int = 0) -> Layout:
+def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_bytes: int = 0) -> LaneMap:
     count, rings = rows.ranks * capacity, 2 * rows.ranks * channels
     picks = 4 * count * rows.top_k
     local, local_bytes = _pack(
         8 * STATE_WORDS,
         peers=8 * rows.ranks,
+        sent=16 * rows.ranks,
+        waited=8 * rows.ranks,
         counts=4 * rows.ranks,
         routes=4 * capacity * rows.rank_words,
         live=count,
@@ -178,6 +206,7 @@ def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_
         arrived=8 * rows.ranks,
         ready=8 * rows.ranks,
         farewells=8 * rows.ranks,
+        voided=8,
         headers=8 * HEADER_WORDS.value * rows.ranks,
         posted=8 * rings,
         credits=8 * rings,
@@ -188,15 +217,15 @@ def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_
         rings=rings * RING_DEPTH.value * slot_bytes,
     )
     sizes = {"local_bytes": local_bytes, "peer_bytes": peer_bytes, "channels": channels, "slot_bytes": slot_bytes}
-    return Layout(rows, **local, **peer, **sizes)
+    return LaneMap(rows, **local, **peer, **sizes)
 
 
-def plan_inbox(rows: Rows, capacity: int) -> Layout:
+def plan_inbox(rows: Rows, capacity: int) -> LaneMap:
     """Peer memory that holds a whole batch."""
     return _plan(rows, capacity, whole_batch=True)
 
 
-def plan_rings(rows: Rows, capacity: int, budget: int, most_channels: int) -> Layout:
+def plan_rings(rows: Rows, capacity: int, budget: int, most_channels: int) -> LaneMap:
     """Peer memory of at most `budget` bytes, unless even one channel of one-row slots needs more."""
     smallest_slot = round_up(rows.widest_row, 128)
     slots_per_channel = 2 * rows.ranks * RING_DEPTH.value

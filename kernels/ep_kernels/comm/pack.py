@@ -3,8 +3,51 @@
 import triton
 import triton.language as tl
 
+from ep_kernels.comm.arguments import Inputs
 from ep_kernels.comm.copy import load_rows, store_wide
 from ep_kernels.comm.routing import route_bits, route_pointers
+from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.runtime.target import pointer
+
+
+@triton.jit
+def load_tokens(
+    inputs: Inputs,
+    tokens: tl.tensor,
+    mask: tl.tensor,
+    tile: tl.tensor,
+    LANE: tl.constexpr,
+    ENCODING: tl.constexpr,
+    QUANTIZED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One tile of `x` for `encode_tokens`, with its scales if it comes `QUANTIZED`."""
+    scales = tl.zeros((tokens.shape[0], 1), tl.float32)
+    if QUANTIZED:
+        STORED: tl.constexpr = LANE.rows.padded // ENCODING.packing
+        rows = tokens.to(tl.int64)[:, None]
+        columns = (tl.arange(0, COLUMNS // ENCODING.packing) + tile * (COLUMNS // ENCODING.packing))[None, :]
+        x = tl.load(pointer(inputs.x, tl.uint8) + rows * STORED + columns, mask[:, None] & (columns < STORED), other=0)
+        if ENCODING.has_scales:
+            COUNT: tl.constexpr = ENCODING.scale_columns(LANE.rows.padded)
+            N: tl.constexpr = ENCODING.scale_columns(COLUMNS)
+            blocks = (tl.arange(0, N) + tile * N)[None, :]
+            pointers = pointer(inputs.x_scales, ENCODING.scale_type) + rows * COUNT + blocks
+            scales = tl.load(pointers, mask[:, None] & (blocks < COUNT), other=0)
+    else:
+        x = load_tile(inputs.x, tokens, mask, tile, LANE.rows.plain.value_type, LANE.rows.hidden, COLUMNS, ENCODING)
+    return x, scales
+
+
+@triton.jit
+def encode_tokens(
+    x: tl.tensor, scales: tl.tensor, global_scale: tl.tensor, ENCODING: tl.constexpr, QUANTIZED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if QUANTIZED:
+        values, encoded_scales = x, scales
+    else:
+        values, encoded_scales = quantize_tile(x, global_scale, ENCODING)
+    return values, encoded_scales
 
 
 @triton.jit
@@ -52,10 +95,10 @@ def store_quantized(
 
 
 @triton.jit
-def load_weights(weights: tl.tensor, tokens: tl.tensor, mask: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    picks = tl.arange(0, L.rows.pick_lanes)[None, :]
-    pointers = weights.to(tl.pointer_type(tl.float32)) + tokens[:, None] * L.rows.top_k + picks
-    return tl.load(pointers, mask[:, None] & (picks < L.rows.top_k), other=0.0)
+def load_weights(weights: tl.tensor, tokens: tl.tensor, mask: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
+    picks = tl.arange(0, LANE.rows.padded_picks)[None, :]
+    pointers = weights.to(tl.pointer_type(tl.float32)) + tokens[:, None] * LANE.rows.top_k + picks
+    return tl.load(pointers, mask[:, None] & (picks < LANE.rows.top_k), other=0.0)
 
 
 @triton.jit
@@ -67,20 +110,20 @@ def store_picks(
     extras: tl.tensor,
     tokens: tl.tensor,
     present: tl.tensor,
-    L: tl.constexpr,
+    LANE: tl.constexpr,
 ) -> None:
     """Store each token's places, weights and extras to `side_rows`, which holds an equal run of rows per token."""
     TIMES: tl.constexpr = side_rows.shape[0] // places.shape[0]
-    store_wide(side_rows, mask, _repeat_rows(places, TIMES), 0, L.rows.pick_lanes)
-    store_wide(side_rows + L.rows.side_weights, mask, _repeat_rows(weights, TIMES), 0, L.rows.pick_lanes)
-    WORDS: tl.constexpr = (L.rows.side_scales - L.rows.side_extras) // 4
+    store_wide(side_rows, mask, _repeat_rows(places, TIMES), 0, LANE.rows.padded_picks)
+    store_wide(side_rows + LANE.rows.side_weights, mask, _repeat_rows(weights, TIMES), 0, LANE.rows.padded_picks)
+    WORDS: tl.constexpr = (LANE.rows.side_scales - LANE.rows.side_extras) // 4
     if WORDS > 0:
         if extras != 0:
             words = load_rows(extras + tokens * (4 * WORDS), present, tl.int32, 0, triton.next_power_of_2(WORDS), WORDS)
-            store_wide(side_rows + L.rows.side_extras, mask, _repeat_rows(words, TIMES), 0, WORDS)
+            store_wide(side_rows + LANE.rows.side_extras, mask, _repeat_rows(words, TIMES), 0, WORDS)
 
 
 @triton.jit
-def keep_routes(local: tl.tensor, places: tl.tensor, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr) -> None:
-    for word in tl.static_range(tl.constexpr(L.rows.rank_words)):
-        tl.store(route_pointers(local, tokens, word, L), route_bits(places, word), present)
+def keep_routes(local: tl.tensor, places: tl.tensor, tokens: tl.tensor, present: tl.tensor, LANE: tl.constexpr) -> None:
+    for word in tl.static_range(tl.constexpr(LANE.rows.rank_words)):
+        tl.store(route_pointers(local, tokens, word, LANE), route_bits(places, word, LANE), present)

@@ -14,32 +14,43 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ep_kernels.comm.arguments import Header, Inputs, Lane, Partials, Returned
 from ep_kernels.comm.copy import copy_rows, load_rows, store_wide
 from ep_kernels.comm.faults import peer_bases, raise_on_all_ranks, wait_for, wait_for_all_ranks
 from ep_kernels.comm.header import check_headers, post_header, read_global_scale
 from ep_kernels.comm.layout import FAULT, HALTED, HEADER_WORDS, RETURNING_STEP, RING_DEPTH, SENDING_STEP, TOKENS_FIELD
-from ep_kernels.comm.pack import keep_routes, load_weights, store_picks, store_quantized
-from ep_kernels.comm.routing import Inputs, check_picks, goes_to, load_picks, route_pointers, segment
-from ep_kernels.comm.signals import raise_flags, rank_lanes
-from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.comm.pack import encode_tokens, keep_routes, load_tokens, load_weights, store_picks, store_quantized
+from ep_kernels.comm.partials import store_sums
+from ep_kernels.comm.routing import check_picks, goes_to, load_picks, route_pointers, segment
+from ep_kernels.comm.stats import count_sent
+from ep_kernels.runtime.signals import raise_flags, rank_threads
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 COUNT_BITS = tl.constexpr(20)
 
 
+class Schedule(NamedTuple):
+    """What one launch does: the send half, the wait half's rounds from `first_round` up to `end_round`, or both."""
+
+    chunk_tokens: tl.int32
+    pairs: tl.int32
+    send: tl.int32
+    first_round: tl.int32
+    end_round: tl.int32
+
+
 class Link(NamedTuple):
-    own: tl.tensor
-    local: tl.tensor
-    rank: tl.tensor
+    lane: Lane
     step: tl.tensor
     max_tokens: tl.tensor
-    chunk_tokens: tl.tensor
+    schedule: Schedule
 
 
 class Tokens(NamedTuple):
     """The cargo of a dispatch: where it comes from, and where it goes."""
 
     inputs: Inputs
+    global_scale: tl.tensor
     side: tl.tensor
     value_rows: tl.tensor
 
@@ -47,73 +58,93 @@ class Tokens(NamedTuple):
 class Sums(NamedTuple):
     """The cargo of a return."""
 
-    outbox: tl.tensor
-    returned: tl.tensor
+    partials: Partials
+    returned: Returned
 
 
 @triton.jit
 def _send_tokens(
-    link: Link, cargo: Tokens, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
+    link: Link,
+    cargo: Tokens,
+    peer: tl.tensor,
+    slots: tl.tensor,
+    tokens: tl.tensor,
+    present: tl.tensor,
+    JOB: tl.constexpr,
 ) -> None:
-    local, rank, inputs = link.local, link.rank, cargo.inputs
-    L: tl.constexpr = J.layout
-    ENCODING: tl.constexpr = J.encoding
-    weight_rows = load_weights(inputs.weights, tokens, present, L)
-    experts, places = load_picks(inputs, tokens, present, L)
-    hit = goes_to(places, peer)
-    side_rows = slots + L.rows.value_stride(J.encoding)
-    for tile in range((L.rows.padded + J.columns - 1) // J.columns):
-        rows = load_tile(inputs.x, tokens, hit, tile, L.rows.plain.value_type, L.rows.hidden, J.columns, ENCODING)
-        values, scales = quantize_tile(rows, inputs.global_scale, ENCODING)
-        store_quantized(slots, side_rows + L.rows.side_scales, hit, values, scales, tile, L.rows.padded, ENCODING)
-    store_picks(side_rows, present, places, weight_rows, inputs.extras, tokens, present, L)
+    local, rank, inputs = link.lane.local, link.lane.rank, cargo.inputs
+    LANE: tl.constexpr = JOB.lane
+    ENCODING: tl.constexpr = JOB.encoding
+    weight_rows = load_weights(inputs.weights, tokens, present, LANE)
+    experts, places = load_picks(inputs, tokens, present, LANE)
+    hit = goes_to(places, peer, LANE)
+    side_rows = slots + LANE.rows.value_stride(JOB.encoding)
+    for tile in range((LANE.rows.padded + JOB.columns - 1) // JOB.columns):
+        x, x_scales = load_tokens(inputs, tokens, hit, tile, LANE, ENCODING, JOB.quantized, JOB.columns)
+        values, scales = encode_tokens(x, x_scales, cargo.global_scale, ENCODING, JOB.quantized)
+        store_quantized(slots, side_rows + LANE.rows.side_scales, hit, values, scales, tile, LANE.rows.padded, ENCODING)
+    store_picks(side_rows, present, places, weight_rows, inputs.extras, tokens, present, LANE)
+    count_sent(local, peer + tl.zeros(hit.shape, tl.int32), hit, ENCODING, LANE)
     if peer == rank:
-        keep_routes(local, places, tokens, present, L)
-        check_picks(local, rank, link.step, experts, L)
+        keep_routes(local, places, tokens, present, LANE)
+        check_picks(local, rank, link.step, experts, LANE)
 
 
 @triton.jit
 def _receive_tokens(
-    link: Link, cargo: Tokens, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
+    link: Link,
+    cargo: Tokens,
+    peer: tl.tensor,
+    slots: tl.tensor,
+    tokens: tl.tensor,
+    present: tl.tensor,
+    JOB: tl.constexpr,
 ) -> None:
-    rank, max_tokens, side, values = link.rank, link.max_tokens, cargo.side, cargo.value_rows
-    L: tl.constexpr = J.layout
-    STRIDE: tl.constexpr = L.rows.value_stride(J.encoding)
-    rows = segment(peer, rank, L) * max_tokens + tokens
-    side_rows = side + rows * L.rows.side_stride
-    places = load_rows(slots + STRIDE, present, tl.int32, 0, L.rows.pick_lanes, L.rows.pick_lanes)
-    store_wide(side_rows, present, places, 0, L.rows.pick_lanes)
-    hit = present & goes_to(places, rank)
-    copy_rows(slots, values + rows * STRIDE, hit, STRIDE, J.copy_bytes)
-    REST: tl.constexpr = L.rows.side_bytes(J.encoding) - L.rows.side_weights
-    copy_rows(slots + STRIDE + L.rows.side_weights, side_rows + L.rows.side_weights, hit, REST, J.copy_bytes)
+    rank, max_tokens, side, values = link.lane.rank, link.max_tokens, cargo.side, cargo.value_rows
+    LANE: tl.constexpr = JOB.lane
+    STRIDE: tl.constexpr = LANE.rows.value_stride(JOB.encoding)
+    rows = segment(peer, rank, LANE) * max_tokens + tokens
+    side_rows = side + rows * LANE.rows.side_stride
+    places = load_rows(slots + STRIDE, present, tl.int32, 0, LANE.rows.padded_picks, LANE.rows.padded_picks)
+    store_wide(side_rows, present, places, 0, LANE.rows.padded_picks)
+    hit = present & goes_to(places, rank, LANE)
+    copy_rows(slots, values + rows * STRIDE, hit, STRIDE, JOB.copy_bytes)
+    WEIGHTS: tl.constexpr = LANE.rows.side_weights
+    REST: tl.constexpr = LANE.rows.side_bytes(JOB.encoding) - WEIGHTS
+    copy_rows(slots + STRIDE + WEIGHTS, side_rows + WEIGHTS, hit, REST, JOB.copy_bytes)
 
 
 @triton.jit
 def _send_sums(
-    link: Link, cargo: Sums, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
+    link: Link, cargo: Sums, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, JOB: tl.constexpr
 ) -> None:
-    L: tl.constexpr = J.layout
-    local, rank, max_tokens, outbox = link.local, link.rank, link.max_tokens, cargo.outbox
-    rows = segment(peer, rank, L) * max_tokens + tokens
-    live = tl.load(pointer(local + L.live, tl.int8) + rows, present, other=0) != 0
-    copy_rows(outbox + rows * L.rows.return_stride, slots, live, L.rows.return_stride, J.copy_bytes)
+    LANE: tl.constexpr = JOB.lane
+    STRIDE: tl.constexpr = LANE.rows.return_stride
+    rows = segment(peer, link.lane.rank, LANE) * link.max_tokens + tokens
+    live = tl.load(pointer(link.lane.local + LANE.live, tl.int8) + rows, present, other=0) != 0
+    if JOB.partials is None:
+        copy_rows(cargo.partials.rows + rows * STRIDE, slots, live, STRIDE, JOB.copy_bytes)
+    else:
+        KIND: tl.constexpr = JOB.partials
+        SHAPES: tl.constexpr = LANE.rows
+        for tile in range((LANE.rows.output + JOB.columns - 1) // JOB.columns):
+            store_sums(slots, cargo.partials, rows, live, tile, KIND, SHAPES, JOB.columns)
 
 
 @triton.jit
 def _receive_sums(
-    link: Link, cargo: Sums, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, J: tl.constexpr
+    link: Link, cargo: Sums, peer: tl.tensor, slots: tl.tensor, tokens: tl.tensor, present: tl.tensor, JOB: tl.constexpr
 ) -> None:
-    L: tl.constexpr = J.layout
-    local, rank, max_tokens, returned = link.local, link.rank, link.max_tokens, cargo.returned
-    bits = tl.load(route_pointers(local, tokens, peer >> 5, L), present, other=0)
-    targets = returned + (segment(peer, rank, L) * max_tokens + tokens) * L.rows.return_stride
-    copy_rows(slots, targets, ((bits >> (peer & 31)) & 1) != 0, L.rows.return_stride, J.copy_bytes)
+    LANE: tl.constexpr = JOB.lane
+    STRIDE: tl.constexpr = LANE.rows.return_stride
+    bits = tl.load(route_pointers(link.lane.local, tokens, peer >> 5, LANE), present, other=0)
+    targets = cargo.returned.rows + (segment(peer, link.lane.rank, LANE) * cargo.returned.run_rows + tokens) * STRIDE
+    copy_rows(slots, targets, ((bits >> (peer & 31)) & 1) != 0, STRIDE, JOB.copy_bytes)
 
 
 @triton.jit
-def _first_token(link: Link, pair: tl.tensor, chunk: tl.tensor, J: tl.constexpr) -> tl.tensor:
-    return (chunk * J.layout.channels + pair // J.layout.rows.ranks) * link.chunk_tokens
+def _first_token(link: Link, pair: tl.tensor, chunk: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
+    return (chunk * JOB.lane.channels + pair // JOB.lane.rows.ranks) * link.schedule.chunk_tokens
 
 
 @triton.jit
@@ -127,53 +158,53 @@ def _move_chunk(
     healthy: tl.tensor,
     SENDING: tl.constexpr,
     WAIT: tl.constexpr,
-    J: tl.constexpr,
+    JOB: tl.constexpr,
 ) -> tl.tensor:
     """Fill one slot of `peer`'s ring, or empty one of our own, and tell `peer`. Returns whether all is still well."""
-    own, local, rank, step, chunk_tokens = link.own, link.local, link.rank, link.step, link.chunk_tokens
-    L: tl.constexpr = J.layout
-    lanes = rank_lanes(L.rows.rank_lanes)
-    ring = (J.returning * L.rows.ranks * L.channels + pair).to(tl.int64)
+    own, local, step, chunk_tokens = link.lane.own, link.lane.local, link.step, link.schedule.chunk_tokens
+    LANE: tl.constexpr = JOB.lane
+    peers = rank_threads(LANE.rows.padded_ranks)
+    ring = (JOB.returning * LANE.rows.ranks * LANE.channels + pair).to(tl.int64)
     done = (step << COUNT_BITS) + chunk + 1
-    base = peer_bases(local, peer, L)
+    base = peer_bases(local, peer, LANE)
     if WAIT:
-        flags = own + (L.credits if SENDING else L.posted) + 8 * ring + 0 * lanes
+        flags = own + (LANE.credits if SENDING else LANE.posted) + 8 * ring + 0 * peers
         want = done - RING_DEPTH if SENDING else done
-        healthy = wait_for(own, local, rank, step, flags, want, lanes == peer, healthy, J.returning, L)
+        healthy = wait_for(link.lane, step, flags, want, peers == peer, healthy, False, JOB.returning, LANE)
 
-    slot = (base if SENDING else own) + L.rings + (ring * RING_DEPTH + chunk % RING_DEPTH) * L.slot_bytes
-    first = _first_token(link, pair, chunk, J)
+    slot = (base if SENDING else own) + LANE.rings + (ring * RING_DEPTH + chunk % RING_DEPTH) * LANE.slot_bytes
+    first = _first_token(link, pair, chunk, JOB)
     size = tl.where(healthy, tl.minimum(chunk_tokens, count - first), 0)
     moved = size * 0
     while moved < size:
-        index = (moved + tl.arange(0, J.rows)).to(tl.int64)
-        slots, tokens, present = slot + index * J.row_bytes, first + index, index < size
-        if J.returning and SENDING:
-            _send_sums(link, cargo, peer, slots, tokens, present, J)
-        elif J.returning:
-            _receive_sums(link, cargo, peer, slots, tokens, present, J)
+        index = (moved + tl.arange(0, JOB.rows)).to(tl.int64)
+        slots, tokens, present = slot + index * JOB.row_bytes, first + index, index < size
+        if JOB.returning and SENDING:
+            _send_sums(link, cargo, peer, slots, tokens, present, JOB)
+        elif JOB.returning:
+            _receive_sums(link, cargo, peer, slots, tokens, present, JOB)
         elif SENDING:
-            _send_tokens(link, cargo, peer, slots, tokens, present, J)
+            _send_tokens(link, cargo, peer, slots, tokens, present, JOB)
         else:
-            _receive_tokens(link, cargo, peer, slots, tokens, present, J)
-        moved += J.rows
+            _receive_tokens(link, cargo, peer, slots, tokens, present, JOB)
+        moved += JOB.rows
 
     # A credit that no chunk will use isn't worth a fence.
-    if SENDING or _first_token(link, pair, chunk + RING_DEPTH, J) < count:
-        flags = base + (L.posted if SENDING else L.credits) + 8 * ring + 0 * lanes
-        raise_flags(flags, done, (lanes == 0) & healthy)
+    if SENDING or _first_token(link, pair, chunk + RING_DEPTH, JOB) < count:
+        flags = base + (LANE.posted if SENDING else LANE.credits) + 8 * ring + 0 * peers
+        raise_flags(flags, done, (peers == 0) & healthy)
     return healthy
 
 
 @triton.jit
-def _token_count(link: Link, owner: tl.tensor, ours: tl.tensor, FROM_US: tl.constexpr, J: tl.constexpr) -> tl.tensor:
+def _token_count(link: Link, owner: tl.tensor, ours: tl.tensor, FROM_US: tl.constexpr, JOB: tl.constexpr) -> tl.tensor:
     """How many tokens a ring carries: ours, or those of their `owner`."""
     if FROM_US:
         count = ours
-    elif J.returning:
-        count = tl.load(pointer(link.local + J.layout.counts, tl.int32) + owner)
+    elif JOB.returning:
+        count = tl.load(pointer(link.lane.local + JOB.lane.counts, tl.int32) + owner)
     else:
-        count = tl.load(pointer(link.own + J.layout.headers, tl.int64) + owner * HEADER_WORDS + TOKENS_FIELD)
+        count = tl.load(pointer(link.lane.own + JOB.lane.headers, tl.int64) + owner * HEADER_WORDS + TOKENS_FIELD)
     return count.to(tl.int32)
 
 
@@ -184,140 +215,97 @@ def _first_pair() -> tl.tensor:
 
 
 @triton.jit
-def _post_what_fits(
-    link: Link, cargo: tl.tuple, token_count: tl.tensor, pairs: tl.tensor, healthy: tl.tensor, J: tl.constexpr
-) -> None:
+def _post_what_fits(link: Link, cargo: tl.tuple, token_count: tl.tensor, healthy: tl.tensor, JOB: tl.constexpr) -> None:
     pair = _first_pair()
-    while pair < pairs:
-        target = (link.rank + pair) % J.layout.rows.ranks
-        outgoing = _token_count(link, target, token_count, not J.returning, J)
+    while pair < link.schedule.pairs:
+        target = (link.lane.rank + pair) % JOB.lane.rows.ranks
+        outgoing = _token_count(link, target, token_count, not JOB.returning, JOB)
         chunk = pair * 0
-        while (chunk < RING_DEPTH) & (_first_token(link, pair, chunk, J) < outgoing):
-            _move_chunk(link, cargo, pair, chunk, target, outgoing, healthy, True, False, J)
+        while (chunk < RING_DEPTH) & (_first_token(link, pair, chunk, JOB) < outgoing):
+            _move_chunk(link, cargo, pair, chunk, target, outgoing, healthy, True, False, JOB)
             chunk += 1
         pair += tl.num_programs(0)
 
 
 @triton.jit
-def _move_the_rest(
-    link: Link, cargo: tl.tuple, token_count: tl.tensor, pairs: tl.tensor, healthy: tl.tensor, J: tl.constexpr
-) -> None:
+def _move_the_rest(link: Link, cargo: tl.tuple, token_count: tl.tensor, healthy: tl.tensor, JOB: tl.constexpr) -> None:
     """Round i sends chunk i + RING_DEPTH - 1, whose slot the peer emptied in its round i - 1, then receives chunk i.
 
     So no round waits for a later one. Programs take their pairs in rising order, so the lowest unfinished pair is
-    running on every rank, however many programs each has.
+    running on every rank, however many programs each has. Ranks that split the rounds between launches split them
+    alike.
     """
-    RANKS: tl.constexpr = J.layout.rows.ranks
+    RANKS: tl.constexpr = JOB.lane.rows.ranks
     pair = _first_pair()
-    while healthy & (pair < pairs):
-        target, source = (link.rank + pair) % RANKS, (link.rank + RANKS - pair % RANKS) % RANKS
-        outgoing = _token_count(link, target, token_count, not J.returning, J)
-        incoming = _token_count(link, source, token_count, J.returning, J)
-        chunk = pair * 0
-        while healthy & (_first_token(link, pair, chunk, J) < tl.maximum(outgoing, incoming)):
+    while healthy & (pair < link.schedule.pairs):
+        target, source = (link.lane.rank + pair) % RANKS, (link.lane.rank + RANKS - pair % RANKS) % RANKS
+        outgoing = _token_count(link, target, token_count, not JOB.returning, JOB)
+        incoming = _token_count(link, source, token_count, JOB.returning, JOB)
+        chunk, most = link.schedule.first_round, tl.maximum(outgoing, incoming)
+        while healthy & (chunk < link.schedule.end_round) & (_first_token(link, pair, chunk, JOB) < most):
             ahead = chunk + RING_DEPTH - 1
-            if (chunk > 0) & (_first_token(link, pair, ahead, J) < outgoing):
-                healthy = _move_chunk(link, cargo, pair, ahead, target, outgoing, healthy, True, True, J)
-            if _first_token(link, pair, chunk, J) < incoming:
-                healthy = _move_chunk(link, cargo, pair, chunk, source, incoming, healthy, False, True, J)
+            if (chunk > 0) & (_first_token(link, pair, ahead, JOB) < outgoing):
+                healthy = _move_chunk(link, cargo, pair, ahead, target, outgoing, healthy, True, True, JOB)
+            if _first_token(link, pair, chunk, JOB) < incoming:
+                healthy = _move_chunk(link, cargo, pair, chunk, source, incoming, healthy, False, True, JOB)
             chunk += 1
         pair += tl.num_programs(0)
 
 
 @triton.jit
 def ring_dispatch_kernel(
-    own: tl.int64,
-    local: tl.int64,
-    rank: tl.int32,
-    x: tl.int64,
-    ids: tl.int64,
-    id_bytes: tl.int32,
-    weights: tl.int64,
-    extras: tl.int64,
-    table: tl.int64,
-    scale_address: tl.int64,
-    scale_value: tl.float32,
-    format_code: tl.int32,
-    tag: tl.int64,
-    extras_code: tl.int64,
-    token_count: tl.int32,
-    max_tokens: tl.int32,
-    side: tl.int64,
-    values: tl.int64,
-    chunk_tokens: tl.int32,
-    pairs: tl.int32,
-    send: tl.int32,
-    wait: tl.int32,
-    J: tl.constexpr,
+    lane: Lane, inputs: Inputs, header: Header, side: tl.int64, values: tl.int64, schedule: Schedule, JOB: tl.constexpr
 ) -> None:
     """Move tokens into `side` and `values`, which are local and laid out like a one-sided inbox."""
-    follow_previous_kernel()
-    L: tl.constexpr = J.layout
+    ENCODING: tl.constexpr = JOB.encoding
+    LANE: tl.constexpr = JOB.lane
+    follow_previous_kernel(LANE.is_only_lane)
+    own, local, rank = lane.own, lane.local, lane.rank
     state = pointer(local, tl.int64)
     step, healthy = tl.load(state + SENDING_STEP), tl.load(state + HALTED) == 0
-    ENCODING: tl.constexpr = J.encoding
-    global_scale = read_global_scale(scale_address, scale_value, ENCODING)
-    link = Link(own, local, rank, step, max_tokens, chunk_tokens)
-    cargo = Tokens(Inputs(x, ids, id_bytes, weights, extras, table, global_scale), side, values)
+    global_scale = read_global_scale(inputs, ENCODING)
+    link, cargo = Link(lane, step, header.max_tokens, schedule), Tokens(inputs, global_scale, side, values)
     # Whoever posts the header must not come after a program that waits for it.
-    if (send != 0) & (tl.program_id(0) == 0):
-        placement = tl.load(pointer(table, tl.int64))
-        post_header(
-            local,
-            rank,
-            healthy,
-            step,
-            format_code,
-            global_scale,
-            max_tokens,
-            tag,
-            extras_code,
-            placement,
-            token_count,
-            L,
-        )
-        raise_on_all_ranks(local, rank, L.arrived, step, healthy, L)
-    if send != 0:
-        _post_what_fits(link, cargo, token_count, pairs, healthy, J)
-    if wait != 0:
-        healthy = wait_for_all_ranks(own, local, rank, step, healthy, 0, L)
+    if (schedule.send != 0) & (tl.program_id(0) == 0):
+        post_header(lane, healthy, step, header, global_scale, tl.load(pointer(inputs.table, tl.int64)), LANE)
+        raise_on_all_ranks(local, rank, LANE.arrived, step, healthy, LANE)
+    if schedule.send != 0:
+        _post_what_fits(link, cargo, header.token_count, healthy, JOB)
+    if schedule.end_round != 0:
+        healthy = wait_for_all_ranks(lane, step, healthy, tl.program_id(0) == 0, 0, LANE)
         if healthy:
-            healthy = check_headers(own, local, rank, step, L)
-        _move_the_rest(link, cargo, token_count, pairs, healthy, J)
+            healthy = check_headers(own, local, rank, step, LANE)
+        _move_the_rest(link, cargo, header.token_count, healthy, JOB)
         if tl.program_id(0) == 0:
             # The headers may be overwritten during the return, which still needs the counts.
-            ranks = tl.arange(0, L.rows.rank_lanes)
-            headers = pointer(own + L.headers, tl.int64) + ranks * HEADER_WORDS
-            counts = tl.load(headers + TOKENS_FIELD, (ranks < L.rows.ranks) & healthy, other=0)
-            tl.store(pointer(local + L.counts, tl.int32) + ranks, counts.to(tl.int32), ranks < L.rows.ranks)
+            ranks = tl.arange(0, LANE.rows.padded_ranks)
+            headers = pointer(own + LANE.headers, tl.int64) + ranks * HEADER_WORDS
+            counts = tl.load(headers + TOKENS_FIELD, (ranks < LANE.rows.ranks) & healthy, other=0)
+            tl.store(pointer(local + LANE.counts, tl.int32) + ranks, counts.to(tl.int32), ranks < LANE.rows.ranks)
 
 
 @triton.jit
 def ring_return_kernel(
-    own: tl.int64,
-    local: tl.int64,
-    rank: tl.int32,
-    outbox: tl.int64,
-    returned: tl.int64,
+    lane: Lane,
+    partials: Partials,
+    returned: Returned,
     token_count: tl.int32,
     max_tokens: tl.int32,
-    chunk_tokens: tl.int32,
-    pairs: tl.int32,
-    send: tl.int32,
-    wait: tl.int32,
-    J: tl.constexpr,
+    schedule: Schedule,
+    JOB: tl.constexpr,
 ) -> None:
-    """Move the live rows of the local `outbox` back to their ranks, and this rank's into `returned`."""
-    follow_previous_kernel()
-    L: tl.constexpr = J.layout
-    state = pointer(local, tl.int64)
+    """Move the live rows' partial sums back to their ranks, and this rank's into `returned`."""
+    LANE: tl.constexpr = JOB.lane
+    follow_previous_kernel(LANE.is_only_lane)
+    state = pointer(lane.local, tl.int64)
     step = tl.load(state + RETURNING_STEP)
     # Another program may be reporting a fault right now, and the threads of this one must take the same branches.
-    healthy = tl.max((tl.load(state + FAULT + 0 * rank_lanes(1)) != 0).to(tl.int32), axis=0) == 0
-    link, cargo = Link(own, local, rank, step, max_tokens, chunk_tokens), Sums(outbox, returned)
-    if (send != 0) & (tl.program_id(0) == 0):
-        raise_on_all_ranks(local, rank, L.ready, step, healthy, L)
-    if send != 0:
-        _post_what_fits(link, cargo, token_count, pairs, healthy, J)
-    if wait != 0:
-        _move_the_rest(link, cargo, token_count, pairs, wait_for_all_ranks(own, local, rank, step, healthy, 1, L), J)
+    healthy = tl.max((tl.load(state + FAULT + 0 * rank_threads(1)) != 0).to(tl.int32), axis=0) == 0
+    link, cargo = Link(lane, step, max_tokens, schedule), Sums(partials, returned)
+    if (schedule.send != 0) & (tl.program_id(0) == 0):
+        raise_on_all_ranks(lane.local, lane.rank, LANE.ready, step, healthy, LANE)
+    if schedule.send != 0:
+        _post_what_fits(link, cargo, token_count, healthy, JOB)
+    if schedule.end_round != 0:
+        healthy = wait_for_all_ranks(lane, step, healthy, tl.program_id(0) == 0, 1, LANE)
+        _move_the_rest(link, cargo, token_count, healthy, JOB)

@@ -1,85 +1,86 @@
 """From a token's picks to the ranks that it goes to."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
+from ep_kernels.comm.arguments import Inputs
 from ep_kernels.comm.faults import BAD_ID, fault_word, peer_bases, report
-from ep_kernels.comm.layout import RANK_SHIFT, TABLE_START
+from ep_kernels.comm.layout import TABLE_START
 from ep_kernels.runtime.target import or_columns, pointer
 
 
-class Inputs(NamedTuple):
-    """What a dispatch sends: addresses, but for the size of an id and the global scale."""
-
-    x: tl.tensor
-    ids: tl.tensor
-    id_bytes: tl.tensor
-    weights: tl.tensor
-    extras: tl.tensor
-    table: tl.tensor
-    global_scale: tl.tensor
-
-
 @triton.jit
-def load_ids(inputs: Inputs, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def load_ids(inputs: Inputs, tokens: tl.tensor, present: tl.tensor, LANE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The expert ids of `tokens` in 32-bit halves, so that one compiled kernel reads every integer type."""
-    picks = tl.arange(0, L.rows.pick_lanes)[None, :]
-    mask = present[:, None] & (picks < L.rows.top_k)
-    words = inputs.ids.to(tl.pointer_type(tl.int32)) + (tokens[:, None] * L.rows.top_k + picks) * (inputs.id_bytes >> 2)
+    picks = tl.arange(0, LANE.rows.padded_picks)[None, :]
+    mask = present[:, None] & (picks < LANE.rows.top_k)
+    words = inputs.ids.to(tl.pointer_type(tl.int32)) + (tokens[:, None] * LANE.rows.top_k + picks) * (
+        inputs.id_bytes >> 2
+    )
     return tl.load(words, mask, other=-1), tl.load(words + 1, mask & (inputs.id_bytes == 8), other=-1)
 
 
 @triton.jit
-def look_up(inputs: Inputs, low: tl.tensor, high: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def load_row_mask(inputs: Inputs) -> tl.tensor:
+    """Which bits of a token's index choose its row of the placement table. None, unless an expert has copies."""
+    return tl.load(pointer(inputs.table, tl.int32) + 2)
+
+
+@triton.jit
+def look_up(
+    inputs: Inputs, table_rows: tl.tensor, low: tl.tensor, high: tl.tensor, LANE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The whole ids (int64), and their places. The place is -1 for padding, unserved experts and bad ids."""
     wide = (high.to(tl.int64) << 32) | low.to(tl.uint32).to(tl.int64)
     experts = tl.where(inputs.id_bytes == 8, wide, low.to(tl.int64))
-    known = (experts >= 0) & (experts < L.rows.experts)
-    return experts, tl.load(pointer(inputs.table + TABLE_START, tl.int32) + low, known, other=-1)
+    known = (experts >= 0) & (experts < LANE.rows.experts)
+    places = pointer(inputs.table + TABLE_START, tl.int32) + (table_rows[:, None] * LANE.rows.experts + low)
+    return experts, tl.load(places, known, other=-1)
 
 
 @triton.jit
-def load_picks(inputs: Inputs, tokens: tl.tensor, present: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    low, high = load_ids(inputs, tokens, present, L)
-    return look_up(inputs, low, high, L)
+def load_picks(
+    inputs: Inputs, tokens: tl.tensor, present: tl.tensor, LANE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    row_mask = load_row_mask(inputs)
+    low, high = load_ids(inputs, tokens, present, LANE)
+    return look_up(inputs, tokens.to(tl.int32) & row_mask, low, high, LANE)
 
 
 @triton.jit
-def check_picks(local: tl.tensor, rank: tl.tensor, step: tl.tensor, experts: tl.tensor, L: tl.constexpr) -> None:
-    bad = tl.where((experts < -1) | (experts >= L.rows.experts), experts, -1)
+def check_picks(local: tl.tensor, rank: tl.tensor, step: tl.tensor, experts: tl.tensor, LANE: tl.constexpr) -> None:
+    bad = tl.where((experts < -1) | (experts >= LANE.rows.experts), experts, -1)
     # As unsigned numbers, every bad id is smaller than -1.
     named = tl.min(bad.to(tl.uint64, bitcast=True)).to(tl.int64, bitcast=True)
     if named != -1:
         clipped = tl.minimum(tl.maximum(named, -(2**31)), 2**31 - 1)
-        report(local, rank, fault_word(BAD_ID, rank, rank, 0, clipped), step, named, 0, L)
+        report(local, rank, fault_word(BAD_ID, rank, rank, 0, clipped), step, named, 0, LANE)
 
 
 @triton.jit
-def goes_to(places: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    return or_columns(((places >> RANK_SHIFT) == rank).to(tl.int32)) != 0
+def goes_to(places: tl.tensor, rank: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
+    return or_columns(((places >> LANE.rows.rank_shift) == rank).to(tl.int32)) != 0
 
 
 @triton.jit
-def route_bits(places: tl.tensor, word: tl.tensor) -> tl.tensor:
+def route_bits(places: tl.tensor, word: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
     """A token's *route* has one bit per destination. This is its word for ranks 32 * word onwards."""
-    ranks = places >> RANK_SHIFT
+    ranks = places >> LANE.rows.rank_shift
     return or_columns(tl.where((ranks >> 5) == word, 1 << (ranks & 31), 0))
 
 
 @triton.jit
-def route_pointers(local: tl.tensor, tokens: tl.tensor, word: tl.tensor, L: tl.constexpr) -> tl.tensor:
+def route_pointers(local: tl.tensor, tokens: tl.tensor, word: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
     """Where a step's routes are kept for its return."""
-    return pointer(local + L.routes, tl.int32) + tokens * L.rows.rank_words + word
+    return pointer(local + LANE.routes, tl.int32) + tokens * LANE.rows.rank_words + word
 
 
 @triton.jit
 def next_destination(
-    bits: tl.tensor, word: tl.tensor, INDEX: tl.constexpr, L: tl.constexpr
+    bits: tl.tensor, word: tl.tensor, INDEX: tl.constexpr, LANE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Call this `fanout` times to visit a route word in rank order: (rank, whether it is one, remaining bits)."""
-    if L.rows.fanout == L.rows.ranks:
+    if LANE.rows.fanout == LANE.rows.ranks:
         destination, hit = tl.full((), INDEX, tl.int32), ((bits >> INDEX) & 1) != 0
     else:
         lowest = bits & -bits
@@ -89,34 +90,34 @@ def next_destination(
 
 
 @triton.jit
-def prefetch_bases(local: tl.tensor, L: tl.constexpr) -> tl.tuple:
+def prefetch_bases(local: tl.tensor, LANE: tl.constexpr) -> tl.tuple:
     """With few ranks, every rank gets a turn in `next_destination`, so its address can be fetched ahead."""
-    bases = (peer_bases(local, 0, L),)
-    if L.rows.fanout == L.rows.ranks:
-        for rank in tl.static_range(1, tl.constexpr(L.rows.ranks)):
-            bases = bases + (peer_bases(local, rank, L),)  # type: ignore[assignment]
+    bases = (peer_bases(local, 0, LANE),)
+    if LANE.rows.fanout == LANE.rows.ranks:
+        for rank in tl.static_range(1, tl.constexpr(LANE.rows.ranks)):
+            bases = bases + (peer_bases(local, rank, LANE),)  # type: ignore[assignment]
     return bases
 
 
 @triton.jit
 def base_of(
-    local: tl.tensor, known: tl.tuple, destination: tl.tensor, INDEX: tl.constexpr, L: tl.constexpr
+    local: tl.tensor, known: tl.tuple, destination: tl.tensor, INDEX: tl.constexpr, LANE: tl.constexpr
 ) -> tl.tensor:
-    if L.rows.fanout == L.rows.ranks:
+    if LANE.rows.fanout == LANE.rows.ranks:
         base = known[INDEX]
     else:
-        base = peer_bases(local, destination, L)
+        base = peer_bases(local, destination, LANE)
     return base
 
 
 @triton.jit
-def segment(source: tl.tensor, holder: tl.tensor, L: tl.constexpr) -> tl.tensor:
+def segment(source: tl.tensor, holder: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
     """Which run of `max_tokens` rows holds `source`'s tokens on rank `holder`.
 
     A rank's own tokens come first, so an output that starts at the partial sums overwrites only rows that no peer
     reads.
     """
-    return tl.where(source >= holder, source - holder, source - holder + L.rows.ranks)
+    return tl.where(source >= holder, source - holder, source - holder + LANE.rows.ranks)
 
 
 @triton.jit

@@ -5,8 +5,10 @@ Some kernels come twice: with small tiles that finish a short batch soon, and wi
 
 import dataclasses
 
-from ep_kernels.comm.layout import Layout, Rows
-from ep_kernels.numerics.encoding import Encoding, ceil_div, power_of_two_above, round_up
+from ep_kernels.comm.layout import LaneMap, Rows
+from ep_kernels.comm.partials import PartialKind
+from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
 from ep_kernels.runtime.launch import INTERPRETER
 
 # The interpreter pays for each operation and hardly for its size, so it gets few, large tiles.
@@ -38,19 +40,14 @@ def row_tile(encoding: Encoding, width: int, sm: int, stores_per_thread: int = 1
     return Tile(1, columns, min(16, max(warps, columns // (32 * 32 * stores_per_thread))))
 
 
-def dispatch_tile(encoding: Encoding, rows: Rows, sm: int, is_long: bool) -> Tile:
+def _dispatch_tile(encoding: Encoding, rows: Rows, sm: int, is_long: bool) -> Tile:
     if sm == INTERPRETER or not (encoding.block > 0 or (encoding.is_plain and is_long)):
         return row_tile(encoding, rows.padded, sm)
     if encoding.is_plain:
         return dataclasses.replace(row_tile(encoding, rows.padded, sm, stores_per_thread=2), registers=72)
     # A lone warp passes its scales between threads without waiting for another. Many ranks' picks would overflow it.
-    warps = 1 if rows.rank_lanes * rows.pick_lanes <= 256 else 2
+    warps = 1 if rows.padded_ranks * rows.padded_picks <= 256 else 2
     return Tile(1, encoding.tile_columns(rows.padded, 1024 * warps), warps, registers=128)
-
-
-def pick_rows(rank_lanes: int, sm: int) -> int:
-    """How many tokens' picks one program sends to all ranks at a time."""
-    return 64 if sm == INTERPRETER else max(1, 32 // rank_lanes)
 
 
 def combine_tile(encoding: Encoding, width: int, sm: int, is_long: bool) -> Tile:
@@ -85,8 +82,29 @@ def unpacking(encoding: Encoding, rows: Rows, sm: int, warps: int, is_long: bool
     picks, scale_bytes = (max(256, 4 * threads), 128) if is_long else (max(64, threads), threads)
     widest = 1024 if sm == INTERPRETER else scale_bytes // (encoding.scale_layout.group * encoding.scale_dtype.itemsize)
     width = min(power_of_two_above(max(units, 4)), widest)
-    heights = (128, 128) if sm == INTERPRETER else (max(4, picks // rows.pick_lanes), 32)
+    heights = (128, 128) if sm == INTERPRETER else (max(4, picks // rows.padded_picks), 32)
     return Unpacking(*heights, width, ceil_div(units, width), tallies=is_long)
+
+
+@dataclasses.dataclass(frozen=True)
+class DispatchJob:
+    """The constants of one one-sided dispatch kernel."""
+
+    encoding: Encoding
+    quantized: bool
+    """The tokens come in `encoding` already."""
+    rows: int
+    columns: int
+    pick_rows: int
+    """How many tokens' picks one program sends to all ranks at a time."""
+    unpacking: Unpacking
+
+
+def dispatch_job(encoding: Encoding, quantized: bool, rows: Rows, sm: int, is_long: bool) -> tuple[DispatchJob, Tile]:
+    tile = _dispatch_tile(encoding, rows, sm, is_long)
+    pick_rows = 64 if sm == INTERPRETER else max(1, 32 // rows.padded_ranks)
+    receiving = unpacking(encoding, rows, sm, tile.warps, is_long)
+    return DispatchJob(encoding, quantized, tile.rows, tile.columns, pick_rows, receiving), tile
 
 
 def ring_channels(ranks: int, sm: int) -> int:
@@ -98,21 +116,31 @@ def ring_channels(ranks: int, sm: int) -> int:
 class RingJob:
     """The constants of one ring kernel."""
 
-    layout: Layout
+    lane: LaneMap
     encoding: Encoding
     returning: int
     row_bytes: int
     rows: int
     columns: int
-    copy_bytes: int
+    warps: int
+    quantized: bool = False
+    partials: PartialKind | None = None
+    """None if the partial sums are in their wire form already."""
+    copy_bytes: int = 16384
 
 
-def ring_job(layout: Layout, encoding: Encoding | None, sm: int) -> tuple[RingJob, int]:
-    """The job and its warps: a dispatch in `encoding`, or the return if that is None."""
-    rows = layout.rows
-    if encoding is None:
-        encoding, returning, row_bytes, width = rows.returned, 1, rows.return_stride, rows.output
-    else:
-        returning, row_bytes, width = 0, rows.value_stride(encoding) + rows.side_stride, rows.padded
+def _ring_tile(encoding: Encoding, width: int, sm: int) -> tuple[int, int, int]:
     tile = row_tile(encoding, width, sm, stores_per_thread=8 if encoding.is_plain else 4 // encoding.packing)
-    return RingJob(layout, encoding, returning, row_bytes, tile.rows, tile.columns, 16384), max(4, tile.warps)
+    return tile.rows, tile.columns, max(4, tile.warps)
+
+
+def ring_dispatch_job(lane: LaneMap, encoding: Encoding, quantized: bool, sm: int) -> RingJob:
+    row_bytes = lane.rows.value_stride(encoding) + lane.rows.side_stride
+    return RingJob(lane, encoding, 0, row_bytes, *_ring_tile(encoding, lane.rows.padded, sm), quantized=quantized)
+
+
+def ring_return_job(lane: LaneMap, partials: PartialKind | None, sm: int) -> RingJob:
+    rows = lane.rows
+    job = RingJob(lane, rows.returned, 1, rows.return_stride, *_ring_tile(rows.returned, rows.output, sm))
+    # Adding picks holds three tiles in fp32.
+    return job if partials is None else dataclasses.replace(job, partials=partials, warps=max(8, job.warps))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ep_kernels.comm.arguments import Lane, Unpack
 from ep_kernels.comm.copy import load_rows
 from ep_kernels.comm.layout import (
     FAULT,
@@ -12,10 +13,10 @@ from ep_kernels.comm.layout import (
     ID_MASK,
     MAX_TOKENS_FIELD,
     PLACEMENT_FIELD,
-    RANK_SHIFT,
     SLOT_SHIFT,
     TOKENS_FIELD,
 )
+from ep_kernels.comm.stats import count_received
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
@@ -33,29 +34,29 @@ class Inbox(NamedTuple):
 
 
 @triton.jit
-def _origins(inbox: Inbox, rows: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _origins(inbox: Inbox, rows: tl.tensor, LANE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The rank and the token of each row."""
     run = rows.to(tl.uint32) // inbox.max_tokens.to(tl.uint32)
-    return ((run + inbox.rank) % L.rows.ranks).to(tl.int32), rows - run.to(tl.int32) * inbox.max_tokens
+    return ((run + inbox.rank) % LANE.rows.ranks).to(tl.int32), rows - run.to(tl.int32) * inbox.max_tokens
 
 
 @triton.jit
-def _load_places(inbox: Inbox, rows: tl.tensor, exists: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _load_places(inbox: Inbox, rows: tl.tensor, exists: tl.tensor, LANE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The places of `rows`, and which of them this rank serves in this step.
 
     No load here depends on another, so they share one trip to memory with the caller's.
     """
-    sources, tokens = _origins(inbox, rows, L)
-    theirs = pointer(inbox.own + L.headers, tl.int64) + sources * HEADER_WORDS
-    ours = pointer(inbox.own + L.headers, tl.int64) + inbox.rank * HEADER_WORDS
+    sources, tokens = _origins(inbox, rows, LANE)
+    theirs = pointer(inbox.own + LANE.headers, tl.int64) + sources * HEADER_WORDS
+    ours = pointer(inbox.own + LANE.headers, tl.int64) + inbox.rank * HEADER_WORDS
     count, their_max = tl.load(theirs + TOKENS_FIELD), tl.load(theirs + MAX_TOKENS_FIELD)
     their_placement, our_placement = tl.load(theirs + PLACEMENT_FIELD), tl.load(ours + PLACEMENT_FIELD)
-    PICKS: tl.constexpr = L.rows.pick_lanes
-    places = load_rows(inbox.side + rows.to(tl.int64) * L.pick_stride, exists, tl.int32, 0, PICKS, PICKS)
+    PICKS: tl.constexpr = LANE.rows.padded_picks
+    places = load_rows(inbox.side + rows.to(tl.int64) * LANE.pick_stride, exists, tl.int32, 0, PICKS, PICKS)
     # Rows from a rank that disagrees are dead, so that the experts never index with its slots.
     agrees = (their_max == inbox.max_tokens) & (their_placement == our_placement)
     fresh = inbox.healthy & exists & (tokens < count) & agrees
-    return places, fresh[:, None] & ((places >> RANK_SHIFT) == inbox.rank)
+    return places, fresh[:, None] & ((places >> LANE.rows.rank_shift) == inbox.rank)
 
 
 @triton.jit
@@ -67,14 +68,16 @@ def _zero_rows(values: tl.tensor, rows: tl.tensor, mask: tl.tensor, STRIDE: tl.c
 
 
 @triton.jit
-def _count_picks(expert_load: tl.tensor, ids: tl.tensor, served: tl.tensor, L: tl.constexpr, U: tl.constexpr) -> None:
+def _count_picks(
+    expert_load: tl.tensor, ids: tl.tensor, served: tl.tensor, LANE: tl.constexpr, UNPACKING: tl.constexpr
+) -> None:
     counters = pointer(expert_load, tl.int64)
-    if not U.tallies:
+    if not UNPACKING.tallies:
         tl.atomic_add(counters + ids, 1, served, sem="relaxed")
     else:
         BINS: tl.constexpr = 256
         ids = tl.ravel(tl.where(served, ids, -1))
-        for first in range(0, L.rows.experts, BINS):
+        for first in range(0, LANE.rows.experts, BINS):
             counts = tl.histogram((ids - first) & (BINS - 1), BINS, (ids >= first) & (ids < first + BINS))
             tl.atomic_add(counters + first + tl.arange(0, BINS), counts.to(tl.int64), counts > 0, sem="relaxed")
 
@@ -82,70 +85,75 @@ def _count_picks(expert_load: tl.tensor, ids: tl.tensor, served: tl.tensor, L: t
 @triton.jit
 def _unpack_picks(
     inbox: Inbox,
-    expert_load: tl.tensor,
-    zero_dead_rows: tl.tensor,
+    options: Unpack,
     item: tl.tensor,
-    L: tl.constexpr,
+    LANE: tl.constexpr,
     ENCODING: tl.constexpr,
-    U: tl.constexpr,
+    UNPACKING: tl.constexpr,
 ) -> None:
-    local, index = inbox.local, item * U.pick_rows + tl.arange(0, U.pick_rows)
-    exists, rows = index < L.rows.ranks * inbox.max_tokens, index.to(tl.int64)
-    side_rows = inbox.side + rows * L.pick_stride
-    PICKS: tl.constexpr = L.rows.pick_lanes
-    weights = load_rows(side_rows + L.rows.side_weights, exists, tl.float32, 0, PICKS, PICKS)
-    places, served = _load_places(inbox, index, exists, L)
+    local, index = inbox.local, item * UNPACKING.pick_rows + tl.arange(0, UNPACKING.pick_rows)
+    exists, rows = index < LANE.rows.ranks * inbox.max_tokens, index.to(tl.int64)
+    side_rows = inbox.side + rows * LANE.pick_stride
+    PICKS: tl.constexpr = LANE.rows.padded_picks
+    weights = load_rows(side_rows + LANE.rows.side_weights, exists, tl.float32, 0, PICKS, PICKS)
+    places, served = _load_places(inbox, index, exists, LANE)
 
     picks = tl.arange(0, PICKS)[None, :]
-    offsets, mask = rows[:, None] * L.rows.top_k + picks, exists[:, None] & (picks < L.rows.top_k)
-    tl.store(pointer(local + L.topk_ids, tl.int32) + offsets, tl.where(served, places & ID_MASK, -1), mask)
-    slots = tl.where(served, (places >> SLOT_SHIFT) & ID_MASK, -1)
-    tl.store(pointer(local + L.local_ids, tl.int32) + offsets, slots, mask)
-    tl.store(pointer(local + L.topk_weights, tl.float32) + offsets, tl.where(served, weights, 0.0), mask)
-    _count_picks(expert_load, places & ID_MASK, served, L, U)
+    offsets, mask = rows[:, None] * LANE.rows.top_k + picks, exists[:, None] & (picks < LANE.rows.top_k)
+    tl.store(pointer(local + LANE.topk_ids, tl.int32) + offsets, tl.where(served, places & ID_MASK, -1), mask)
+    slots = tl.where(served, (places >> SLOT_SHIFT) & LANE.rows.slot_mask, -1)
+    tl.store(pointer(local + LANE.local_ids, tl.int32) + offsets, slots, mask)
+    tl.store(pointer(local + LANE.topk_weights, tl.float32) + offsets, tl.where(served, weights, 0.0), mask)
+    _count_picks(options.expert_load, places & ID_MASK, served, LANE, UNPACKING)
 
     live = tl.max(served.to(tl.int32), axis=1) != 0
-    sources, tokens = _origins(inbox, index, L)
+    sources, tokens = _origins(inbox, index, LANE)
     origins = tl.where(live, sources.to(tl.int64) | (tokens.to(tl.int64) << 32), -1)
-    tl.store(pointer(local + L.source, tl.int64) + rows, origins, exists)
-    tl.store(pointer(local + L.live, tl.int8) + rows, live.to(tl.int8), exists)
-    WORDS: tl.constexpr = (L.rows.side_scales - L.rows.side_extras) // 4
+    tl.store(pointer(local + LANE.source, tl.int64) + rows, origins, exists)
+    tl.store(pointer(local + LANE.live, tl.int8) + rows, live.to(tl.int8), exists)
+    WORDS: tl.constexpr = (LANE.rows.side_scales - LANE.rows.side_extras) // 4
     if WORDS > 0:
-        extras = load_rows(side_rows + L.rows.side_extras, live, tl.int32, 0, triton.next_power_of_2(WORDS), WORDS)
+        extras = load_rows(side_rows + LANE.rows.side_extras, live, tl.int32, 0, triton.next_power_of_2(WORDS), WORDS)
         words = tl.arange(0, extras.shape[1])[None, :]
-        targets = pointer(local + L.extras, tl.int32) + rows[:, None] * WORDS + words
+        targets = pointer(local + LANE.extras, tl.int32) + rows[:, None] * WORDS + words
         tl.store(targets, extras, exists[:, None] & (words < WORDS))
-    if zero_dead_rows != 0:
-        _zero_rows(inbox.value_rows, rows, exists & ~live, L.rows.value_stride(ENCODING))
+    count_received(local, live)
+    if options.zero_dead_rows != 0:
+        _zero_rows(inbox.value_rows, rows, exists & ~live, LANE.rows.value_stride(ENCODING))
 
 
 @triton.jit
-def _unpack_scales(inbox: Inbox, item: tl.tensor, L: tl.constexpr, ENCODING: tl.constexpr, U: tl.constexpr) -> None:
+def _unpack_scales(
+    inbox: Inbox, item: tl.tensor, LANE: tl.constexpr, ENCODING: tl.constexpr, UNPACKING: tl.constexpr
+) -> None:
     """Scales move in units, and rows in the order that the layout stores them, so that a tile fills whole lines."""
     GROUP: tl.constexpr = ENCODING.scale_layout.group
     MULTIPLE: tl.constexpr = ENCODING.scale_layout.row_multiple
     DTYPE: tl.constexpr = tl.int32 if GROUP > 1 else ENCODING.scale_type
-    COLUMNS: tl.constexpr = ENCODING.scale_columns(L.rows.padded)
-    STORED: tl.constexpr = (L.rows.side_bytes(ENCODING) - L.rows.side_scales) * 8 // DTYPE.primitive_bitwidth
-    first_position, first = item // U.scale_tiles * U.scale_rows, item % U.scale_tiles * U.scale_units
-    positions, row_count = first_position + tl.arange(0, U.scale_rows), L.rows.ranks * inbox.max_tokens
+    COLUMNS: tl.constexpr = ENCODING.scale_columns(LANE.rows.padded)
+    STORED: tl.constexpr = (LANE.rows.side_bytes(ENCODING) - LANE.rows.side_scales) * 8 // DTYPE.primitive_bitwidth
+    first_position, first = (
+        item // UNPACKING.scale_tiles * UNPACKING.scale_rows,
+        item % UNPACKING.scale_tiles * UNPACKING.scale_units,
+    )
+    positions, row_count = first_position + tl.arange(0, UNPACKING.scale_rows), LANE.rows.ranks * inbox.max_tokens
     rows = ENCODING.scale_layout.row_at(positions)
     exists = rows < row_count
-    scale_rows = inbox.scale_rows + rows.to(tl.int64) * L.scale_stride(ENCODING)
-    scales = load_rows(scale_rows, exists, DTYPE, first, U.scale_units, STORED)
-    _, served = _load_places(inbox, rows, exists, L)
+    scale_rows = inbox.scale_rows + rows.to(tl.int64) * LANE.scale_stride(ENCODING)
+    scales = load_rows(scale_rows, exists, DTYPE, first, UNPACKING.scale_units, STORED)
+    _, served = _load_places(inbox, rows, exists, LANE)
     scales = tl.where(tl.max(served.to(tl.int32), axis=1)[:, None] != 0, scales, 0).to(DTYPE)
 
-    target, units = pointer(inbox.local + L.scales, DTYPE), first + tl.arange(0, U.scale_units)
+    target, units = pointer(inbox.local + LANE.scales, DTYPE), first + tl.arange(0, UNPACKING.scale_units)
     if GROUP > 1 and ENCODING.amax_floor > 0:
         # The sender's scales past the last column are those of zeros, which a floor makes other than zero.
         scales = tl.where(units[None, :] == COLUMNS // GROUP, scales & ((1 << 8 * (COLUMNS % GROUP)) - 1), scales)
     if ENCODING.scale_layout.runs_down:
         first_row = ENCODING.scale_layout.row_at(first_position).to(tl.int64)
         starts = ENCODING.scale_layout.offsets(first_row, GROUP * units, row_count, COLUMNS) >> (GROUP // 2)
-        offsets = tl.multiple_of(starts, 4)[:, None] + tl.arange(0, U.scale_rows)
+        offsets = tl.multiple_of(starts, 4)[:, None] + tl.arange(0, UNPACKING.scale_rows)
         mask = GROUP * units[:, None] < COLUMNS
-        if MULTIPLE < U.scale_rows:
+        if MULTIPLE < UNPACKING.scale_rows:
             mask = mask & (positions[None, :] < (row_count + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE)
         tl.store(target + offsets, tl.trans(scales), mask)
     else:
@@ -156,44 +164,40 @@ def _unpack_scales(inbox: Inbox, item: tl.tensor, L: tl.constexpr, ENCODING: tl.
 @triton.jit
 def unpack(
     inbox: Inbox,
-    expert_load: tl.tensor,
-    zero_dead_rows: tl.tensor,
+    options: Unpack,
     item: tl.tensor,
     programs: tl.tensor,
-    L: tl.constexpr,
+    LANE: tl.constexpr,
     ENCODING: tl.constexpr,
-    U: tl.constexpr,
+    UNPACKING: tl.constexpr,
 ) -> None:
     """One program's share of the batch: tiles of picks, and then tiles of scales. After a fault every row is dead."""
-    row_count = L.rows.ranks * inbox.max_tokens
-    pick_items = (row_count + (U.pick_rows - 1)) // U.pick_rows
+    row_count = LANE.rows.ranks * inbox.max_tokens
+    pick_items = (row_count + (UNPACKING.pick_rows - 1)) // UNPACKING.pick_rows
     while item < pick_items:
-        _unpack_picks(inbox, expert_load, zero_dead_rows, item, L, ENCODING, U)
+        _unpack_picks(inbox, options, item, LANE, ENCODING, UNPACKING)
         item += programs
     if ENCODING.has_scales:
         row_count = (row_count + (ENCODING.scale_layout.row_multiple - 1)) & -ENCODING.scale_layout.row_multiple
         item -= pick_items
-        while item // U.scale_tiles * U.scale_rows < row_count:
-            _unpack_scales(inbox, item, L, ENCODING, U)
+        while item // UNPACKING.scale_tiles * UNPACKING.scale_rows < row_count:
+            _unpack_scales(inbox, item, LANE, ENCODING, UNPACKING)
             item += programs
 
 
 @triton.jit
 def unpack_kernel(
-    own: tl.int64,
-    local: tl.int64,
-    rank: tl.int32,
+    lane: Lane,
     side: tl.int64,
     values: tl.int64,
-    expert_load: tl.int64,
     max_tokens: tl.int32,
-    zero_dead_rows: tl.int32,
-    L: tl.constexpr,
+    options: Unpack,
+    LANE: tl.constexpr,
     ENCODING: tl.constexpr,
-    U: tl.constexpr,
+    UNPACKING: tl.constexpr,
 ) -> None:
     """`unpack` for rows that an earlier launch has brought in."""
     follow_previous_kernel()
-    healthy = tl.load(pointer(local, tl.int64) + FAULT) == 0
-    inbox = Inbox(own, local, rank, side, side + L.rows.side_scales, values, max_tokens, healthy)
-    unpack(inbox, expert_load, zero_dead_rows, tl.program_id(0), tl.num_programs(0), L, ENCODING, U)
+    healthy = tl.load(pointer(lane.local, tl.int64) + FAULT) == 0
+    inbox = Inbox(lane.own, lane.local, lane.rank, side, side + LANE.rows.side_scales, values, max_tokens, healthy)
+    unpack(inbox, options, tl.program_id(0), tl.num_programs(0), LANE, ENCODING, UNPACKING)

@@ -39,6 +39,16 @@ def multiprocessors(device: torch.device) -> int:
     return _properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
+def address(tensor: torch.Tensor | None) -> int:
+    """What a `Bound` kernel takes for a tensor, and 0 for none."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def current_stream_handle(device: torch.device) -> int:
+    """Tells streams apart without making a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
 @contextlib.contextmanager
 def compile_only(sm: int) -> Iterator[list[CompiledKernel]]:
     """Treat the CPU as a GPU of generation `sm` that compiles each launch and runs nothing. Yields the kernels."""

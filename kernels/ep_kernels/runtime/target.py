@@ -44,11 +44,12 @@ def row_pointers(addresses: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def follow_previous_kernel() -> None:
+def follow_previous_kernel(LETS_NEXT_START: tl.constexpr = True) -> None:
     """Wait until the stream's previous kernel has finished, then let the next one start launching."""
     if sm() >= 90:
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+        if LETS_NEXT_START:
+            tl.extra.cuda.gdc_launch_dependents()
 
 
 @python_function

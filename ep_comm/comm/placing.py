@@ -1,0 +1,22 @@
+"""The ranks' agreement on a placement table."""
+
+from ep_comm.data.errors import ArgumentError, MismatchError
+from ep_comm.data.placement import PlacementSite, PlacementSpec, Table, fingerprint
+from ep_comm.ranks.group import Group
+
+
+def agree_on_table(group: Group, site: PlacementSite, spec: PlacementSpec) -> Table:
+    """Collective: the table that all ranks passed, or the same kind of error on all of them."""
+    try:
+        table = site.check(spec)
+    except ArgumentError as error:
+        group.exchange(str(error))
+        raise
+    answers = group.exchange(fingerprint(table))
+    for rank, answer in enumerate(answers):
+        if isinstance(answer, str):
+            raise ArgumentError(f"rank {rank} refused its placement: {answer}")
+    for rank, answer in enumerate(answers):
+        if answer != answers[group.rank]:
+            raise MismatchError(f"ranks disagree about the placement: rank {rank}'s is not rank {group.rank}'s", rank)
+    return table

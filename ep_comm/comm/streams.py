@@ -1,0 +1,53 @@
+"""Keeps a lane's kernels in order when its calls come on different CUDA streams."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from ep_comm.protocol.step import Step
+from ep_kernels.runtime.launch import current_stream_handle
+
+
+def _tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _tensors(item)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _tensors(getattr(value, field.name, None))
+
+
+def _is_capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
+class LaneStreams:
+    def __init__(self, lanes: int, device: torch.device) -> None:
+        self._device = device
+        self._handles: list[int | None] = [None] * lanes
+        self._streams: list[torch.cuda.Stream | None] = [None] * lanes
+
+    def follow(self, step: Step) -> None:
+        """Make the current stream wait for the one that last used the step's lane."""
+        if self._device.type != "cuda" or (handle := current_stream_handle(self._device)) == self._handles[step.lane]:
+            return
+        last, current = self._streams[step.lane], torch.cuda.current_stream(self._device)
+        self._handles[step.lane], self._streams[step.lane] = handle, current
+        # CUDA forbids an edge into or out of a graph. Whoever replays it orders it against other work.
+        if last is not None and _is_capturing(last) == torch.cuda.is_current_stream_capturing():
+            current.wait_stream(last)
+            for tensor in _tensors(step):
+                if tensor.is_cuda:
+                    tensor.record_stream(current)
+
+    def join(self) -> None:
+        """Make the current stream wait for all the lanes."""
+        if self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            current = torch.cuda.current_stream(self._device)
+            for stream in self._streams:
+                if stream is not None and stream != current and not _is_capturing(stream):
+                    current.wait_stream(stream)

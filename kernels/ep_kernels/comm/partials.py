@@ -1,0 +1,137 @@
+"""From the experts' results to one partial sum for each row that arrived, in its wire form."""
+
+import dataclasses
+
+import triton
+import triton.language as tl
+
+from ep_kernels.comm.arguments import Partials
+from ep_kernels.comm.pack import store_quantized
+from ep_kernels.numerics import narrow
+from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.runtime.target import follow_previous_kernel, pointer
+
+
+@dataclasses.dataclass(frozen=True)
+class PartialKind:
+    dtype: tl.dtype
+    picks: int = 0
+    """The columns of `Partials.positions`, or 0 if the results are the partial sums already."""
+
+
+@triton.jit
+def _positions(partials: Partials, rows: tl.tensor, mask: tl.tensor, pick: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    pointers = partials.positions.to(tl.pointer_type(tl.int32)) + rows * KIND.picks + pick
+    return tl.load(pointers, mask & (pick < KIND.picks), other=-1)
+
+
+@triton.jit
+def _weighted(
+    partials: Partials,
+    positions: tl.tensor,
+    tile: tl.tensor,
+    KIND: tl.constexpr,
+    SHAPES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    WIRE: tl.constexpr = SHAPES.returned
+    exists = positions >= 0
+    results = load_tile(partials.rows, positions, exists, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
+    weights = partials.weights.to(tl.pointer_type(tl.float32)) + positions
+    return narrow.widen(results) * tl.load(weights, exists & (partials.weights != 0), other=1.0)[:, None]
+
+
+@triton.jit
+def load_sums(
+    partials: Partials,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    tile: tl.tensor,
+    KIND: tl.constexpr,
+    SHAPES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """One tile of the masked rows' partial sums. Picks are added in fp32, in the order that the router gave them."""
+    WIRE: tl.constexpr = SHAPES.returned
+    if KIND.picks == 0:
+        total = load_tile(partials.rows, rows, mask, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
+    else:
+        # Most rows have one or two picks on a rank, so two at a time wastes little and seldom takes another turn.
+        first, second = _positions(partials, rows, mask, 0, KIND), _positions(partials, rows, mask, 1, KIND)
+        total, pick = tl.zeros((rows.shape[0], COLUMNS), tl.float32), 2
+        while tl.max(first, axis=0) >= 0:
+            one = _weighted(partials, first, tile, KIND, SHAPES, COLUMNS)
+            other = _weighted(partials, second, tile, KIND, SHAPES, COLUMNS)
+            first, second = (
+                _positions(partials, rows, mask, pick, KIND),
+                _positions(partials, rows, mask, pick + 1, KIND),
+            )
+            total, pick = total + one + other, pick + 2
+    return total
+
+
+@triton.jit
+def store_sums(
+    targets: tl.tensor,
+    partials: Partials,
+    rows: tl.tensor,
+    live: tl.tensor,
+    tile: tl.tensor,
+    KIND: tl.constexpr,
+    SHAPES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Round or quantize one tile of the live rows' partial sums into the rows at `targets`."""
+    WIRE: tl.constexpr = SHAPES.returned
+    values, scales = quantize_tile(load_sums(partials, rows, live, tile, KIND, SHAPES, COLUMNS), 1.0, WIRE)
+    store_quantized(targets, targets + SHAPES.return_scales, live, values, scales, tile, SHAPES.output, WIRE)
+
+
+@triton.jit
+def stage_kernel(
+    local: tl.int64,
+    partials: Partials,
+    outbox: tl.int64,
+    row_count: tl.int32,
+    LANE: tl.constexpr,
+    KIND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Put the live rows' partial sums into the outbox."""
+    follow_previous_kernel()
+    SHAPES: tl.constexpr = LANE.rows
+    WIRE: tl.constexpr = SHAPES.returned
+    TILES: tl.constexpr = (SHAPES.output + COLUMNS - 1) // COLUMNS
+    item = tl.program_id(0)
+    while item // TILES * ROWS < row_count:
+        tile, rows = item % TILES, (item // TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+        exists = rows < row_count
+        live = tl.load(pointer(local + LANE.live, tl.int8) + rows, exists, other=0) != 0
+        # Positions say which rows are dead themselves, so their loads needn't wait for this one.
+        sums = load_sums(partials, rows, exists if KIND.picks else live, tile, KIND, SHAPES, COLUMNS)
+        values, scales = quantize_tile(sums, 1.0, WIRE)
+        targets = outbox + rows * SHAPES.return_stride
+        store_quantized(targets, targets + SHAPES.return_scales, live, values, scales, tile, SHAPES.output, WIRE)
+        item += tl.num_programs(0)
+
+
+@triton.jit
+def sum_picks_kernel(
+    partials: Partials,
+    sums: tl.int64,
+    row_count: tl.int32,
+    SHAPES: tl.constexpr,
+    KIND: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The partial sums as a plain matrix, zero in dead rows. One program a tile."""
+    follow_previous_kernel()
+    TILES: tl.constexpr = (SHAPES.output + COLUMNS - 1) // COLUMNS
+    tile, rows = tl.program_id(0) % TILES, (tl.program_id(0) // TILES * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    total = load_sums(partials, rows, rows < row_count, tile, KIND, SHAPES, COLUMNS)
+    columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    targets = pointer(sums, DTYPE) + rows[:, None] * SHAPES.output + columns
+    tl.store(targets, narrow.round_to(total, DTYPE), (rows[:, None] < row_count) & (columns < SHAPES.output))

@@ -1,0 +1,26 @@
+"""A lane's counters. No kernel reads them or waits for an addition, so they cost a step nearly nothing."""
+
+import triton
+import triton.language as tl
+
+from ep_kernels.comm.layout import ROWS_RECEIVED
+from ep_kernels.runtime.target import pointer
+
+
+@triton.jit
+def count_sent(local: tl.tensor, peers: tl.tensor, rows: tl.tensor, ENCODING: tl.constexpr, LANE: tl.constexpr) -> None:
+    """`rows` more went to each of `peers`."""
+    counters, rows = pointer(local + LANE.sent, tl.int64) + peers, rows.to(tl.int64)
+    tl.atomic_add(counters, rows, rows > 0, sem="relaxed")
+    tl.atomic_add(counters + LANE.rows.ranks, rows * LANE.rows.wire_bytes(ENCODING), rows > 0, sem="relaxed")
+
+
+@triton.jit
+def count_received(local: tl.tensor, live: tl.tensor) -> None:
+    rows = tl.sum(live.to(tl.int32), axis=0).to(tl.int64)
+    tl.atomic_add(pointer(local, tl.int64) + ROWS_RECEIVED + tl.arange(0, 1), rows, sem="relaxed")
+
+
+@triton.jit
+def count_waits(local: tl.tensor, peers: tl.tensor, waited_ns: tl.tensor, LANE: tl.constexpr) -> None:
+    tl.atomic_add(pointer(local + LANE.waited, tl.int64) + peers, waited_ns, waited_ns > 0, sem="relaxed")
