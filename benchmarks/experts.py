@@ -2,8 +2,8 @@
 
     python -m benchmarks.experts --peers DIR --json experts.json
 
-DIR holds vLLM 0.26, humming-kernels 0.1.21 and what they import, unless they are installed. A peer that is missing or
-wrong is skipped by name.
+DIR holds vLLM 0.26, humming-kernels 0.1.21, the `deep_gemm` of vLLM 0.35 and what they import, unless they are installed.
+A peer that is missing or wrong is skipped by name.
 """
 
 import argparse
@@ -23,8 +23,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.experts_problem import MODELS, Case, Contender, Model, Step, make_cases, make_weights
+from benchmarks.experts_problem import MODELS, ROUTINGS, Case, Contender, Model, Step, make_cases, make_weights
 from benchmarks.limits import copy_bytes_per_us
+from benchmarks.peers.deep_gemm_peer import DeepGemmAlone, MegaMoe
 from benchmarks.peers.grouped_mm import GroupedMm, GroupedMmAlone
 from benchmarks.peers.humming import Humming
 from benchmarks.peers.marlin import Marlin
@@ -32,9 +33,11 @@ from benchmarks.peers.triton_kernels_peer import TritonKernels
 from benchmarks.peers.vllm_triton import VllmTriton
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts import Experts
-from tests.experts.generators import expected_output, live_rows, worst_row_error
+from tests.experts.generators import expected_output, live_rows, regroup, sum_by_row, worst_row_error
 
 Row = dict[str, Any]
+Task = tuple[str, str, str, int, str]
+"""A contender, a model, a format, a token count and a routing."""
 
 
 class Ours:
@@ -48,10 +51,23 @@ class Ours:
         return {self._experts.backend: Step(lambda: self._experts(batch))}
 
 
+class OursSorted(Ours):
+    """The call on a batch that arrives sorted: the GEMMs with the activation, and neither grouping nor a sum."""
+
+    def steps(self, case: Case) -> dict[str, Step]:
+        batch, origins = regroup(case.batch, len(self._experts.expert_ids), "sorted")
+        batch = dataclasses.replace(batch, host_counts=batch.counts.tolist())
+        finish = functools.partial(sum_by_row, origins=origins, rows=len(case.global_ids))
+        return {self._experts.backend: Step(lambda: self._experts(batch), finish)}
+
+
 OURS = "ep_comm"
 CONTENDERS: dict[str, Callable[[Model, ExpertWeights], Contender]] = {
     OURS: functools.partial(Ours, "triton"),
     "ep_comm_cutlass": functools.partial(Ours, "cutlass"),
+    "ep_comm_sorted": functools.partial(OursSorted, "triton"),
+    "deep_gemm_alone": DeepGemmAlone,
+    "mega_moe": MegaMoe,
     "vllm_triton": VllmTriton,
     "grouped_mm": GroupedMm,
     "grouped_mm_alone": GroupedMmAlone,
@@ -61,13 +77,13 @@ CONTENDERS: dict[str, Callable[[Model, ExpertWeights], Contender]] = {
 }
 FORMATS = {
     "bf16": (OURS, "vllm_triton", "grouped_mm", "grouped_mm_alone", "ep_comm_cutlass", "triton_kernels"),
-    "fp8_block": (OURS, "vllm_triton"),
+    "fp8_block": (OURS, "ep_comm_sorted", "vllm_triton", "deep_gemm_alone", "mega_moe"),
     "int4": (OURS, "marlin", "humming"),
     "mxfp4": (OURS, "marlin", "humming", "triton_kernels"),
     "nvfp4": (OURS, "marlin", "humming"),
 }
 TOKENS = (16, 128, 1024, 8192)
-_COMPILED_AHEAD = (OURS, "vllm_triton", "humming", "triton_kernels")
+_COMPILED_AHEAD = (OURS, "ep_comm_sorted", "vllm_triton", "deep_gemm_alone", "mega_moe", "humming", "triton_kernels")
 _ROUNDS = 7
 _BYTES_PER_WORKER = 12 * 2**30
 
@@ -83,13 +99,13 @@ def _reason(error: Exception) -> str:
     return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {error}"[:400]
 
 
-def _compile(task: tuple[str, str, str, int]) -> None:
+def _compile(task: Task) -> None:
     """Run one case once, which leaves its kernels in its compiler's cache on disk."""
-    name, model, format, tokens = task
+    name, model, format, tokens, routing = task
     try:
         weights = make_weights(MODELS[model], format, torch.device("cuda", torch.cuda.current_device()))
         case, contender = (
-            make_cases(MODELS[model], weights, (tokens,))[tokens],
+            make_cases(MODELS[model], weights, (tokens,), routing)[tokens],
             CONTENDERS[name](MODELS[model], weights),
         )
         del weights
@@ -99,12 +115,12 @@ def _compile(task: tuple[str, str, str, int]) -> None:
         print(f"not compiled ahead: {name}, {model}, {format}, {tokens}: {_reason(error)[:120]}", file=sys.stderr)
 
 
-def _compile_and_release(task: tuple[str, str, str, int]) -> None:
+def _compile_and_release(task: Task) -> None:
     _compile(task)
     torch.cuda.empty_cache()
 
 
-def _compile_in_parallel(tasks: list[tuple[str, str, str, int]], workers: int | None, timeout_s: float | None) -> None:
+def _compile_in_parallel(tasks: list[Task], workers: int | None, timeout_s: float | None) -> None:
     """Returns once every worker has left the GPU. What isn't done by then compiles when it is first called."""
     if workers is None:
         workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // _BYTES_PER_WORKER)
@@ -198,11 +214,11 @@ def _measure(
     return results
 
 
-def _rows(model_name: str, format: str, tokens: tuple[int, ...], names: Sequence[str]) -> Iterator[list[Row]]:
+def _rows(model_name: str, format: str, tokens: tuple[int, ...], names: Sequence[str], routing: str) -> Iterator[list[Row]]:
     """The rows of one set of weights, a token count at a time."""
     model, device = MODELS[model_name], torch.device("cuda", torch.cuda.current_device())
     weights = make_weights(model, format, device)
-    cases = make_cases(model, weights, tokens)
+    cases = make_cases(model, weights, tokens, routing)
     expected = expected_output(weights, cases[max(tokens)].batch)
     contenders: dict[str, Contender | str] = {}
     for name in names:
@@ -219,6 +235,7 @@ def _rows(model_name: str, format: str, tokens: tuple[int, ...], names: Sequence
                 if "us" in results.get(OURS, {}):
                     result["speedup"] = result["us"] / results[OURS]["us"]
         setting = {"gpu": torch.cuda.get_device_name(device), "model": model_name, "format": format, "tokens": count}
+        setting |= {"routing": routing, "held_out": model.held_out}
         yield [setting | {"contender": name} | result | limit for name, result in results.items()]
 
 
@@ -228,6 +245,7 @@ def run(
     formats: Sequence[str] = tuple(FORMATS),
     tokens: Sequence[int] = TOKENS,
     contenders: Sequence[str] = tuple(CONTENDERS),
+    routing: str = "uniform",
     peers: str | Path | None = None,
     budget_s: float | None = None,
     json_path: str | Path | None = None,
@@ -245,7 +263,7 @@ def run(
     names = {format: [name for name in FORMATS[format] if name in contenders] for format in formats}
     settings = [(model, format) for format in formats if names[format] for model in models]
     tasks = [
-        (name, model, format, count)
+        (name, model, format, count, routing)
         for count in tokens
         for name in _COMPILED_AHEAD
         for model, format in settings
@@ -259,7 +277,7 @@ def run(
             unmeasured = {"model": model, "format": format, "skipped": "out of time"}
             groups = [[unmeasured | {"tokens": n, "contender": name} for n in tokens for name in names[format]]]
         else:
-            groups = _rows(model, format, tuple(tokens), names[format])
+            groups = _rows(model, format, tuple(tokens), names[format], routing)
         for group in groups:
             rows += group
             if json_path is not None:
@@ -272,8 +290,8 @@ def table(rows: Sequence[Row]) -> str:
     counts = sorted({row["tokens"] for row in rows})
     lines: dict[str, dict[int, str]] = {}
     skipped = {}
-    for row in rows:
-        label = f"{row['format']:10}{row['model']:16}{row['contender']:17}"
+    for row in sorted(rows, key=lambda row: row.get("held_out", False)):
+        label = f"{row['format']:10}{row['model'] + '*' * row.get('held_out', False):20}{row['contender']:17}"
         if "skipped" in row:
             skipped.setdefault(
                 (row["contender"], row["skipped"]), f"skipped: {' '.join(label.split())}: {row['skipped']}"
@@ -283,8 +301,9 @@ def table(rows: Sequence[Row]) -> str:
             skipped.setdefault((row["contender"], failure), f"one variant of {' '.join(label.split())}: {failure}")
         ratio = f"{row['speedup']:.2f}x" if "speedup" in row and row["contender"] != OURS else ""
         lines.setdefault(label, {})[row["tokens"]] = f"{row['us']:.0f} {row['of_limit']:4.0%} {ratio:>6}"
-    header = f"{'us, of limit, peer / ours; tokens:':43}" + "".join(f"{count:>19}" for count in counts)
+    header = f"{'us, of limit, peer / ours; tokens:':47}" + "".join(f"{count:>19}" for count in counts)
     body = [label + "".join(f"{cells.get(count, '-'):>19}" for count in counts) for label, cells in lines.items()]
+    body += ["* held out of all tuning"] * any(row.get("held_out") for row in rows)
     return "\n".join([header, *body, *skipped.values()])
 
 
@@ -293,6 +312,7 @@ def main() -> None:
     for name, choices in (("models", MODELS), ("formats", FORMATS), ("contenders", CONTENDERS)):
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=list(choices))
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--routing", choices=ROUTINGS, default="uniform")
     parser.add_argument("--peers", type=Path, metavar="DIR", help="a folder of unpacked wheels to import peers from")
     parser.add_argument("--budget-s", type=float, help="begin no new set of weights after this many seconds")
     parser.add_argument("--json", type=Path, dest="json_path", help="rewritten after every case")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -22,13 +22,21 @@ class Model:
     top_k: int
     activation: Activation = Activation()
     bias: bool = False
+    held_out: bool = False
+    """Nothing is tuned on this shape, so it shows what a model that we have never seen gets."""
 
 
 MODELS = {
     "qwen3-30b-a3b": Model(2048, 768, 128, 128, 8),
     "gpt-oss-20b": Model(2880, 2880, 32, 32, 4, GPT_OSS, bias=True),
     "deepseek-v3-ep8": Model(7168, 2048, 256, 32, 8),
+    "mixtral-ep2": Model(4096, 14336, 8, 4, 2),
+    "qwen3-235b-ep8": Model(4096, 1536, 128, 16, 8),
+    "deepseek-v2.5-ep8": Model(5120, 1536, 160, 20, 6, held_out=True),
+    "deepseek-v4-ep8": Model(4096, 2048, 256, 32, 6, Activation(limit=10.0), held_out=True),
 }
+ROUTINGS = {"uniform": 0.0, "skewed": 1.0}
+"""The standard deviation of the logarithm of an expert's popularity."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,11 +76,19 @@ def make_weights(model: Model, format: str, device: torch.device) -> ExpertWeigh
     return dataclasses.replace(weights, _up=dataclasses.replace(weights._up, multiplier=weights._gate.multiplier))
 
 
-def make_cases(model: Model, weights: ExpertWeights, token_counts: tuple[int, ...]) -> dict[int, Case]:
-    """Uniform routing. Each case is the start of the longest, so one reference serves them all."""
+def _popularity(model: Model, spread: float, on: dict[str, Any]) -> torch.Tensor:
+    """Log-normal, and the same on every rank, so that skew changes how this rank's picks spread but not their number."""
+    own = (spread * torch.randn(model.local_experts, **on)).exp()
+    return (own / own.mean()).repeat(model.experts // model.local_experts)
+
+
+def make_cases(model: Model, weights: ExpertWeights, token_counts: tuple[int, ...], routing: str = "uniform") -> dict[int, Case]:
+    """Each case is the start of the longest, so one reference serves them all."""
     on = {"generator": torch.Generator(weights.device).manual_seed(0), "device": weights.device}
     x = torch.randn(max(token_counts), model.hidden, dtype=weights.dtype, **on)
-    scores, ids = torch.rand(len(x), model.experts, **on).topk(model.top_k)
+    draws = torch.rand(len(x), model.experts, **on)
+    # The largest of u^(1 / p) are a sample without replacement, in proportion to p.
+    scores, ids = (draws ** (1 / _popularity(model, ROUTINGS[routing], on))).topk(model.top_k)
     ids = ids.int()
     local_ids = ids.masked_fill(ids >= model.local_experts, -1)
     shares = scores.softmax(dim=1).masked_fill(local_ids < 0, 0)

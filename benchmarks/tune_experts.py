@@ -36,6 +36,7 @@ Row = dict[str, Any]
 FORMATS = ("bf16", "fp8_block", "int4", "mxfp4", "nvfp4")
 TOKENS = (16, 128, 1024, 8192)
 LEAST_GAIN = 1.01
+_TUNED_MODELS = [name for name, model in MODELS.items() if not model.held_out]
 
 # The likelier winners come first, because the budget cuts from the end.
 CANDIDATES = {
@@ -261,7 +262,7 @@ def main() -> None:
     parser.add_argument("--table", type=Path, required=True, help="the winners, as a Python module")
     parser.add_argument("--budget-s", type=float, default=120)
     parser.add_argument("--workers", type=int, default=min(16, os.cpu_count() or 1))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=_TUNED_MODELS, default=_TUNED_MODELS)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():

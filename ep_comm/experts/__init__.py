@@ -10,8 +10,9 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, UnavailableError
 from ep_comm.data.quantized import describe
 from ep_comm.data.weights import ExpertWeights
+from ep_comm.experts.as_rows import as_rows
 from ep_comm.experts.backend import Backend
-from ep_comm.experts.checks import check_batch
+from ep_comm.experts.checks import check_batch, check_layout
 from ep_comm.experts.link import ExpertsLink
 from ep_comm.experts.mixed import Mixed
 from ep_kernels.runtime.ranges import named_range
@@ -99,12 +100,12 @@ class Experts:
         if not isinstance(batch, Batch):
             raise ArgumentError(f"experts take the Batch that prepare returned, not {describe(batch)}")
         self.link.check_format(batch.activations.format)
-        check_batch(batch, self.hidden_size, self.dtype, self.device)
+        check_batch(batch, self.expert_ids, self.hidden_size, self.dtype, self.device)
         if not self.expert_ids:
             batch.expert_output.zero_()
         elif batch.expert_output.numel():
             with _without_autocast(self.device):
-                self._backend.run(batch)
+                self._backend.run(batch if self._backend.reads_groups else as_rows(batch))
         return batch.expert_output
 
     def warm_up(
@@ -114,13 +115,15 @@ class Experts:
         top_k: int | None = None,
         padded_size: int | None = None,
         output_size: int | None = None,
+        layout: str = "rows",
     ) -> None:
-        """Compile every kernel that batches in `format` (by default the checkpoint's) can need, at any row count."""
+        """Compile every kernel that `format` (by default the checkpoint's) and `layout` can need, at any row count."""
         format = self.format if format is None else format
         self.link.check_format(format)
+        check_layout(layout)
         if self.expert_ids:
             output = self.dtype, output_size or self.hidden_size
-            self._backend.warm_up(format, top_k, padded_size or self.hidden_size, output, "rows")
+            self._backend.warm_up(format, top_k, padded_size or self.hidden_size, output, layout)
 
     def update(self, weights: ExpertWeights) -> None:
         """Overwrite the weights and the global scale in place, on the current stream, so that captured graphs follow.

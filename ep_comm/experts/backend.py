@@ -20,6 +20,8 @@ class Backend(abc.ABC):
     batch_invariant: bool = False
     """A row's bits mustn't depend on the other rows. Set before the first batch, if `can_be_batch_invariant`."""
     can_be_batch_invariant: ClassVar[bool] = False
+    reads_groups: ClassVar[bool] = False
+    """`run` uses the counts of sorted and masked batches. Otherwise it goes by the ids, and gets no masked batch."""
 
     @abc.abstractmethod
     def __init__(self, weights: ExpertWeights) -> None: ...

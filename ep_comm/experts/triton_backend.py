@@ -7,7 +7,7 @@ from ep_comm.data.formats import OLDEST_ARCHITECTURE, encoding_of
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.backend import Backend
 from ep_comm.experts.triton_packing import can_interleave, pack
-from ep_kernels.experts.arguments import Picks, RowMemory, Rows
+from ep_kernels.experts.arguments import Groups, Picks, RowMemory, Rows
 from ep_kernels.experts.pipeline import BatchKind, Pipeline, address, use_fp8_cores
 from ep_kernels.numerics.quantize import aligned
 from ep_kernels.runtime.launch import INTERPRETER, architecture
@@ -21,7 +21,7 @@ def _row_address(tensor: torch.Tensor, row: int) -> int:
 
 
 class Implementation(Backend):
-    can_be_batch_invariant = True
+    can_be_batch_invariant = reads_groups = True
 
     @staticmethod
     def unavailable(device: torch.device) -> str | None:
@@ -71,17 +71,22 @@ class Implementation(Backend):
 
     def run(self, batch: Batch) -> None:
         x, output = batch.activations, aligned(batch.expert_output)
-        pipeline = self.pipeline("rows", x.format, x._width, output.dtype, output.shape[-1])
+        pipeline = self.pipeline(batch.layout, x.format, x._width, output.dtype, output.shape[-1])
         values, scales = aligned(x.values), x.scales
         if scales is not None and scales.data_ptr() % 16:
             scales = scales.new_empty_strided(scales.shape, scales.stride()).copy_(scales)
         source = RowMemory(values.data_ptr(), address(scales), address(x.global_scale), values.shape[-2])
-        self._run_rows(pipeline, batch, source, output)
+        if batch.layout == "rows":
+            self._run_rows(pipeline, batch, source, output)
+        else:
+            if batch.layout == "masked" and scales is not None:
+                source = source._replace(slot_scale_bytes=scales.stride(0) * scales.element_size())
+            self._run_groups(pipeline, batch, source, output)
         if output is not batch.expert_output:
             batch.expert_output.copy_(output)
 
     def _run_rows(self, pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
-        all_rows, top_k = batch.local_ids.shape
+        (all_rows, top_k), expected = batch.local_ids.shape, self._picks_per_slot(batch, pipeline.slots)
         for first in range(0, all_rows, MOST_ROWS):
             rows, own = min(all_rows - first, MOST_ROWS), source
             if first:
@@ -93,4 +98,16 @@ class Implementation(Backend):
                 )
             ids, router_weights = _row_address(batch.local_ids, first), _row_address(batch.topk_weights, first)
             picks = Picks(ids, router_weights, rows, top_k, pipeline.slots)
-            pipeline(own, picks, rows, _row_address(output, first), rows * top_k * self.live_share / pipeline.slots)
+            pipeline(own, picks, rows, _row_address(output, first), expected * rows / all_rows)
+
+    def _run_groups(self, pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
+        counts, router_weights = address(batch.counts), batch.topk_weights.data_ptr()
+        groups = Groups(counts, pipeline.slots, router_weights, 0, 1, address(batch.offsets), output.shape[-2])
+        pipeline(source, groups, batch.local_ids.numel(), output.data_ptr(), self._picks_per_slot(batch, pipeline.slots))
+        if output.shape[-1] > (hidden_size := pipeline.gemms[-1].stored_channels):
+            output[..., hidden_size:] = 0
+
+    def _picks_per_slot(self, batch: Batch, slots: int) -> float:
+        if batch.host_counts is not None:
+            return sum(batch.host_counts) / slots
+        return batch._expected_picks or batch.local_ids.numel() * self.live_share / slots

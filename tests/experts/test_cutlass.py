@@ -18,6 +18,7 @@ from tests.experts.generators import (
     random_weights,
     worst_row_error,
 )
+from tests.experts.test_layouts import grouped_result, with_an_idle_expert
 from tests.experts.test_update import check_update_and_move
 
 # Against fp32 throughout. bf16 rounds four times by up to 1/256, and e4m3 rounds the second GEMM's input by up to 1/16.
@@ -163,3 +164,11 @@ def test_is_unavailable_where_pytorch_would_fall_back_to_a_loop():
 def test_update_and_move_in_place(device):
     old, new = (random_weights("fp8_channel", 3, device=device, bias=True, seed=seed) for seed in (0, 1))
     check_update_and_move("cutlass", old, new)
+
+
+@pytest.mark.parametrize("layout", ["sorted", "masked"])
+def test_grouped_batches(device, layout):
+    weights = random_weights("fp8_channel", device=device, bias=True)
+    batch = with_an_idle_expert(weights, "fp8_token")
+    output = grouped_result(Experts(weights, "cutlass"), batch, layout)
+    assert worst_row_error(output, expected_output(weights, batch), batch) < TOLERANCE["fp8_token"]

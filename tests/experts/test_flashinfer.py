@@ -19,6 +19,7 @@ from tests.experts.generators import (
     worst_row_error,
 )
 from tests.experts.test_cutlass import TOLERANCE
+from tests.experts.test_layouts import grouped_result, with_an_idle_expert
 from tests.experts.test_update import check_update_and_move
 
 HOPPER = {"float": "none", "fp8_tensor": "fp8_tensor"}
@@ -166,3 +167,11 @@ def test_a_graph_replays_new_routing_with_the_bits_of_an_eager_call(weight_forma
 def test_update_and_move_in_place(device):
     options = {"device": device, "bias": True, "activation": Activation(alpha=1.702, up_offset=1.0)}
     check_update_and_move("flashinfer", *(random_weights("fp8_tensor", 3, seed=seed, **options) for seed in (0, 1)))
+
+
+@pytest.mark.parametrize("layout", ["sorted", "masked"])
+def test_grouped_batches(device, layout):
+    weights = random_weights(device=device)
+    batch = with_an_idle_expert(weights, "none")
+    output = grouped_result(Experts(weights, "flashinfer"), batch, layout)
+    assert worst_row_error(output, expected_output(weights, batch), batch) < TOLERANCE["none"]

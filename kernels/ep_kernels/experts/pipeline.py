@@ -12,6 +12,7 @@ from ep_kernels.experts import tilings
 from ep_kernels.experts.arguments import Gemm, Grouping, Groups, Picks, ResultMemory, RowMemory, Rows, WeightMemory
 from ep_kernels.experts.conversions import decode_groups_kernel, decode_rows_kernel, requantize_kernel
 from ep_kernels.experts.gemm import gemm_kernel
+from ep_kernels.experts.hopper import gemms as hopper
 from ep_kernels.experts.routing import group_kernel, sum_kernel
 from ep_kernels.experts.weight_layout import WeightLayout
 from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
@@ -118,6 +119,7 @@ class Pipeline:
         if batch_invariant:
             self.tables = [tilings.one_for_all(table) for table in self.tables]
         self._loaded: dict[int, list[Bound]] = {}
+        self.hopper_from = float("inf")
 
         self.output = kind.output
         if kind.layout == "rows":
@@ -134,19 +136,27 @@ class Pipeline:
             self._loaded[bucket] = [load_gemm(gemm, table[bucket], self.device) for gemm, table in pairs]
         return self._loaded[bucket]
 
+    @functools.cached_property
+    def hopper(self) -> hopper.HopperGemms:
+        return hopper.HopperGemms(self.gemms, [projection.tensors["elements"] for projection in self.projections])
+
     def warm_up(self) -> None:
         for bucket in range(len(tilings.BUCKETS) + 1):
             self._kernels(bucket)
 
     def __call__(self, source: RowMemory, picks: Picks | Groups, rows: int, output: int, picks_per_slot: float) -> None:
         """`picks_per_slot` is a guess, by which the tiling is chosen."""
-        *first, down = self._kernels(tilings.bucket_of(picks_per_slot))
         launches = Launches(self, source, picks, rows, output)
         launches.prepare()
-        for index, kernel in enumerate(first):
-            launches.multiply(index, kernel)
-        launches.requantize()
-        launches.multiply(-1, down)
+        if picks_per_slot > self.hopper_from:
+            launches.multiply_on_hopper(0)
+            launches.multiply_on_hopper(1)
+        else:
+            *first, down = self._kernels(tilings.bucket_of(picks_per_slot))
+            for index, kernel in enumerate(first):
+                launches.multiply(index, kernel)
+            launches.requantize()
+            launches.multiply(-1, down)
         launches.sum()
 
 
@@ -166,7 +176,7 @@ class Launches:
             4 * positions * up.result_width if up.reads_gate else 0,
             positions * up.result_width * itemsize,
             requantized * down.source.width,
-            requantized * down.source.scale_columns * 4,
+            round_up(requantized, 4) * down.source.scale_columns * 4,
             # The decoded rows are dead before the partials are written.
             max(decoded_bytes, positions * down.result_width * itemsize if self._picks else 0),
         )
@@ -174,7 +184,8 @@ class Launches:
         self.scratch = torch.empty(offsets.pop(), dtype=torch.uint8, device=pipeline.device)
         start = self.scratch.data_ptr()
         counts, order, self._gate, self._hidden, values, scales, self._shared = (start + offset for offset in offsets)
-        self._requantized = RowMemory(values, scales)
+        self._requantized = RowMemory(values, scales, 0, positions)
+        self._values = self.scratch[offsets[4] : offsets[4] + sizes[4]]
         self._groups = Groups(counts, picks.slots, picks.router_weights, order, picks.top_k) if self._picks else picks
 
     def _programs(self, width: int) -> int:
@@ -201,6 +212,11 @@ class Launches:
             source = RowMemory(self._shared) if pipeline.decode else self._source
             result = ResultMemory(self._gate if role == "gate" else self._hidden, self._gate)
         kernel(self._resident(kernel), source, pipeline.projections[index].memory, self._groups, result)
+
+    def multiply_on_hopper(self, index: int) -> None:
+        ends = self._source, self._requantized, RowMemory(self._shared if self._picks else self._output)
+        weights = self._pipeline.projections[index].memory
+        self._pipeline.hopper.multiply(index, ends[index], weights, self._groups, ends[index + 1], self._values)
 
     def requantize(self) -> None:
         if kernel := self._pipeline.requantize:

@@ -77,7 +77,7 @@ def compile_kernel(kernel: JITFunction, sm: int, arguments: Mapping[str, Any]) -
         if parameter.is_constexpr or value is None:
             signature[name], constants[name] = "constexpr", value
             continue
-        signature[name] = declared.get(name) or mangle_type(value)
+        signature[name] = declared.get(name) or (value if isinstance(value, str) else mangle_type(value))
         number = value.data_ptr() if isinstance(value, torch.Tensor) else value
         if type(number) is int and number % 16 == 0 and not parameter.do_not_specialize:
             hints[(index,)] = [["tt.divisibility", 16]]

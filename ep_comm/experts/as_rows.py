@@ -1,0 +1,29 @@
+"""A batch in any layout, as one in the layout "rows", for backends that group the picks themselves."""
+
+import torch
+
+from ep_comm.data.batch import Batch
+from ep_comm.data.quantized import Quantized
+from ep_kernels.numerics.scale_layout import ROW_MAJOR
+
+
+def _end_to_end(activations: Quantized) -> Quantized:
+    encoding, scales = activations._encoding, activations.scales
+    if scales is not None and encoding.scale_layout == ROW_MAJOR:
+        scales = scales.flatten(0, 1)
+    elif scales is not None:
+        layout, shape = encoding.scale_layout, (activations.values.shape[1], encoding.scale_columns(activations._width))
+        scales = layout.arrange(torch.cat([layout.restore(own, *shape) for own in scales]))
+    return Quantized(activations.format, activations.values.flatten(0, 1), scales, activations.global_scale)
+
+
+def as_rows(batch: Batch) -> Batch:
+    """It shares `expert_output`. A sorted batch's fillers are dead rows already; a masked one's spare rows become so."""
+    if batch.layout != "masked":
+        return batch
+    assert batch.counts is not None
+    slots, rows = (torch.arange(n, dtype=torch.int32, device=batch.counts.device) for n in batch.local_ids.shape[:2])
+    dead = (rows >= batch.counts[:, None])[:, :, None]
+    ids, local_ids = batch.topk_ids.masked_fill(dead, -1), torch.where(dead, -1, slots[:, None, None])
+    fields = ids, batch.topk_weights.masked_fill(dead, 0), local_ids, batch.source, batch.expert_output
+    return Batch(_end_to_end(batch.activations), *(field.flatten(0, 1) for field in fields))

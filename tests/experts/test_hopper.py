@@ -1,0 +1,61 @@
+"""The Gluon kernels for Hopper, against the plain Triton loop and against fp32."""
+
+import pytest
+import torch
+
+from ep_comm import Experts
+from ep_comm.data.weights import Activation
+from tests.experts.checks import assert_matches
+from tests.experts.generators import expected_output, live_rows, make_batch, random_batch, random_weights, worst_row_error
+from tests.experts.test_layouts import grouped_result
+
+COUNTS = [1, 64, 0, 65, 128, 129, 2500, 191]
+
+
+def on_hopper(weights, layout, format):
+    experts = Experts(weights, "triton")
+    experts._backend.pipeline(layout, format, weights.hidden_size, weights.dtype, weights.hidden_size).hopper_from = 0
+    return experts
+
+
+def ragged_batch(weights, format):
+    """Slot s gets COUNTS[s] picks, two to a row and in no order."""
+    ids = torch.tensor([slot for slot, count in enumerate(COUNTS) for _ in range(count)] + [-1] * 100)
+    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, 2)
+    dense = random_batch(weights, len(ids), served=1)
+    return make_batch(dense.activations.values, ids, dense.topk_weights, format)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("layout", "format", "dtype", "activation"),
+    [
+        ("rows", "fp8_block", torch.bfloat16, Activation()),
+        ("rows", "fp8_block_ue8m0_packed", torch.float16, Activation(limit=1.0, router_weight_on_input=True)),
+        ("sorted", "fp8_block_column_major", torch.bfloat16, Activation("gelu")),
+        ("masked", "fp8_block_ue8m0_packed", torch.bfloat16, Activation(limit=1.0, limit_after_function=True)),
+    ],
+)
+def test_it_agrees_with_the_plain_loop(layout, format, dtype, activation):
+    weights = random_weights("fp8_block", len(COUNTS), 1792, 1152, device="cuda", dtype=dtype, activation=activation)
+    batch, experts = ragged_batch(weights, format), on_hopper(weights, layout, format)
+    live = live_rows(batch)
+    expected = Experts(weights, "triton")(batch)[live].float()
+    batch.expert_output.fill_(torch.nan)
+    results = [(experts(batch) if layout == "rows" else grouped_result(experts, batch, layout))[live] for _ in range(3)]
+    print("DIFFERENCE", (results[0] - expected).norm() / expected.norm(), ((results[0] - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    # Both round the intermediate to e4m3, and a value on the edge between two codes may go either way.
+    assert (results[0] - expected).norm() < 1e-2 * expected.norm()
+    assert ((results[0] - expected).norm(dim=1) < 3e-2 * expected.norm(dim=1)).all()
+    assert all(torch.equal(result, results[0]) for result in results[1:])
+
+
+@pytest.mark.gpu
+def test_it_agrees_with_fp32_and_keeps_a_nan_in_its_row():
+    weights = random_weights("fp8_block", len(COUNTS), 1792, 1152, device="cuda")
+    batch, experts = ragged_batch(weights, "fp8_block"), on_hopper(weights, "rows", "fp8_block")
+    clean, others = assert_matches(weights, batch, experts).clone(), live_rows(batch)
+    row = others.nonzero()[5, 0]
+    batch.activations.values.view(torch.uint8)[row, 7] = 0x7F
+    output, others[row] = experts(batch), False
+    assert output[row].isnan().all() and torch.equal(output[others], clean[others])
