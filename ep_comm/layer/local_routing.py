@@ -1,5 +1,6 @@
 """Prepare and finalize for a layer with no communicator: every token is one row, and stays on this rank."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,8 @@ import torch
 
 from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError
-from ep_comm.data.quantized import GlobalScale, describe, quantize
+from ep_comm.data.formats import encoding_of
+from ep_comm.data.quantized import GlobalScale, Quantized, describe, quantize
 from ep_comm.protocol.faults import BadValueError
 from ep_comm.protocol.step import _ID_DTYPES, _WEIGHT_DTYPES, check_tensor
 
@@ -24,6 +26,16 @@ class _Tables(NamedTuple):
     offenders: torch.Tensor
     """The lowest and the highest invalid id since the last report."""
     offenders_on_host: torch.Tensor
+
+
+def _with_dead_scales_zero(activations: Quantized, live: torch.Tensor) -> Quantized:
+    if activations.scales is None:
+        return activations
+    encoding, (rows, stored) = encoding_of(activations.format), activations.values.shape
+    layout, columns = encoding.scale_layout, encoding.scale_columns(stored * encoding.packing)
+    by_row = layout.restore(activations.scales, rows, columns)
+    by_row.view(torch.uint8).mul_(live)
+    return dataclasses.replace(activations, scales=layout.arrange(by_row))
 
 
 class LocalRouting:
@@ -102,6 +114,7 @@ class LocalRouting:
         source = torch.zeros(len(x), 2, dtype=torch.int32, device=x.device)
         source[:, 1] = torch.arange(len(x), device=x.device)
         weights = torch.where(served, topk_weights.float(), 0).contiguous()
+        activations = _with_dead_scales_zero(activations, live)
         batch = Batch(activations, global_ids, weights, local_ids, torch.where(live, source, -1), x.new_empty(x.shape))
         partial = experts(batch)
         check_tensor("the experts' result", partial, (len(x), x.shape[1]), (x.dtype, torch.float32), x.device)

@@ -1,19 +1,25 @@
 """The ranks that hold the same tokens and sum their results, and the check that this counts each expert once."""
 
 import contextlib
+import hashlib
+import threading
 import weakref
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from ep_comm.data.errors import ArgumentError, Error, FaultError, MismatchError
+from ep_comm.protocol.step import as_bytes
 from ep_comm.ranks.group import Group
 
 _NOTE_BYTES = 256
 _FAILED = "failed: "
 # By group, not by layer: any layer's next all-reduce would meet the one that this rank missed.
 _OUT_OF_STEP: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
+# A sum takes two collectives on the CPU, and another thread's must not come between them.
+_SUMMING: weakref.WeakKeyDictionary[dist.ProcessGroup, threading.Lock] = weakref.WeakKeyDictionary()
 
 
 class Share(NamedTuple):
@@ -22,7 +28,8 @@ class Share(NamedTuple):
     experts: tuple[int, ...] | None
     shard: tuple[int, int] | None
     """tp_rank and tp_size of the weights."""
-    scaling: float
+    routed_scaling_factor: float
+    zero_experts: int
 
 
 class TensorParallel:
@@ -31,6 +38,12 @@ class TensorParallel:
             raise ArgumentError(f"tp_group must be a process group that includes this process, not {group!r}")
         self.size = 1 if group is None else group.size()
         self._group, self._timeout_s = group if self.size > 1 else None, timeout_s
+        if self._group is not None:
+            _SUMMING.setdefault(self._group, threading.Lock())
+
+    def meet(self) -> Group | None:
+        """The ranks, for exchanges between steps, or None if there is only this one. All must call this."""
+        return None if self._group is None else Group.of(self._group, self._timeout_s)
 
     def check_apart_from(self, expert_group: dist.ProcessGroup | None) -> None:
         if self._group is not None and expert_group is not None:
@@ -55,9 +68,9 @@ class TensorParallel:
             if isinstance(answer, str):
                 raise ArgumentError(f"rank {rank} of tp_group could not build the layer: {answer}")
         shares = [Share(*answer) for answer in answers]
-        if len({share.scaling for share in shares}) > 1:
-            scalings = [share.scaling for share in shares]
-            raise MismatchError(f"the ranks of tp_group disagree about routed_scaling_factor: {scalings}")
+        for name in ("routed_scaling_factor", "zero_experts"):
+            if len(set(values := [getattr(share, name) for share in shares])) > 1:
+                raise MismatchError(f"the ranks of tp_group disagree about {name}: {values}")
         holders: dict[int, list[tuple[int, ...]]] = {}
         for share in shares:
             if share.experts is None or share.shard is None:
@@ -79,21 +92,22 @@ class TensorParallel:
         if on_gpu:
             _OUT_OF_STEP.setdefault(self._group, cause)
         else:
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(RuntimeError), _SUMMING[self._group]:
                 self._gather_notes(_FAILED + cause)
 
-    def sum(self, result: torch.Tensor) -> torch.Tensor:
-        """The sum over the ranks, in fp32 if there are several. May overwrite `result`."""
+    def sum(self, result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The sum over the ranks, in fp32 if there are several. May overwrite `result`, which came from `inputs`."""
         if self._group is None:
             return result
         if cause := _OUT_OF_STEP.get(self._group):
             raise FaultError(f"this rank missed a sum over tp_group, so use a new group: {cause}", self._group.rank())
         total = result.float().contiguous()
         try:
-            if not result.is_cuda:  # on a GPU this would cost every layer a sync
-                self._check_same_step(result)
-            if total.numel():
-                dist.all_reduce(total, group=self._group)
+            with _SUMMING[self._group]:
+                if not result.is_cuda:  # on a GPU this would cost every layer a sync
+                    self._check_same_step(result, inputs)
+                if total.numel():
+                    dist.all_reduce(total, group=self._group)
         except Error:
             raise
         except RuntimeError as error:
@@ -105,13 +119,19 @@ class TensorParallel:
         gathered = [torch.empty_like(own) for _ in range(self.size)]
         return gathered, dist.all_gather(gathered, own, group=self._group, async_op=True)
 
-    def _check_same_step(self, result: torch.Tensor) -> None:
-        gathered, work = self._gather_notes(str(list(result.shape)))
+    def _check_same_step(self, result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+        digest = hashlib.sha256(b"".join(as_bytes(tensor.detach()).numpy().tobytes() for tensor in inputs)).hexdigest()
+        thread = "main" if threading.current_thread() is threading.main_thread() else "other"
+        gathered, work = self._gather_notes(f"{list(result.shape)};{digest};{thread}")
         work.wait()
         notes = [note.numpy().tobytes().decode(errors="ignore").rstrip() for note in gathered]
         for rank, note in enumerate(notes):
             if note.startswith(_FAILED):
                 raise FaultError(f"rank {rank} of tp_group {note}", rank)
-        if len(set(notes)) > 1:
-            shapes = ", ".join(notes)
-            raise MismatchError(f"the ranks of tp_group must pass the same tokens, but theirs have shapes {shapes}")
+        shapes, digests, threads = zip(*(note.split(";") for note in notes), strict=True)
+        if len(set(shapes)) > 1:
+            listed = ", ".join(shapes)
+            raise MismatchError(f"the ranks of tp_group must pass the same tokens, but theirs have shapes {listed}")
+        # Main threads run in the program's order, and their tokens may differ by a rounding.
+        if len(set(digests)) > 1 and set(threads) != {"main"}:
+            raise MismatchError("the ranks of tp_group passed different tokens; their threads must call in one order")

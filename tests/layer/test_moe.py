@@ -1,7 +1,9 @@
 """The layer on one process: with no communicator, with a lone rank, and compiled."""
 
+import concurrent.futures
 import copy
 import dataclasses
+import time
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import ep_comm
 from ep_comm import ArgumentError, Experts, MoE
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.checkpoints.synthetic import quantize_weights
+from ep_comm.data.formats import encoding_of
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.diff.reference import reference_layer
 from tests.checkpoints.writers import WRITERS, relative_error, routed_tokens, write
@@ -115,6 +118,75 @@ def test_the_format_and_its_scale_default_to_the_checkpoints():
         MoE(None, experts, "fp8_tensor")
 
 
+def test_new_experts_bring_their_format_and_scale(comm, device):
+    def nvfp4(scale):
+        return Experts(dataclasses.replace(random_weights(device), format="nvfp4", global_scale=scale), "torch")
+
+    tokens = routed_tokens(3, HIDDEN, 4, device=device)
+    layer, pinned = MoE(comm, Experts(random_weights(device), "torch")), MoE(comm, nvfp4(8.0), global_scale=3.0)
+    for scale in (8.0, 700.0):
+        layer.experts = pinned.experts = nvfp4(scale)
+        assert (layer.format, layer.global_scale, pinned.global_scale) == ("nvfp4", scale, 3)
+        assert torch.equal(layer(*tokens), MoE(comm, nvfp4(1.0), global_scale=scale)(*tokens))
+    assert not torch.equal(layer(*tokens), pinned(*tokens))
+    layer.global_scale = 3.0
+    assert torch.equal(layer(*tokens), pinned(*tokens))
+
+
+@pytest.mark.parametrize("format", [format for format in ep_comm.FORMATS if encoding_of(format).has_scales])
+def test_a_token_with_no_pick_has_zero_scales_with_no_communicator(format):
+    seen = []
+    x, ids, shares = routed_tokens(5, 256, 4)
+    ids[1], scale = -1, 4.0 if encoding_of(format).has_global_scale else None
+    MoE(None, lambda batch: (seen.append(batch.activations), x)[1], format, scale)(x, ids, shares)
+    plain, encoding = ep_comm.quantize(x, format, scale), encoding_of(format)
+    found, expected = (
+        encoding.scale_layout.restore(rows.scales, 5, encoding.scale_columns(256)).view(torch.uint8)
+        for rows in (seen[0], plain)
+    )
+    assert expected[1].any() and not found[1].any() and torch.equal(found[[0, 2, 3, 4]], expected[[0, 2, 3, 4]])
+    assert seen[0].scales.stride() == plain.scales.stride()
+
+
+@pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64, torch.uint32])
+@pytest.mark.parametrize("connected", [False, True])
+@pytest.mark.diagonal
+def test_a_zero_expert_adds_its_weight_times_the_token(connected, id_dtype, device):
+    x = torch.ones(4, HIDDEN, device=device)
+    x[3] = torch.nan
+    ids = torch.tensor([[4, 1], [5, 5], [-1, 4], [-1, -1]], dtype=torch.int32, device=device)
+    shares = torch.where(ids < 0, torch.nan, 0.25)
+    with ep_comm.connect(config(zero_experts=2), device=device) as comm:
+        layer = MoE(comm if connected else None, toy_experts, routed_scaling_factor=4, num_experts=4, zero_experts=2)
+        y = layer(x, ids.view(id_dtype) if id_dtype == torch.uint32 else ids.to(id_dtype), shares)
+        assert y.unique(dim=1).flatten().tolist() == [3, 2, 1, 0] and ids[0, 0] == 4
+        with pytest.raises(ArgumentError, match="^topk_weights must"):
+            layer(x, ids, shares[:2])
+        with pytest.raises(ep_comm.FaultError, match="expert id 6"):
+            layer(x, ids + 1, shares)
+            layer.check()
+
+
+def test_autocast_and_a_meta_default_device_change_nothing(comm, device):
+    weights, tokens = random_weights(device), routed_tokens(5, HIDDEN, 4, device=device)
+    expected = MoE(comm, Experts(weights, "torch"), "mxfp8_swizzled")(*tokens)
+    for surroundings in (torch.autocast(device.type), torch.device("meta")):
+        with surroundings:
+            assert torch.equal(MoE(comm, Experts(weights, "torch"), "mxfp8_swizzled")(*tokens), expected)
+
+
+def test_two_threads_that_call_one_layer_each_get_their_own_result(comm, device):
+    layer = MoE(comm, lambda batch: (time.sleep(0.001), toy_experts(batch))[1])
+    ids, shares = torch.zeros(3, 2, dtype=torch.int32, device=device), torch.full((3, 2), 0.5, device=device)
+
+    def steps(value):
+        x = torch.full((3, HIDDEN), value, device=device)
+        return all(torch.equal(layer(x, ids, shares), x) for _ in range(4))
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(steps, (1.0, 2.0)))
+
+
 def only_unquantized():
     experts = Experts(random_weights())
     experts._backend.formats = ("none",)
@@ -136,6 +208,7 @@ def only_unquantized():
         (lambda: toy_experts, {"shared_expert": 3}, "shared_expert"),
         (lambda: toy_experts, {"tp_group": [0, 1]}, "tp_group"),
         (lambda: toy_experts, {"num_experts": 5}, "num_experts is 5"),
+        (lambda: toy_experts, {"zero_experts": 1}, "zero_experts is 1"),
         (lambda: toy_experts, {"tag": 0.5}, "tag"),
     ],
 )

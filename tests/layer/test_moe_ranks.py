@@ -1,5 +1,6 @@
 """The layer across processes: expert parallelism, tensor parallelism, and both."""
 
+import concurrent.futures
 import os
 
 import pytest
@@ -57,6 +58,10 @@ def _everything_counts_once():
         assert (MoE(comm, Experts(biased._select(comm.local_experts)), tp_group=tp_group)(x, ids, shares) == 1).all()
         assert (MoE(None, Experts(biased), tp_group=tp_group)(x, ids, shares) == 1).all()
 
+    with ep_comm.connect(config(zero_experts=1), ep_group) as comm, torch.device("meta"):
+        layer = MoE(comm, experts, tp_group=tp_group, **extras)
+        assert torch.equal(layer(x, ids.masked_fill(ids == 3, 4), shares), 12.5 * x)
+
     # Two communicators that each serve half of the experts, whole.
     with ep_comm.connect(config(placement=[[2 * tp_rank], [2 * tp_rank + 1]]), ep_group) as comm:
         layer = MoE(comm, Experts(identity_weights(comm.local_experts)), tp_group=tp_group, **extras)
@@ -88,6 +93,11 @@ def _mistakes():
         build(rank, 2, routed_scaling_factor=1 + rank)
     with pytest.raises(ep_comm.MismatchError, match="same tokens"):
         build(rank, 2)(x[rank:], ids[rank:], shares[rank:])
+    with pytest.raises(ep_comm.MismatchError, match="zero_experts"):
+        build(rank, 2, num_experts=4, zero_experts=rank)
+    # Two threads whose turns come in another order on each rank.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, pytest.raises(ep_comm.MismatchError, match="one order"):
+        pool.submit(build(rank, 2), x + rank, ids, shares).result()
 
     def fail(_):
         raise RuntimeError("out of ideas")

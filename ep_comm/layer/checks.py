@@ -1,0 +1,77 @@
+"""What `MoE` requires of its arguments, and of its experts whenever they or the placement change."""
+
+import math
+import numbers
+from collections.abc import Sequence
+
+import torch
+
+from ep_comm.comm.communicator import Communicator
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.quantized import describe
+from ep_comm.experts import Experts
+from ep_comm.layer.local_routing import MOST_EXPERTS
+from ep_comm.layer.rebalancing import TORN
+
+
+def check_callables(experts: object, shared_expert: object) -> None:
+    if not callable(experts):
+        raise ArgumentError(f"experts must be callable, such as ep_comm.Experts(weights), not {describe(experts)}")
+    if shared_expert is not None and not callable(shared_expert):
+        raise ArgumentError(f"shared_expert must be callable, not {describe(shared_expert)}")
+
+
+def checked_scaling(scaling: object) -> float:
+    if not isinstance(scaling, numbers.Real) or isinstance(scaling, bool) or not math.isfinite(scaling):
+        raise ArgumentError(f"routed_scaling_factor must be a finite number, not {scaling!r}")
+    return float(scaling)
+
+
+def check_counts(
+    comm: Communicator | None, held: Sequence[int] | None, num_experts: int | None, zero_experts: int | None
+) -> None:
+    least = 1 + max(held or [0])
+    if num_experts is not None and (type(num_experts) is not int or not least <= num_experts <= MOST_EXPERTS):
+        raise ArgumentError(f"num_experts must be an int from {least} to {MOST_EXPERTS}, not {num_experts!r}")
+    if zero_experts is not None and (type(zero_experts) is not int or not 0 <= zero_experts <= 2**20):
+        raise ArgumentError(f"zero_experts must be an int from 0 to {2**20}, not {zero_experts!r}")
+    if comm is None:
+        if zero_experts and num_experts is None:
+            raise ArgumentError("zero_experts needs num_experts, which is the first of their ids")
+        return
+    for name, value in (("num_experts", num_experts), ("zero_experts", zero_experts)):
+        if value not in (None, getattr(comm.config, name)):
+            raise ArgumentError(f"{name} is {value}, but the communicator's is {getattr(comm.config, name)}")
+
+
+def check_whole(experts: object) -> None:
+    if isinstance(experts, Experts) and TORN in experts.expert_ids:
+        raise ArgumentError("a rebalance was cut short while it wrote these experts' weights; load them again")
+
+
+def check_against(comm: Communicator, served: list[int], experts: Experts) -> None:
+    config = comm.config
+    if list(experts.expert_ids) != served:
+        raise ArgumentError(
+            f"the weights hold experts {list(experts.expert_ids)}, but rank {comm.rank} serves {served}; "
+            "load them with the placement's local_experts, and change a layer's placement with rebalance"
+        )
+    if experts.hidden_size not in (config.hidden_size, config.padded_size) or experts.hidden_size > config.output_size:
+        raise ArgumentError(
+            f"the experts' hidden size is {experts.hidden_size}, but the communicator has hidden_size "
+            f"{config.hidden_size}, padded_size {config.padded_size} and output_size {config.output_size}"
+        )
+    if experts.dtype != config.dtype:
+        raise ArgumentError(f"the experts' dtype is {experts.dtype}, but the communicator's is {config.dtype}")
+    if experts.device != comm.device:
+        raise ArgumentError(f"the experts are on {experts.device}, but the communicator is on {comm.device}")
+
+
+def check_tokens(x: object, experts: object) -> None:
+    """For a layer with no communicator, whose `prepare` would do this."""
+    if isinstance(experts, Experts) and isinstance(x, torch.Tensor):
+        if (x.shape[1:], x.dtype, x.device) != ((experts.hidden_size,), experts.dtype, experts.device):
+            raise ArgumentError(
+                f"x must be {experts.dtype} [tokens, {experts.hidden_size}] on {experts.device}, "
+                f"not {describe(x)} on {x.device}"
+            )
