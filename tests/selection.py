@@ -32,6 +32,8 @@ NEEDS = {
     "flashinfer": lambda: _without_package("flashinfer"),
     "vllm": lambda: _without_package("vllm"),
     "vllm_server": lambda: _without_package("vllm") or _without_package("fastapi"),
+    "peft": lambda: _without_package("peft"),
+    "quantizers": lambda: next(filter(None, map(_without_package, ("auto_round", "gptqmodel", "modelopt"))), None),
     "spin": lambda: _without_programs("spin", "gcc"),
     "mpirun": lambda: _without_programs("mpirun") or _without_package("mpi4py"),
     "network_namespaces": _without_network_namespaces,

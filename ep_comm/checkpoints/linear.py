@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection
+from fractions import Fraction
 
 import torch
 
@@ -11,7 +12,11 @@ from ep_kernels.numerics.encoding import ceil_div
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)
+SMALLEST_SCALE = 2.0**-126
 _E8M0_NAN = 255
+
+Per = int | Fraction
+"""How many weights one stored element stands for. A 32-bit word holds 32/3 weights of 3 bits."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +34,12 @@ class Linear:
     interleaved: bool = False
     """The halves alternate row by row."""
     transposed: bool = False
+    flattened: bool = False
+    """The stacked experts share the first dimension with their rows."""
+    endings: tuple[str, ...] = ()
+    """What follows the stem in its tensors' names."""
+    layer_endings: Collection[str] = ()
+    """The same, for all projections of all the layer's experts."""
     window: tuple[range, range] | None = None
     """The outputs and inputs to read, starting on block boundaries; all of them by default."""
 
@@ -54,7 +65,8 @@ class Linear:
         # A fused weight is a bare parameter: gate_up_proj, gate_up_proj_scale_inv, gate_up_proj_bias.
         joined = f"{self.stem}_{suffix}"
         bare = self.stem + suffix.removeprefix("weight") if suffix.startswith("weight") else joined
-        return next((name for name in (dotted, joined) if name in self.store.names), bare)
+        absent = dotted if ".weight" in self.endings else bare
+        return next((name for name in (dotted, joined, bare) if name in self.store.names), absent)
 
     def has(self, suffix: str) -> bool:
         return self._name(suffix) in self.store.names
@@ -68,13 +80,15 @@ class Linear:
     def _own(self, tensor: StoredTensor, *shapes: tuple[int, ...]) -> StoredTensor:
         """This expert's part of `tensor`, which must have one of `shapes`."""
         lead = (self.stacked,) if self.stacked else ()
+        if self.flattened and tensor.shape == (self.stacked * shapes[0][0], *shapes[0][1:]):
+            tensor = dataclasses.replace(tensor, shape=lead + shapes[0])
         if all(tensor.shape != lead + shape for shape in shapes):
             raise tensor.error(f"has shape {list(tensor.shape)}, but config.json calls for {list(lead + shapes[0])}")
         return tensor.entry(self.expert) if self.stacked else tensor
 
-    def _stored_rows(self, tensor: StoredTensor, per: int) -> tuple[range, int]:
+    def _stored_rows(self, tensor: StoredTensor, per: Per) -> tuple[range, int]:
         """Which rows to read, and how many there are, when each stands for `per` outputs."""
-        rows, count = _covering(self.outputs, per), ceil_div(self.shape[0], per)
+        rows, count = _covering(self.outputs, per), _count(self.shape[0], per)
         if self.half is None:
             return rows, count
         if per > 1 and (self.interleaved or self.shape[0] % per):
@@ -86,7 +100,7 @@ class Linear:
         self,
         suffix: str,
         dtypes: Collection[torch.dtype],
-        per: tuple[int, int] = (1, 1),
+        per: tuple[Per, Per] = (1, 1),
         *,
         transposed: bool = False,
         cell: int = 1,
@@ -95,13 +109,13 @@ class Linear:
         tensor = self.tensor(suffix, dtypes)
         rows, height = self._stored_rows(tensor, per[0])
         step = per[1] or self.shape[1]
-        columns, width = _covering(self.inputs, step), ceil_div(self.shape[1], step)
+        columns, width = _covering(self.inputs, step), _count(self.shape[1], step)
         if cell > 1:
             return self._own(tensor, (height, width, cell)).read(rows, range(columns.start * cell, columns.stop * cell))
         if transposed != self.transposed:
             return self._own(tensor, (width, height)).read(columns, rows).T
-        flat = [(height,)] if width == 1 else []
-        return self._own(tensor, (height, width), *flat).read(rows, columns)
+        flat = [(height,), *[()] * (height == 1)] if width == 1 else []
+        return self._own(tensor, (height, width), (height, 1, width, 1), *flat).read(rows, columns)
 
     def scales(
         self, suffix: str, dtypes: Collection[torch.dtype], block: tuple[int, int], *, transposed: bool = False
@@ -115,7 +129,7 @@ class Linear:
             invalid = scales.view(torch.uint8) & 0x7F == 0x7F
         else:
             invalid = ~scales.isfinite()
-        if invalid.any():
+        if anywhere(invalid):
             raise self.tensor(suffix).error(f"holds a scale that is NaN or Inf, for expert {self.expert}")
         if scales.dtype != torch.uint8 and not _any_nonzero(scales):
             whole = dataclasses.replace(self, window=None)
@@ -126,18 +140,26 @@ class Linear:
     def is_scalar(self, suffix: str) -> bool:
         return math.prod(self.tensor(suffix).shape) <= max(self.stacked, 1) * (1 if self.half is None else 2)
 
-    def scalar(self, suffix: str) -> float:
-        """A scale of the whole projection. It and its reciprocal are positive and finite in fp32."""
+    def scalar(self, suffix: str, least: float = SMALLEST_SCALE) -> float:
+        """A scale of the whole projection. By default, it and its reciprocal are positive and finite in fp32."""
         tensor = self.tensor(suffix, (*FLOATS, torch.float64))
         shared = math.prod(tensor.shape) == 1
         per_expert = self.stacked and tensor.shape[:1] == (self.stacked,) and 0 not in tensor.shape
         if not shared and not (per_expert and self.is_scalar(suffix)):
             raise tensor.error(f"has shape {list(tensor.shape)}, but should hold one scale for each expert")
         values = (tensor if shared else tensor.entry(self.expert)).read_flat()
-        value = values[-1 if self.half else 0].item()
-        if not 2.0**-126 <= value <= 2.0**126:
+        value = 1.0 if values.is_meta else values.tolist()[-1 if self.half else 0]
+        if not least <= value <= 1 / SMALLEST_SCALE:
             raise tensor.error(f"is {value} for expert {self.expert}, but a scale must be positive and finite")
         return value
+
+    def input_factors(self, suffix: str) -> torch.Tensor:
+        """fp32, one for each input of the window."""
+        tensor, shape = self.tensor(suffix, FLOATS), (self.shape[1],)
+        factors = (tensor if tensor.shape == shape else self._own(tensor, shape)).read_flat().float()
+        if anywhere(~factors.isfinite()):
+            raise tensor.error(f"holds a scale that is NaN or Inf, for expert {self.expert}")
+        return factors[self.inputs.start : self.inputs.stop]
 
     def bias(self) -> torch.Tensor | None:
         if not self.has("bias"):
@@ -151,14 +173,23 @@ class Linear:
         tensor = self.tensor(suffix, (torch.int32, torch.int64))
         index = self._own(tensor, (self.shape[1],)).read_flat()
         groups = ceil_div(self.shape[1], group)
-        if index.min() < 0 or index.max() >= groups:
+        if anywhere((index < 0) | (index >= groups)):
             raise tensor.error(f"names groups {int(index.min())} to {int(index.max())}, but there are {groups}")
         return index[self.inputs.start : self.inputs.stop].int()
 
 
-def _covering(elements: range, per: int) -> range:
-    return range(elements.start // per, ceil_div(elements.stop, per))
+def anywhere(mask: torch.Tensor) -> bool:
+    """False for the meta tensors of a store that reads only headers, so that checks of values pass."""
+    return not mask.is_meta and bool(mask.any())
+
+
+def _count(elements: int, per: Per) -> int:
+    return -(-elements // per)
+
+
+def _covering(elements: range, per: Per) -> range:
+    return range(elements.start // per, _count(elements.stop, per))
 
 
 def _any_nonzero(scales: torch.Tensor) -> bool:
-    return bool((scales.view(torch.uint8) if scales.dtype.itemsize == 1 else scales).any())
+    return scales.is_meta or anywhere(scales.view(torch.uint8) if scales.dtype.itemsize == 1 else scales)

@@ -3,48 +3,33 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Unpack
 
 import torch
 
-from ep_comm.checkpoints.awq import Awq
-from ep_comm.checkpoints.compressed_tensors import CompressedTensors
+from ep_comm.checkpoints import activations
 from ep_comm.checkpoints.convention import Convention
-from ep_comm.checkpoints.fp8 import Fp8
-from ep_comm.checkpoints.gptq import Gptq
 from ep_comm.checkpoints.linear import FLOATS, Linear
-from ep_comm.checkpoints.modelopt import ModelOpt
-from ep_comm.checkpoints.mxfp4 import GptOssMxfp4
-from ep_comm.checkpoints.names import find_linears
+from ep_comm.checkpoints.names import StoredLayer
+from ep_comm.checkpoints.schemes import Schemes, read_projection
 from ep_comm.checkpoints.sharding import (
     ALIGNMENT,
     INPUTS,
     OUTPUTS,
     Cut,
-    check_tensor_parallel,
     finish_shard,
     narrow,
     relative,
     widen,
 )
 from ep_comm.checkpoints.store import Store
-from ep_comm.checkpoints.unquantized import Unquantized, is_unquantized
+from ep_comm.checkpoints.unquantized import Unquantized
 from ep_comm.data.errors import ArgumentError, CheckpointError, UnavailableError
-from ep_comm.data.formats import encoding_of
-from ep_comm.data.model.folder import Folder, Model
-from ep_comm.data.model.model_config import ModelConfig
-from ep_comm.data.model.settings import Settings
+from ep_comm.data.in_memory import check_tensor_parallel
+from ep_comm.data.model.folder import Folder, HubOptions, Model
+from ep_comm.data.model.model_config import ModelConfig, check_layer
 from ep_comm.data.weights import ExpertWeights, Projection
-
-_METHODS: dict[str, Callable[[Settings, Linear], Convention]] = {
-    "awq": Awq,
-    "compressed-tensors": CompressedTensors,
-    "fp8": Fp8,
-    "gptq": Gptq,
-    "modelopt": ModelOpt,
-    "modelopt_fp4": ModelOpt,
-    "mxfp4": GptOssMxfp4,
-}
 
 
 def load_experts(
@@ -56,51 +41,82 @@ def load_experts(
     *,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
+    **hub: Unpack[HubOptions],
 ) -> ExpertWeights:
     """Read one rank's part of one MoE layer from a safetensors checkpoint. Quantized weights stay packed.
 
     `model` is a folder or a hub id. `experts` are global ids in slot order, all of them by default. `device` defaults
     to the current CUDA device, or else the CPU. `dtype` is what the experts take and return, by default the model's.
+    `hub` may be `revision`, `token`, `cache_dir`, `local_files_only`, `force_download` and `subfolder`.
     """
     check_tensor_parallel(tp_rank, tp_size)
-    if type(layer) is not int or layer < 0:
-        raise ArgumentError(f"layer must be an int that is not negative, not {layer!r}")
+    check_layer(layer)
     if dtype is not None and dtype not in FLOATS:
         raise ArgumentError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
     target = _device(device)
-    folder = Folder(model)
-    config = ModelConfig(folder)
-    activation, settings = config.activation, config.quantization()
-    ids = _expert_ids(experts, config.num_experts)
-    linears = find_linears(Store(folder), config, layer)
+    return Checkpoint(Folder(model, **hub)).load(layer, experts, tp_rank, tp_size, target, dtype)
 
-    # A rank with no expert still needs the layer's types and shapes, and takes them from expert 0.
-    samples = {role: of_role[ids[0] if ids else 0] for role, of_role in linears.items()}
-    conventions = {role: _convention(settings, sample) for role, sample in samples.items()}
-    quantized = not all(isinstance(convention, Unquantized) for convention in conventions.values())
-    dtype = dtype or config.dtype or (torch.bfloat16 if quantized else samples["up"].tensor("weight", FLOATS).dtype)
-    cut = Cut.of(config.intermediate_size, tp_rank, tp_size, quantized)
-    projections = {
-        role: _stack(conventions[role], of_role, ids, INPUTS if role == "down" else OUTPUTS, cut, target, dtype)
-        for role, of_role in linears.items()
-    }
-    if all(map(_is_symmetric, projections.values())):
-        projections = {role: dataclasses.replace(p, zeros=None) for role, p in projections.items()}
 
-    format = conventions["up"].format
-    weights = ExpertWeights(
-        ids,
-        projections.get("gate"),
-        projections["up"],
-        projections["down"],
-        activation,
-        dtype,
-        cut.stored,
-        format,
-        _global_scale(conventions["up"], [*linears.get("gate", ()), *linears["up"]]),
-        _hidden_global_scale=_hidden_global_scale(conventions["down"], linears["down"]),
-    )
-    return finish_shard(weights, cut)
+class Checkpoint:
+    """A model's settings and tensors, opened once for any number of layers. A hub model stays on one commit."""
+
+    def __init__(self, folder: Folder, headers_only: bool = False) -> None:
+        self.config = ModelConfig(folder)
+        self.schemes = Schemes(self.config.quantization())
+        self.store = Store(folder, headers_only)
+
+    def load(
+        self,
+        layer: int,
+        experts: Iterable[int] | None,
+        tp_rank: int,
+        tp_size: int,
+        device: torch.device,
+        dtype: torch.dtype | None,
+    ) -> ExpertWeights:
+        config, schemes = self.config, self.schemes
+        activation, stored = config.activation(layer), StoredLayer(self.store, config, layer)
+        ids = _expert_ids(experts, stored.num_experts)
+
+        # A rank with no expert still needs the layer's types and shapes, and takes them from expert 0.
+        kinds: dict[tuple[Convention, ...], list[int]] = {}
+        for expert in ids or [0]:
+            kind = tuple(schemes.convention(stored.linear(role, expert)) for role in stored.roles)
+            kinds.setdefault(kind, []).append(expert)
+        activations.check_smoothing(stored)
+        format = activations.shared_format(schemes, stored.linears("gate", "up"))
+        global_scale = activations.global_scale(schemes, stored, format, "gate", "up")
+        hidden_global_scale = activations.hidden_global_scale(schemes, stored)
+        dtype = dtype or config.dtype or self._stored_dtype(stored, ids[0] if ids else 0)
+
+        parts = []
+        for kind, members in kinds.items():
+            quantized = not all(isinstance(convention, Unquantized) for convention in kind)
+            cut, projections = Cut.of(config.intermediate_size(layer), tp_rank, tp_size, quantized), {}
+            for role, convention in zip(stored.roles, kind, strict=True):
+                linears, axis = [stored.linear(role, e) for e in members], INPUTS if role == "down" else OUTPUTS
+                projections[role] = _stack(convention, linears, len(members) if ids else 0, axis, cut, device, dtype)
+            if all(map(_is_symmetric, projections.values(), kind)):
+                projections = {role: dataclasses.replace(p, zeros=None) for role, p in projections.items()}
+            part = ExpertWeights(
+                tuple(members) if ids else (),
+                projections.get("gate"),
+                projections["up"],
+                projections["down"],
+                activation,
+                dtype,
+                cut.stored,
+                format,
+                global_scale,
+                _hidden_global_scale=hidden_global_scale,
+            )
+            parts.append(finish_shard(part, cut))
+        return parts[0] if len(parts) == 1 else ExpertWeights._combine(parts, ids)
+
+    def _stored_dtype(self, stored: StoredLayer, expert: int) -> torch.dtype:
+        if all(isinstance(self.schemes.presumed(linear), Unquantized) for linear in stored.linears(*stored.roles)):
+            return stored.linear("up", expert).tensor("weight", FLOATS).dtype
+        return torch.bfloat16
 
 
 def _device(device: torch.device | str | None) -> torch.device:
@@ -120,51 +136,44 @@ def _expert_ids(experts: Iterable[int] | None, count: int) -> tuple[int, ...]:
         ids = tuple(range(count) if experts is None else map(operator.index, experts))
     except TypeError as error:
         raise ArgumentError(f"experts must be a sequence of global expert ids, not {experts!r}") from error
-    for slot, expert in enumerate(ids):
+    seen = set()
+    for expert in ids:
         if not 0 <= expert < count:
             raise ArgumentError(f"experts names expert {expert}, but the model has experts 0 to {count - 1}")
-        if expert in ids[:slot]:
+        if expert in seen:
             raise ArgumentError(f"experts names expert {expert} twice")
+        seen.add(expert)
     return ids
-
-
-def _convention(settings: Settings | None, sample: Linear) -> Convention:
-    if settings is None:
-        return Unquantized()
-    try:
-        implied = "modelopt" if "quant_algo" in settings else None
-        method = settings.word("quant_method", among=_METHODS, default=implied)
-        return Unquantized() if is_unquantized(sample) else _METHODS[method](settings, sample)
-    except CheckpointError as error:
-        if sample.stem in str(error):
-            raise
-        raise CheckpointError(f"{error} (needed to read {sample.stem})") from None
 
 
 def _stack(
     convention: Convention,
     linears: Sequence[Linear],
-    ids: Sequence[int],
+    count: int,
     axis: int,
     cut: Cut,
     device: torch.device,
     dtype: torch.dtype,
 ) -> Projection:
     stack = None
-    for slot, expert in enumerate(ids or [0]):
-        linear = linears[expert]
+    for slot, linear in enumerate(linears):
         piece = _read_piece(convention, linear, axis, cut.stored)
         if stack is None:
-            stack = _allocate(piece, len(ids), device, dtype)
+            stack = _allocate(piece, count, device, dtype)
             expected = _describe(piece)
         if _describe(piece) != expected:
             raise CheckpointError(
-                f"{linear.store.listing}: the tensors of {linear.stem} hold {_describe(piece)}, "
-                f"but those of {linears[ids[0]].stem} hold {expected}"
+                f"{linear.store.path}: the tensors of {linear.stem} hold {_describe(piece)}, "
+                f"but those of {linears[0].stem} hold {expected}"
             )
         for name, tensor in stack.tensors().items():
             tensor[slot : slot + 1] = getattr(piece, name)
-        if piece.element == "float" and dtype == torch.float16 and piece.values.dtype != dtype:
+        if (
+            piece.element == "float"
+            and dtype == torch.float16
+            and piece.values.dtype != dtype
+            and not stack.values.is_meta
+        ):
             _check_fits_fp16(piece.values, linear)
         del piece  # before the next one is read
     assert stack is not None
@@ -177,14 +186,13 @@ def _read_piece(convention: Convention, linear: Linear, axis: int, stored: range
     if not isinstance(convention, Unquantized):
         if linear.shape[INPUTS] % 2:
             raise CheckpointError(
-                f"{linear.store.listing}: {linear.stem} has {linear.shape[INPUTS]} inputs, "
+                f"{linear.store.path}: {linear.stem} has {linear.shape[INPUTS]} inputs, "
                 "but quantized weights need an even number"
             )
         window[axis] = widen(stored, math.lcm(ALIGNMENT, convention.granule), linear.shape[axis])
     else:
         window[axis] = stored
-    linear = dataclasses.replace(linear, window=(window[OUTPUTS], window[INPUTS]))
-    piece = dataclasses.replace(convention.read(linear), bias=linear.bias()).map(lambda tensor: tensor[None])
+    piece = read_projection(convention, dataclasses.replace(linear, window=(window[OUTPUTS], window[INPUTS])))
     return narrow(narrow(piece, axis, relative(stored, window[axis])), 1 - axis, window[1 - axis])
 
 
@@ -205,20 +213,8 @@ def _check_fits_fp16(values: torch.Tensor, linear: Linear) -> None:
         raise linear.tensor("weight").error(f"holds a weight of size {largest:g}, which doesn't fit in float16")
 
 
-def _is_symmetric(projection: Projection) -> bool:
+def _is_symmetric(projection: Projection, convention: Convention) -> bool:
     """GPTQ stores zero points even when all are in the middle, and kernels are faster without them."""
     middle = 8 if projection.element == "int4" else 128
-    return projection.zeros is None or bool((projection.zeros == middle).all())
-
-
-def _global_scale(convention: Convention, linears: Sequence[Linear]) -> float | None:
-    """The smallest over all experts, not only this rank's: senders and receivers must agree, and none may clip."""
-    if not encoding_of(convention.format).has_global_scale:
-        return None
-    return min(map(convention.input_global_scale, linears))
-
-
-def _hidden_global_scale(convention: Convention, linears: Sequence[Linear]) -> float | None:
-    suffixes = ("input_scale", "input_global_scale", "activation_scale")
-    calibrated = any(linear.has(suffix) for linear in linears for suffix in suffixes)
-    return _global_scale(convention, linears) if calibrated else None
+    zeros = projection.zeros
+    return zeros is None or (convention.symmetric if zeros.is_meta else bool((zeros == middle).all()))

@@ -1,85 +1,190 @@
 """Where each model family keeps the experts of a layer."""
 
 import dataclasses
+import functools
 import re
+from collections.abc import Iterator
+from typing import NamedTuple, Unpack
 
 from ep_comm.checkpoints.linear import Linear
-from ep_comm.checkpoints.store import Store
+from ep_comm.checkpoints.store import Listing, Store
 from ep_comm.data.errors import CheckpointError
+from ep_comm.data.model.folder import Folder, HubOptions, Model
 from ep_comm.data.model.model_config import ModelConfig
 
-_EXPERT_TENSOR = re.compile(r"((?:.*\.)?layers\.(\d+)\.(?:\w+\.)*?)(experts\.|(?:input|output)_linear\.)(.*)")
-_NAMED = ("gate_proj", "up_proj", "down_proj")
-# Draft heads and vision towers number their layers from 0 too, and Granite's shared MLP has an input_linear.
-_NOT_ROUTED = re.compile(r"(^|\.)(mtp|visual|vision\w*|shared\w*)\.")
+_LAYER = re.compile(r"(?:^|\.)(?:(mtp\.(?:layers\.)?|mtp_layers\.)|layers\.|blocks\.)(\d+)\.")
+# What follows the layer: a projection's module, with the expert's number before it, after it or nowhere.
+_PROJECTION = re.compile(
+    r"(?P<block>(?:\w+\.)*?(?:experts\.(?:mlp\.)?|moe\.|(?=(?:input|output)_linear)))(?:(?P<before>\d+)\.)?"
+    r"(?P<module>(?:gate_up|gate|up|down)_proj|w13|w[123]|v1|fc[12]|(?:input|output)_linear)"
+    r"(?:\.(?P<after>\d+)(?=\.))?(?P<ending>$|[._].*)"
+)
+_INSIDE_AN_EXPERT = re.compile(r"(^|\.)experts\.\d+\.(?!.*amax$)")
+# Other towers number their layers from 0 too, and shared experts and attention may be stored like routed experts.
+_NOT_ROUTED = re.compile(r"(^|\.)(visual|vision\w*|audio\w*|talker|share\w*|self_att\w*)\.")
+# The modules that hold gate, up and down. One that is named twice holds both halves.
+_MODULES = (
+    ("gate_proj", "up_proj", "down_proj"),
+    ("gate_up_proj", "gate_up_proj", "down_proj"),
+    ("w1", "w3", "w2"),
+    ("w1", "v1", "w2"),
+    ("w13", "w13", "w2"),
+    ("input_linear", "input_linear", "output_linear"),
+    ("fc1", "fc1", "fc2"),
+)
 
 
-def find_linears(store: Store, config: ModelConfig, layer: int) -> dict[str, list[Linear]]:
-    """For "gate" (if the model has one), "up" and "down": that projection of every expert of the layer."""
-    prefix, endings = _find_layer(store, layer)
-    if any(ending.startswith(("input_linear.", "output_linear.")) for ending in endings):
-        return _fused(store, config, f"{prefix}input_linear", f"{prefix}output_linear")
-    modules = [match for ending in endings if (match := re.match(r"experts\.(\d+)\.(\w+)\.", ending))]
-    if not modules:
-        return _fused(store, config, f"{prefix}experts.gate_up_proj", f"{prefix}experts.down_proj")
-    last = max(modules, key=lambda match: int(match[1]))
-    if int(last[1]) >= config.num_experts:
-        raise CheckpointError(
-            f"{store.listing}: has tensor {prefix}{last.string}, but {config.file} gives {config.num_experts} experts"
+class Position(NamedTuple):
+    in_draft_head: bool
+    layer: int
+
+
+def locate(name: str) -> tuple[Position, str] | None:
+    """The layer that a tensor or a module is in, and the rest of its name. None where routed experts never are."""
+    layer = _LAYER.search(name)
+    if layer is None or _NOT_ROUTED.search(name):
+        return None
+    return Position(bool(layer[1]) or "mtp" in name[: layer.start()], int(layer[2])), name[layer.end() :]
+
+
+def is_routed_expert(name: str) -> bool:
+    located = locate(name)
+    return located is not None and _PROJECTION.match(located[1]) is not None
+
+
+@dataclasses.dataclass
+class _Block:
+    """The experts' tensors of one layer."""
+
+    templates: set[str] = dataclasses.field(default_factory=set)
+    """How stems are spelled, with {module} and perhaps {expert}."""
+    endings: dict[tuple[str, int | None], tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    """By module and expert: what follows the stem in its tensors' names."""
+    modules: set[str] = dataclasses.field(default_factory=set)
+    all_endings: set[str] = dataclasses.field(default_factory=set)
+    last: tuple[int, str] = (-1, "")
+    """The highest expert, and one of its tensors."""
+    strays: list[str] = dataclasses.field(default_factory=list)
+
+    def add(self, name: str, match: re.Match[str]) -> None:
+        start = name.removesuffix(match.string).replace("{", "{{").replace("}", "}}") + match["block"]
+        spelling = "{expert}.{module}" if match["before"] else "{module}.{expert}" if match["after"] else "{module}"
+        self.templates.add(start + spelling)
+        number = match["before"] or match["after"]
+        key = match["module"], int(number) if number else None
+        self.endings[key] = (*self.endings.get(key, ()), match["ending"])
+        self.modules.add(match["module"])
+        self.all_endings.add(match["ending"])
+        if number:
+            self.last = max(self.last, (int(number), name))
+
+
+@functools.lru_cache(maxsize=2)
+def _find_blocks(listing: Listing) -> dict[Position, _Block]:
+    blocks: dict[Position, _Block] = {}
+    for name in listing.files:
+        if located := locate(name):
+            position, rest = located
+            if position not in blocks:
+                blocks[position] = _Block()
+            if match := _PROJECTION.match(rest):
+                blocks[position].add(name, match)
+            elif _INSIDE_AN_EXPERT.search(rest):
+                blocks[position].strays.append(name)
+    return {position: block for position, block in blocks.items() if block.templates}
+
+
+def _blocks_by_layer(store: Store, config: ModelConfig) -> dict[int, _Block]:
+    """A draft head's layers are numbered after the model's, as in vLLM."""
+    blocks, depth = _find_blocks(store.listing), config.num_layers
+    drafts = {depth + at.layer: block for at, block in blocks.items() if at.in_draft_head and depth}
+    return drafts | {at.layer: block for at, block in blocks.items() if not at.in_draft_head}
+
+
+def layers_with_experts(store: Store, config: ModelConfig) -> list[int]:
+    return sorted(_blocks_by_layer(store, config))
+
+
+def moe_layers(model: Model, **hub: Unpack[HubOptions]) -> list[int]:
+    folder = Folder(model, **hub)
+    return layers_with_experts(Store(folder), ModelConfig(folder))
+
+
+class StoredLayer:
+    """The projections of one layer's experts. Their roles are "gate" (if the model has one), "up" and "down"."""
+
+    def __init__(self, store: Store, config: ModelConfig, layer: int) -> None:
+        self.num_experts = config.num_experts(layer)
+        self._block = block = _find_block(store, config, layer)
+        (self._template,) = block.templates
+        self._stacked = "{expert}" not in self._template
+        # LongCat may store weights for its zero experts, and ERNIE's vision experts follow the text experts.
+        most = self.num_experts * (1 + config.has_vision_experts) + config.zero_experts
+        if block.last[0] >= most:
+            raise CheckpointError(f"{store.path}: has tensor {block.last[1]}, but {config.file} gives {most} experts")
+        names = max(_MODULES, key=lambda names: len(block.modules.intersection(names)))
+        if others := block.modules.difference(names):
+            raise CheckpointError(f"{store.path}: layer {layer} has experts in both {names[1]} and {min(others)}")
+        self._modules = dict(zip(("gate", "up", "down"), names, strict=True))
+        if names[0] not in block.modules and config.activation(layer).function == "relu2":
+            del self._modules["gate"]
+        self.roles = tuple(self._modules)
+
+        inner, hidden = config.intermediate_size(layer), config.hidden_size
+        common = Linear(
+            store, "", 0, (inner, hidden), self.num_experts * self._stacked, layer_endings=block.all_endings
         )
-    return _separate(store, config, f"{prefix}experts", {match[2] for match in modules})
+        self._first = {role: self._of_expert(common, role, 0) for role in self.roles}
+        self._first["down"] = dataclasses.replace(self._first["down"], shape=(hidden, inner))
+        if names[0] == names[1]:
+            interleaved = config.model_type == "gpt_oss" or self._first["up"].has("blocks") or names[0] == "w13"
+            self._change("gate", "up", interleaved=interleaved)
+            self._change("gate", half=0)
+            self._change("up", half=1)
+        if self._stacked:
+            self._find_arrangement(most)
+
+    def linear(self, role: str, expert: int) -> Linear:
+        return self._of_expert(self._first[role], role, expert)
+
+    def linears(self, *roles: str) -> Iterator[Linear]:
+        """Of every expert of the layer."""
+        return (self.linear(role, e) for role in roles if role in self.roles for e in range(self.num_experts))
+
+    def _of_expert(self, like: Linear, role: str, expert: int) -> Linear:
+        module = self._modules[role]
+        endings = self._block.endings.get((module, None if self._stacked else expert), ())
+        stem = self._template.format(module=module, expert=expert)
+        return dataclasses.replace(like, stem=stem, expert=expert, endings=endings)
+
+    def _change(self, *roles: str, **changes: int) -> None:
+        for role in set(roles).intersection(self.roles):
+            self._first[role] = dataclasses.replace(self._first[role], **changes)  # type: ignore[arg-type]
+
+    def _find_arrangement(self, most_experts: int) -> None:
+        """How stacked tensors are laid out."""
+        up, down = self._first["up"], self._first["down"]
+        if "v1" in self._block.modules:  # DBRX
+            self._change(*self.roles, flattened=True)
+            self._change("down", transposed=True)
+        elif up.has("weight") and down.has("weight"):
+            shapes, outputs = (up.tensor("weight").shape, down.tensor("weight").shape), up.shape[0]
+            wanted = [(outputs if up.half is None else 2 * outputs,), down.shape[:1]]
+            if [shape[1:2] for shape in shapes] != wanted and [shape[2:] for shape in shapes] == wanted:
+                self._change(*self.roles, transposed=True)
+            if shapes[0][:1] == (most_experts,):
+                self._change("gate", "up", stacked=most_experts)
 
 
-def _find_layer(store: Store, layer: int) -> tuple[str, list[str]]:
-    """The name of the layer's MoE block, and what follows it in the names of the experts' tensors."""
-    blocks: dict[str, list[str]] = {}
-    layers = set()
-    for name in store.names:
-        match = _EXPERT_TENSOR.fullmatch(name)
-        if match and not _NOT_ROUTED.search(match[1]):
-            layers.add(int(match[2]))
-            if int(match[2]) == layer:
-                blocks.setdefault(match[1], []).append(match[3] + match[4])
-    if not blocks:
-        others = f"the layers with experts are {sorted(layers)}" if layers else "no layer has any"
-        raise CheckpointError(f"{store.listing}: layer {layer} has no tensor like layers.{layer}.*.experts.*; {others}")
-    if len(blocks) > 1:
-        raise CheckpointError(f"{store.listing}: layer {layer} has experts in several places: {', '.join(blocks)}")
-    return blocks.popitem()
-
-
-def _separate(store: Store, config: ModelConfig, prefix: str, seen: set[str]) -> dict[str, list[Linear]]:
-    numbered = seen & {"w1", "w2", "w3"}
-    modules = dict(zip(("gate", "up", "down"), ("w1", "w3", "w2") if numbered else _NAMED, strict=True))
-    if modules["gate"] not in seen and config.activation.function == "relu2":
-        del modules["gate"]
-    shape = (config.intermediate_size, config.hidden_size)
-    return {
-        role: [
-            Linear(store, f"{prefix}.{expert}.{module}", expert, (shape[1], shape[0]) if role == "down" else shape)
-            for expert in range(config.num_experts)
-        ]
-        for role, module in modules.items()
-    }
-
-
-def _fused(store: Store, config: ModelConfig, gate_up_stem: str, down_stem: str) -> dict[str, list[Linear]]:
-    experts, hidden, inner = config.num_experts, config.hidden_size, config.intermediate_size
-    gate = Linear(store, gate_up_stem, 0, (inner, hidden), experts, half=0)
-    down = Linear(store, down_stem, 0, (hidden, inner), experts)
-    interleaved = config.is_gpt_oss or gate.has("blocks")
-    transposed = False
-    if gate.has("weight") and down.has("weight"):
-        # Both shapes together can't be mistaken: that would need hidden == 2 * inner == inner.
-        shapes = gate.tensor("weight").shape, down.tensor("weight").shape
-        transposed = config.is_gpt_oss or shapes == ((experts, hidden, 2 * inner), (experts, inner, hidden))
-    first = {"gate": gate, "up": dataclasses.replace(gate, half=1), "down": down}
-    if config.activation.function == "relu2" and not gate.has("weight"):
-        first = {"up": Linear(store, gate_up_stem.replace("gate_up_", "up_"), 0, gate.shape, experts), "down": down}
-    return {
-        role: [
-            dataclasses.replace(linear, expert=e, interleaved=interleaved, transposed=transposed)
-            for e in range(experts)
-        ]
-        for role, linear in first.items()
-    }
+def _find_block(store: Store, config: ModelConfig, layer: int) -> _Block:
+    blocks = _blocks_by_layer(store, config)
+    if layer not in blocks:
+        others = f"the layers with experts are {sorted(blocks)}" if blocks else "no layer has any"
+        raise CheckpointError(f"{store.path}: layer {layer} has no tensor like layers.{layer}.*.experts.*; {others}")
+    block = blocks[layer]
+    if len(block.templates) > 1:
+        places = ", ".join(sorted(template.format(module="*", expert="E") for template in block.templates))
+        raise CheckpointError(f"{store.path}: layer {layer} has experts in several places: {places}")
+    if block.strays:
+        raise CheckpointError(f"{store.path}: tensor {block.strays[0]} is a part of an expert that is not supported")
+    return block

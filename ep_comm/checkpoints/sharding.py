@@ -10,6 +10,7 @@ import math
 import torch
 
 from ep_comm.data.errors import ArgumentError
+from ep_comm.data.in_memory import check_tensor_parallel
 from ep_comm.data.weights import ExpertWeights, Projection
 from ep_kernels.numerics.encoding import ceil_div
 
@@ -40,15 +41,6 @@ class Cut:
         return cls(tp_rank, tp_size, own, widen(own, ALIGNMENT, channels) if quantized else own)
 
 
-def check_tensor_parallel(tp_rank: int, tp_size: int) -> None:
-    if type(tp_size) is not int or tp_size < 1:
-        raise ArgumentError(f"tp_size must be a positive int, not {tp_size!r}")
-    if type(tp_rank) is not int or not 0 <= tp_rank < tp_size:
-        raise ArgumentError(
-            f"tp_rank must be an int from 0 to {tp_size - 1} when tp_size is {tp_size}, not {tp_rank!r}"
-        )
-
-
 def widen(channels: range, unit: int, limit: int) -> range:
     return range(channels.start // unit * unit, min(ceil_div(channels.stop, unit) * unit, limit))
 
@@ -62,6 +54,10 @@ def shard(weights: ExpertWeights, tp_rank: int, tp_size: int) -> ExpertWeights:
     check_tensor_parallel(tp_rank, tp_size)
     if weights.tp_size != 1:
         raise ArgumentError(f"these weights are already shard {weights.tp_rank} of {weights.tp_size}")
+    return weights._each(lambda part: _shard_part(part, tp_rank, tp_size))
+
+
+def _shard_part(weights: ExpertWeights, tp_rank: int, tp_size: int) -> ExpertWeights:
     quantized = any(p is not None and p.element != "float" for p in (weights._gate, weights._up, weights._down))
     cut = Cut.of(weights._up.shape[1], tp_rank, tp_size, quantized)
 
@@ -82,8 +78,11 @@ def narrow(projection: Projection, axis: int, kept: range) -> Projection:
     block = list(projection.block)
     values = projection.values.narrow(dim, kept.start // packing, len(kept) // packing)
     scales, zeros, group_index, bias = projection.scales, projection.zeros, projection.group_index, projection.bias
+    factors = projection.input_multiplier
     if axis == OUTPUTS and bias is not None:
         bias = bias[:, kept.start : kept.stop]
+    if axis == INPUTS and factors is not None:
+        factors = factors[:, kept.start : kept.stop]
     if axis == INPUTS and group_index is not None:
         group_index = group_index[:, kept.start : kept.stop]
         block[axis] &= -block[axis]
@@ -93,8 +92,15 @@ def narrow(projection: Projection, axis: int, kept: range) -> Projection:
         block[axis] = new = math.gcd(finest, kept.start, kept.stop if kept.stop < size else 0)
         scales = _regroup(scales, dim, kept, old, new)
         zeros = None if zeros is None else _regroup(zeros, dim, kept, old, new)
-    return Projection(
-        projection.element, values, scales, (block[0], block[1]), zeros, projection.multiplier, group_index, bias
+    return dataclasses.replace(
+        projection,
+        values=values,
+        scales=scales,
+        block=(block[0], block[1]),
+        zeros=zeros,
+        group_index=group_index,
+        bias=bias,
+        input_multiplier=factors,
     )
 
 

@@ -92,7 +92,7 @@ def quantize_weights(weights: ExpertWeights, weight_format: str) -> ExpertWeight
         raise ArgumentError(f"unknown weight format {weight_format!r}; the choices are {', '.join(WEIGHT_FORMATS)}")
     if weight_format == "none":
         return weights
-    if weights.tp_size != 1 or weights._up.element != "float" or weights._down.element != "float":
+    if weights.tp_size != 1 or weights._parts or weights._up.element != "float" or weights._down.element != "float":
         raise ArgumentError(f"only unsharded float weights can be quantized to {weight_format}")
     if any(size % 2 for size in weights._up.shape[1:]):
         raise ArgumentError(f"quantized weights need even sizes, not {list(weights._up.shape[1:])}")

@@ -10,7 +10,6 @@ class Unquantized(Convention):
         return Projection("float", linear.matrix("weight", FLOATS))
 
 
-def is_unquantized(linear: Linear) -> bool:
-    """Quantizers leave some layers alone, and list them in too many ways to trust anything but the tensors."""
-    has_scale = any(map(linear.has, ("weight_scale", "weight_scale_inv", "scale", "scales")))
-    return linear.has("weight") and not has_scale and linear.tensor("weight").dtype in FLOATS
+def has_no_scales(linear: Linear) -> bool:
+    """Quantizers leave some modules alone, and list them in too many ways to trust anything but the tensors."""
+    return linear.has("weight") and not any(map(linear.has, ("weight_scale", "weight_scale_inv", "scale", "scales")))

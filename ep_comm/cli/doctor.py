@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 import ep_comm
+from ep_comm.cli.doctor_model import MaxTokensOption, ModelOption, RevisionOption, TpOption, examine_model
 from ep_comm.cli.launching import (
     DeviceOption,
     JsonOption,
@@ -53,7 +54,14 @@ _STYLES = {"broken": "red", "unavailable": "yellow", "untested": "yellow", "avai
 
 
 def doctor(
-    ranks: RanksOption = None, virtual: VirtualOption = False, device: DeviceOption = None, as_json: JsonOption = False
+    ranks: RanksOption = None,
+    virtual: VirtualOption = False,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+    model: ModelOption = None,
+    revision: RevisionOption = None,
+    tp: TpOption = 1,
+    max_tokens: MaxTokensOption = 256,
 ) -> None:
     """Show versions, GPUs and peer access, and try each transport and each experts backend.
 
@@ -61,6 +69,8 @@ def doctor(
     """
 
     def work() -> Report:
+        if model is not None:
+            return examine_model(model, revision, 1 if ranks is None else ranks, tp, max_tokens)
         default = max(2, 0 if device == "cpu" else torch.cuda.device_count())
         found = launch(_examine, ranks=ranks, virtual=virtual, device=device, default_ranks=default)
         verdicts = [*found["transports"].values(), *found["backends"].values()]

@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import FORMATS, encoding_of
 from ep_comm.data.islands import Islands, IslandsSpec
 from ep_comm.data.memory import ESTIMATES, Demand, Memory
-from ep_comm.data.model.model_config import read_model_shape
+from ep_comm.data.model.folder import HUB_OPTIONS, Folder
+from ep_comm.data.model.model_config import ModelConfig, check_layer
 from ep_comm.data.placement import PlacementSpec, normalize
 from ep_kernels.comm.layout import LaneMap, Rows, plan_inbox, plan_rings
 from ep_kernels.comm.tiles import ring_channels
@@ -84,11 +86,22 @@ class Config:
         object.__setattr__(self, "placement", normalize(self.placement, self.num_experts))
 
     @classmethod
-    def from_model(cls, model: str | os.PathLike[str], **settings: Any) -> "Config":
-        """Sizes and dtype from the config.json of a Hugging Face folder or hub id. `settings` add or override."""
-        shape = read_model_shape(model)
-        found = {name: getattr(shape, name) for name in ("hidden_size", "num_experts", "top_k", "dtype")}
-        return cls(**(found | settings))
+    def from_model(cls, model: str | os.PathLike[str], *, layer: int | None = None, **settings: Any) -> "Config":
+        """Sizes and dtype from the config.json of a Hugging Face folder or hub id. `settings` add or override.
+
+        They may include the hub's arguments, as in `load_experts`. `layer` matters where sizes differ by layer.
+        """
+        if layer is not None:
+            check_layer(layer)
+        stored = ModelConfig(Folder(model, **{name: settings.pop(name) for name in HUB_OPTIONS if name in settings}))
+        readers: dict[str, Callable[[], Any]] = {
+            "hidden_size": lambda: stored.hidden_size,
+            "num_experts": lambda: stored.num_experts(layer),
+            "top_k": lambda: stored.top_k(layer),
+            "dtype": lambda: stored.dtype or torch.bfloat16,
+            "zero_experts": lambda: stored.zero_experts,
+        }
+        return cls(**{name: read() for name, read in readers.items() if name not in settings}, **settings)
 
     def memory(self, transport: str, ranks: int, *, islands: IslandsSpec = None, format: str = "none") -> Memory:
         """What `transport` needs on each of `ranks` GPUs, for steps in `format`. Allocates nothing.

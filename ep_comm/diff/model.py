@@ -4,10 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 
 from ep_comm.checkpoints import load_experts
-from ep_comm.checkpoints.names import _EXPERT_TENSOR, _NOT_ROUTED
-from ep_comm.checkpoints.store import Store
+from ep_comm.checkpoints.names import moe_layers
 from ep_comm.data.errors import ArgumentError
-from ep_comm.data.model.folder import Folder
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.report import Remarks
@@ -30,8 +28,7 @@ def open_model(model: Model) -> WeightsOf:
 
         return select
     checkpoint = model
-    names = (name for name in Store(Folder(checkpoint)).names if not _NOT_ROUTED.search(name))
-    layers = sorted({int(match[2]) for name in names if (match := _EXPERT_TENSOR.fullmatch(name))})
+    layers = moe_layers(checkpoint)
 
     def load(call: Call, rank: Rank, remarks: Remarks) -> ExpertWeights | None:
         info, layer = rank.info, call.layer

@@ -35,7 +35,7 @@ def test_any_tensor_missing_or_misshapen_is_named(name, tmp_path):
     for tensor_name in [n for n in checkpoint.tensors if n.startswith(STEM)]:
         tensor = checkpoint.tensors.pop(tensor_name)
         optional = tensor_name.endswith("weight_shape") or (tensor_name.endswith("g_idx") and "act_order" not in name)
-        if not optional:
+        if not optional and "input_" not in tensor_name:
             refused(checkpoint.save().folder, tmp_path / "model.safetensors", tensor_name, "missing")
         checkpoint.tensors[tensor_name] = torch.cat([torch.atleast_1d(tensor)] * 2)
         refused(checkpoint.save().folder, tmp_path / "model.safetensors", tensor_name)
@@ -59,6 +59,7 @@ def test_a_scale_of_zero_inf_or_nan_is_named(name, suffix, tmp_path):
     checkpoint = write(tmp_path, WRITERS[name](), experts=3)
     good = checkpoint.tensors[f"{STEM}.{suffix}"]
     for value in (0, torch.nan) if good.dtype == torch.float8_e4m3fn else (0, torch.nan, torch.inf):
+        value = -1 if value == 0 and suffix.startswith("input") else value  # 0 there means uncalibrated
         bad = good.float().clone()
         bad.view(-1)[0 if value == 0 and name != "fp8_block" else -1 :] = value
         checkpoint.tensors[f"{STEM}.{suffix}"] = bad.to(good.dtype)
@@ -67,7 +68,7 @@ def test_a_scale_of_zero_inf_or_nan_is_named(name, suffix, tmp_path):
 
 def test_a_bad_input_scale_stops_the_ranks_that_do_not_hold_its_expert_too(tmp_path):
     checkpoint = write(tmp_path, writers.modelopt_nvfp4())
-    del checkpoint.tensors[f"{STEM}.input_scale"]
+    checkpoint.tensors[f"{STEM}.input_scale"].fill_(torch.nan)
     refused(checkpoint.save().folder, f"{STEM}.input_scale", experts=[0])
 
 
@@ -104,6 +105,12 @@ def test_a_header_that_lies_about_a_size(plain):
     refused(plain.folder, file, "gate_proj.weight", "bytes")
 
 
+def test_a_header_that_puts_two_tensors_in_one_place(plain):
+    file = plain.folder / "model.safetensors"
+    file.write_bytes(file.read_bytes().replace(b"[3072,6144]", b"[1072,4144]"))
+    refused(plain.folder, file, "the same bytes")
+
+
 def test_a_git_lfs_pointer(plain):
     (plain.folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     refused(plain.folder, "model.safetensors", "git lfs pull")
@@ -116,6 +123,7 @@ def test_pickles_are_never_read(plain):
 
 
 def test_an_index_that_points_outside_the_folder(plain):
+    (plain.folder / "model.safetensors").unlink()
     (plain.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {STEM: "../other"}}))
     refused(plain.folder, "index.json", STEM, "not a file of the model's folder")
 
@@ -142,10 +150,17 @@ def test_weights_that_overflow_the_dtype(plain):
         ("awq", {"version": "gemv"}, "gemv"),
         ("awq", {"group_size": "128"}, "group_size"),
         ("awq", {"group_size": 64}, "scales has shape"),
-        ("gptq", {"bits": 3}, "bits is 3"),
+        ("gptq", {"bits": 5}, "bits is 5"),
         ("gptq", {"desc_act": "false"}, "desc_act"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
-        ("modelopt_nvfp4", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ("modelopt_nvfp4", {"quant_algo": "NVFP4_SVD"}, "NVFP4_SVD"),
+        ("modelopt_nvfp4", {"quant_algo": "MIXED_PRECISION"}, "quantized_layers has no entry"),
+        ("gptq", {"rotation": "hadamard"}, "rotation"),
+        ("gptq", {"dynamic": {"+:(": {}}}, "invalid pattern"),
+        ("gptq", {"dynamic": {".*": {"bits": 8}}}, "qweight has shape"),
+        ("gptq", {"quant_method": "auto-round", "packing_format": "auto_round:mlx"}, "packing_format"),
+        ("gptq", {"quant_method": "auto-round", "act_bits": 8}, "act_bits"),
+        ("fp8_block", {"moe_quant_algo": "INT4"}, "moe_quant_algo"),
         ("fp8_block", {"weight_block_size": 128}, "weight_block_size"),
         ("ct_int4", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("ct_int4", {"config_groups": {}}, "config_groups"),
@@ -167,7 +182,9 @@ def test_unsupported_settings_are_named(name, change, phrase, tmp_path):
         ({"num_local_experts": 8}, "another key gives 8"),
         ({"hidden_act": "mish"}, "mish"),
         ({"swiglu_limit": -1}, "swiglu_limit"),
-        ({"model_type": "step3p7"}, "SwiGLU"),
+        ({"swiglu_alpha": 1.5}, "swiglu_alpha"),
+        ({"activation_situ_beta": 4.0}, "activation_situ_beta"),
+        ({"expert_swiglu_limit_list": [7], "swiglu_limit": 10}, "beside swiglu_limit"),
         ({"torch_dtype": "int8"}, "torch_dtype"),
         ({"quantization_config": "awq"}, "must be an object"),
     ],
@@ -223,24 +240,6 @@ def test_a_rank_needs_only_the_files_of_its_own_experts(plain):
     (plain.save(shard_by_expert).folder / "expert-0.safetensors").unlink()
     assert_reassemble([load_experts(plain.folder, experts=[3, 1], device="cpu")], [real[[3, 1]] for real in plain.real])
     refused(plain.folder, "expert-0.safetensors", "experts.0.gate_proj.weight")
-
-
-def test_a_hub_id_downloads_only_the_shards_needed_from_one_commit(plain, monkeypatch):
-    import huggingface_hub
-
-    plain.save(shard_by_expert)
-    asked = {}
-
-    def download(repo_id, filename, revision):
-        asked[filename] = revision
-        if not (plain.folder / filename).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(filename)
-        return str(plain.folder / filename)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert_reassemble([load_experts("owner/model", experts=[2], device="cpu")], [real[2:3] for real in plain.real])
-    assert [file for file in asked if file.endswith(".safetensors")] == ["expert-2.safetensors"]
-    assert asked["expert-2.safetensors"] == plain.folder.name
 
 
 MEASURE = """

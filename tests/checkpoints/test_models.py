@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import ep_comm
 from ep_comm import load_experts
 from ep_comm.data.model.model_config import ModelShape, read_model_shape
 from ep_comm.diff.reference import reference_layer
@@ -54,6 +55,25 @@ def test_a_saved_model_loads_as_the_same_function(model_type, original_names, tm
     tokens = routed_tokens(9, 64, 4)
     parts = [load_experts(tmp_path, 1, ids, rank, 2, device="cpu") for ids in ([3, 0], [1, 2]) for rank in range(2)]
     assert relative_error(sum(reference_layer(*tokens, part) for part in parts), theirs(*tokens)) < 1e-6
+
+
+def test_llama_4_weights_the_input_in_moe_too(tmp_path):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = SMALL | {
+        "num_experts_per_tok": 1,
+        "num_local_experts": 4,
+        "intermediate_size": 32,
+        "intermediate_size_mlp": 8,
+    }
+    model = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**sizes))
+    model.save_pretrained(tmp_path)
+    theirs, x = model.model.layers[1].feed_forward.requires_grad_(False), torch.randn(9, 64) / 4
+    with ep_comm.connect(ep_comm.Config.from_model(tmp_path), transport="all_to_all", device="cpu") as comm:
+        layer = ep_comm.MoE(comm, ep_comm.Experts(load_experts(tmp_path, 1, device="cpu")))
+        logits, ids = theirs.router(x)[1].topk(1)
+        assert relative_error(layer(x, ids, logits.sigmoid()), theirs(x)[0] - theirs.shared_expert(x)) < 1e-5
 
 
 def _fuse(checkpoint, gate_up_name, down_name, transposed=False):

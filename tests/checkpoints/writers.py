@@ -44,6 +44,8 @@ class Checkpoint:
         """`file_of` maps a tensor's name to its shard; without it there is one file."""
         self.folder.mkdir(exist_ok=True)
         (self.folder / "config.json").write_text(json.dumps(self.config, indent=2))
+        for stale in self.folder.glob("model.safetensors*"):
+            stale.unlink()
         files = {name: file_of(name) if file_of else "model.safetensors" for name in self.tensors}
         for file in set(files.values()):
             own = {name: tensor.contiguous() for name, tensor in self.tensors.items() if files[name] == file}

@@ -34,7 +34,9 @@ def on_ranks():
         yield lambda ranks, *job: launcher.submit(run_ranks, _call, ranks, *job, device="cpu").result()
 
 
-@pytest.mark.parametrize("model_type", ["granitemoe", "qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss", "nemotron_h"])
+@pytest.mark.parametrize(
+    "model_type", ["granitemoe", "qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss", "nemotron_h", "llama4_text"]
+)
 def test_ranks_generate_what_the_unmodified_model_does(on_ranks, model_type):
     (first, first_load), (second, second_load) = on_ranks(2, "generate_unevenly", model_type, {})
     assert first and second and first + second == list(range(len(first + second)))
@@ -69,7 +71,7 @@ def test_the_format_reaches_the_wire(on_ranks, settings):
     assert all(1e-3 < distance < 0.2 for distance in on_ranks(2, "distance_with", settings))
 
 
-@pytest.mark.parametrize("model_type", ["granitemoe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["granitemoe", "llama4_text", "gpt_oss"])
 def test_experts_come_straight_from_a_checkpoint(on_ranks, model_type, tmp_path):
     on_ranks(2, "generate_from_checkpoint", model_type, tmp_path)
 
@@ -101,6 +103,30 @@ def test_a_rank_that_stops_serving_is_a_timeout(on_ranks):
 
 def test_bad_input_is_refused(on_ranks, tmp_path):
     on_ranks(1, "refuse_bad_input", tmp_path)
+
+
+def test_other_arithmetic_and_adapters_are_refused_on_every_rank(on_ranks, tmp_path):
+    on_ranks(2, "refuse_other_arithmetic", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.peft
+def test_lora_on_the_experts_is_refused_until_it_is_merged(on_ranks):
+    on_ranks(1, "with_peft")
+
+
+@pytest.mark.parametrize("model_type, settings", [("gpt_oss", {"tp_size": 2}), ("llama4_text", {})])
+def test_load_state_dict_reaches_the_experts(on_ranks, model_type, settings):
+    on_ranks(2, "reload_weights", model_type, settings)
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_follows_load_state_dict():
+    _call("reload_weights_under_a_graph")
+
+
+def test_dense_layers_in_fp8_come_from_their_own_files(on_ranks, tmp_path):
+    on_ranks(1, "generate_from_fp8", tmp_path)
 
 
 @pytest.mark.gpu

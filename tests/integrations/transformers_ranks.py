@@ -1,14 +1,18 @@
 """What each rank does in the tests of the transformers integration. The reference is always the unmodified model."""
 
+import functools
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file, save_file
 
 import ep_comm
 from ep_comm.integrations.transformers import expert_parallel, load_without_experts
+from tests.checkpoints import writers
+from tests.checkpoints.writers import relative_error
 
 SMALL = {
     "vocab_size": 64,
@@ -31,6 +35,7 @@ MODELS = {
         **{"n_group": 2, "topk_group": 1, "q_lora_rank": 16, "kv_lora_rank": 16},
     },
     "gpt_oss": {"num_local_experts": 4, "intermediate_size": 45},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size": 48, "intermediate_size_mlp": 16, "head_dim": 32},
     "nemotron_h": {"n_routed_experts": 4, "moe_intermediate_size": 48, "layers_block_type": ["attention", "moe"]},
 }
 # Import the models' code before ranks are forked.
@@ -196,8 +201,6 @@ def fail_on_one_rank(how):
 
 
 def refuse_bad_input(folder):
-    from safetensors.torch import load_file, save_file
-
     def refused(model, message, **settings):
         with pytest.raises(ep_comm.ArgumentError, match=message):
             expert_parallel(model, **settings)
@@ -219,13 +222,156 @@ def refuse_bad_input(folder):
     with expert_parallel(model):
         refused(model, "already")
         assert distance(model, reference) < 1e-5
-        with pytest.raises(ep_comm.ArgumentError, match="share its config"):
-            logits(twin, prompt(twin, 2))
+        assert logits(twin, prompt(twin, 2)).isfinite().all(), "a model that shares the config keeps its own experts"
 
     tensors = load_file(folder / "model.safetensors")
     save_file(tensors | {"model.layers.0.self_attn.q_proj.weight_scale": torch.ones(1)}, folder / "model.safetensors")
     with pytest.raises(ep_comm.CheckpointError, match="q_proj.weight_scale"):
         load_without_experts(folder)
+
+
+def refuse_other_arithmetic(folder):
+    """Only rank 1 holds expert 4, and every change is one that no flag or config key gives away."""
+
+    def changed(layer, change):
+        model = build()
+        experts = model.model.layers[layer].block_sparse_moe.experts
+        experts.forward = functools.partial(change, experts.forward)
+        return model
+
+    changes = {
+        "weighted input": (2, lambda own, x, ids, w: own(x * w[:, :1], ids, (w != 0).to(w.dtype))),
+        "a far clamp": (1, lambda own, x, ids, w: own(x.clamp(-500, 500), ids, w)),
+        "one expert": (0, lambda own, x, ids, w: own(x, ids, torch.where(ids == 4, 1.01 * w, w))),
+        "other ids": (0, lambda own, x, ids, w: own(x, ids.clamp(max=3), w)),
+    }
+    for layer, change in changes.values():
+        model = changed(layer, change)
+        before = logits(model, prompt(model, 5))
+        with pytest.raises(ep_comm.ArgumentError, match=rf"layers\.{layer}\..*experts \(GraniteMoeExperts\) computes"):
+            expert_parallel(model, timeout_s=30)
+        assert torch.equal(logits(model, prompt(model, 5)), before)
+
+    # The files say one thing, and the model's code does another.
+    if dist.get_rank() == 0:
+        build(swiglu_limit=3.0).save_pretrained(folder)
+    dist.barrier()
+    with pytest.raises(ep_comm.ArgumentError, match="differs by .* from Activation.*limit=3.0"):
+        expert_parallel(load_without_experts(folder), checkpoint=folder, timeout_s=30)
+
+    model = build()
+    if dist.get_rank() == 1:
+        experts = model.model.layers[1].block_sparse_moe.experts
+        torch.nn.utils.parametrize.register_parametrization(experts, "down_proj", torch.nn.Tanh())
+    with pytest.raises(ep_comm.ArgumentError, match="layers.1.block_sparse_moe.experts.down_proj has a LoRA or"):
+        expert_parallel(model, timeout_s=30)
+
+
+def with_peft():
+    import peft
+
+    def adapted(model_type, **targets):
+        return peft.get_peft_model(build(model_type), peft.LoraConfig(init_lora_weights=False, **targets)).eval()
+
+    for model_type in ("qwen3_moe", "llama4_text"):
+        targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+        model, reference = adapted(model_type, **targets), adapted(model_type, **targets)
+        assert distance(build(model_type), reference) > 0.01
+        for passed in (model, model.get_base_model()):
+            with pytest.raises(ep_comm.ArgumentError, match="experts.*has a LoRA.*merge_and_unload"):
+                expert_parallel(passed)
+        with expert_parallel(merged := model.merge_and_unload()):
+            assert distance(merged, reference) < 1e-5
+    model, reference = (adapted("qwen3_moe", target_modules=["q_proj"]) for _ in range(2))
+    with expert_parallel(model):
+        assert distance(model, reference) < 1e-5
+
+
+def retrained(model_type, **settings):
+    model = build(model_type, **settings)
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+def reload_weights(model_type, settings):
+    model, first, second = build(model_type), build(model_type), retrained(model_type)
+    with expert_parallel(model, timeout_s=30, **settings) as parallel:
+
+        def assert_acts_as(reference):
+            assert distance(model, reference) < 1e-5
+            parallel.serve()
+
+        assert tuple(model.load_state_dict(second.state_dict())) == ([], [])
+        assert_acts_as(second)
+        model.load_state_dict(model.state_dict())
+        assert_acts_as(second)
+
+        # A trainer's buckets may part a layer's tensors.
+        state = first.state_dict()
+        name = expert_parameters(first)[0]
+        model.load_state_dict({name: state.pop(name)}, strict=False)
+        with pytest.raises(ep_comm.ArgumentError, match="a part of its experts' new weights"):
+            logits(model, prompt(model, 2))
+        model.load_state_dict(state, strict=False)
+        assert_acts_as(first)
+
+        with pytest.raises(RuntimeError, match=f"{name}: it must be a tensor of shape"):
+            model.load_state_dict({name: torch.zeros(3)}, strict=False)
+        with pytest.raises(ep_comm.ArgumentError, match="the last load_state_dict failed"):
+            logits(model, prompt(model, 2))
+        model.load_state_dict(second.state_dict())
+        assert_acts_as(second)
+
+
+def reload_weights_under_a_graph():
+    model, new = build().bfloat16(), retrained("granitemoe").bfloat16()
+    x = torch.randn(1, 7, 64, dtype=torch.bfloat16, device=model.device)
+    with expert_parallel(model, transport="one_sided") as parallel, torch.no_grad():
+        blocks, graph = [layer.block_sparse_moe for layer in model.model.layers], torch.cuda.CUDAGraph()
+        before = [block(x) for block in blocks]
+        with torch.cuda.graph(graph):
+            outputs = [block(x) for block in blocks]
+        model.load_state_dict(new.state_dict())
+        graph.replay()
+        parallel.comm.check()
+        for old, output, layer in zip(before, outputs, new.model.layers, strict=True):
+            expected = layer.block_sparse_moe(x)
+            assert relative_error(output, expected) < 0.02 < 0.1 < relative_error(old, expected)
+
+
+def generate_from_fp8(folder):
+    """As in DeepSeek's files: every linear layer is in blocks, the last of them partial, and a draft head follows."""
+    reference = build("deepseek_v3", hidden_size=160)
+    reference.generation_config.max_new_tokens = 3
+    reference.save_pretrained(folder / "floats")
+    floats, tensors, fp8 = load_file(folder / "floats" / "model.safetensors"), {}, writers.block_fp8()
+    for name, tensor in floats.items():
+        if "proj" not in name:
+            tensors[name] = tensor
+            continue
+        stored, floats[name] = fp8.linear(*tensor.shape)
+        tensors |= {name.removesuffix("weight") + suffix: part for suffix, part in stored.items()}
+    save_file({name: tensor.contiguous() for name, tensor in floats.items()}, folder / "floats" / "model.safetensors")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder / "floats", experts_implementation="eager")
+    tensors |= {name.replace(".2.", ".3.", 1): t.clone() for name, t in tensors.items() if ".layers.2." in name}
+    config = reference.config.to_diff_dict() | {"quantization_config": fp8.settings}
+    checkpoint = writers.Checkpoint(folder, config, tensors, ())
+    checkpoint.save(lambda name: "draft" if "layers.3." in name else "experts" if ".experts." in name else "dense")
+    reference.generation_config.save_pretrained(folder)
+    (folder / "draft").unlink()
+    (folder / "experts").rename(folder / "hidden")
+    model = load_without_experts(folder)
+    assert model.generation_config.max_new_tokens == 3
+    (folder / "hidden").rename(folder / "experts")
+    with expert_parallel(model, checkpoint=folder, format="none"):
+        assert_generates_alike(model, reference, prompt(model, 4), 2)
+        with pytest.raises(RuntimeError, match="same shape, quantization"):
+            model.load_state_dict(reference.state_dict())
+
+    del tensors["model.layers.0.self_attn.o_proj.weight_scale_inv"]
+    with pytest.raises(ep_comm.CheckpointError, match="o_proj.weight_scale_inv is missing"):
+        load_without_experts(checkpoint.save().folder)
 
 
 def generate_on_the_gpu(transport):

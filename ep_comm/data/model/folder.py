@@ -3,55 +3,118 @@
 import json
 import os
 import re
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, TypedDict, Unpack
 
 from ep_comm.data.errors import ArgumentError, CheckpointError
 
 Model = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
+
+
+class HubOptions(TypedDict, total=False):
+    """As in `huggingface_hub.hf_hub_download`. Only `subfolder` matters to a local folder."""
+
+    revision: str | None
+    token: str | bool | None
+    cache_dir: str | os.PathLike[str] | None
+    local_files_only: bool
+    force_download: bool
+    subfolder: str | None
+
+
+HUB_OPTIONS = tuple(HubOptions.__annotations__)
 
 
 class Folder:
     """A hub model's files are downloaded one at a time, when they are first asked for."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, **hub: Unpack[HubOptions]) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ArgumentError(f"model must be a folder or a hub id, not a {type(model).__name__}")
-        self.name = os.fspath(model)
+        if unknown := hub.keys() - set(HUB_OPTIONS):
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}; the hub's are {', '.join(HUB_OPTIONS)}")
+        self.name = self._repository = os.fspath(model)
+        self._options: dict[str, Any] = {"revision": None, **hub}
+        self._subfolder = PurePosixPath(self._options.pop("subfolder", None) or "")
+        self._found: dict[str, Path | None] = {}
         path = Path(self.name).expanduser()
-        self._local = path if self.name and path.is_dir() else None
-        self._revision: str | None = None
+        self._local = path / self._subfolder if self.name and path.is_dir() else None
         if path.is_file():
             raise CheckpointError(f"{self.name} is a file; pass the folder that holds config.json and the weights")
-        if self._local is None and not (isinstance(model, str) and _HUB_ID.fullmatch(model)):
+        if self._local is not None:
+            return
+        if not isinstance(model, str) or not (match := _HUB_ID.fullmatch(model)):
             raise CheckpointError(f"{self.name!r} is neither a folder nor a hub id")
+        self._repository, written, passed = match[1], match[2], self._options["revision"]
+        if written and passed and written != passed:
+            raise ArgumentError(f"{self.name!r} names a revision, but revision={passed!r} names another")
+        self._options["revision"] = written or passed
 
-    def find(self, file: str) -> Path | None:
-        if self._local is None:
-            return self._download(file)
-        return self._local / file if (self._local / file).is_file() else None
+    def find(self, file: str, *, optional: bool = False) -> Path | None:
+        """None if the model has no such file. Offline, an `optional` one that isn't cached counts as absent."""
+        if self._local is not None:
+            return self._local / file if (self._local / file).is_file() else None
+        if file not in self._found:
+            self._found[file] = self._download(file, optional)
+        return self._found[file]
 
-    def _download(self, file: str) -> Path | None:
+    def for_transformers(self) -> tuple[str, dict[str, Any]]:
+        """The name and the keywords with which `from_pretrained` finds the same files."""
+        if self._local is not None:
+            return str(self._local), {}
+        return self._repository, self._options | {"subfolder": "/".join(self._subfolder.parts)}
+
+    def is_at_hand(self, file: str) -> bool:
+        """Whether `find` can answer without downloading."""
+        from huggingface_hub import constants, try_to_load_from_cache
+
+        if self._local is not None or constants.HF_HUB_OFFLINE or self._options.get("local_files_only"):
+            return True
+        where = self._repository, str(self._subfolder / file), self._options.get("cache_dir"), self._options["revision"]
+        return try_to_load_from_cache(*where) is not None
+
+    def fetch_header(self, file: str) -> dict[str, Any] | None:
+        """The entries of a safetensors file on the hub, without its data."""
         import huggingface_hub
         from huggingface_hub import errors
 
+        options = {name: self._options.get(name) for name in ("revision", "token")}
         try:
-            path = Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._revision))
+            header = huggingface_hub.parse_safetensors_file_metadata(
+                self._repository, str(self._subfolder / file), **options
+            )
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # its HTTP client's errors share no base class with its own
+            raise CheckpointError(f"{self.name}: can't fetch the header of {file}: {error}") from error
+        return {
+            name: {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": entry.data_offsets}
+            for name, entry in header.tensors.items()
+        }
+
+    def _download(self, file: str, optional: bool) -> Path | None:
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        inside = self._subfolder / file
+        try:
+            path = Path(huggingface_hub.hf_hub_download(self._repository, str(inside), **self._options))
         except errors.LocalEntryNotFoundError as error:
-            # Offline, a file that the model lacks looks like one that was never fetched.
-            if self._revision is not None and file.endswith(".json"):
+            if optional:
                 return None
             raise CheckpointError(
-                f"{self.name!r} is not a folder, and its {file} is not cached and can't be fetched from the hub"
+                f"{self.name!r} is not a folder, and its {inside} is not cached and can't be fetched from the hub"
             ) from error
         except errors.EntryNotFoundError:
             return None
         except (OSError, ValueError) as error:
-            raise CheckpointError(f"{self.name!r} is not a folder, and the hub refused its {file}: {error}") from error
+            raise CheckpointError(
+                f"{self.name!r} is not a folder, and the hub refused its {inside}: {error}"
+            ) from error
         # The cache keeps files under their commit. Staying on it keeps an upload from mixing two versions.
-        self._revision = self._revision or path.parent.name
+        self._options["revision"] = path.parents[len(inside.parts) - 1].name
         return path
 
 
@@ -74,9 +137,9 @@ def parse_json(text: bytes) -> dict[str, Any]:
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in merged and merged[key] != value:
-            raise ValueError(f"{key!r} appears twice, as {merged[key]!r} and as {value!r}")
-        merged[key] = value
+    merged = dict(pairs)
+    if len(merged) < len(pairs):
+        for key, value in pairs:
+            if merged[key] != value and merged[key] is not value:
+                raise ValueError(f"{key!r} appears twice, as {value!r} and as {merged[key]!r}")
     return merged

@@ -1,30 +1,33 @@
 """What config.json says about a model's experts."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Callable
+from typing import Unpack
 
 import torch
 
-from ep_comm.data.errors import CheckpointError
-from ep_comm.data.model.folder import Folder, Model, read_json
+from ep_comm.data.errors import ArgumentError, CheckpointError
+from ep_comm.data.model.activation import read_activation
+from ep_comm.data.model.folder import Folder, HubOptions, Model, read_json
 from ep_comm.data.model.settings import Settings
 from ep_comm.data.weights import Activation
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_FUNCTIONS: dict[str, Literal["silu", "gelu", "gelu_tanh", "relu2"]] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu2": "relu2",
-}
-_CLAMPED_BY_DEFAULT = ("deepseek_v4", "glm5_next", "hy_v4")
-_OTHER_SWIGLUS = ("minimax_m3", "openai_privacy_filter", "step3p")
-_EXPERT_COUNTS = ("num_local_experts", "n_routed_experts", "num_experts")
-# Older quantizers keep their settings beside config.json.
-_QUANTIZER_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+TOP_K_KEYS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "experts_per_token",
+    "top_k_experts",
+    "moe_topk",
+    "moe_top_k",
+    "moe_k",
+)
+_COUNT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
+_INTERMEDIATE_KEYS = ("expert_ffn_hidden_size", "moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
+# Where a model with several towers keeps the settings of its language model.
+_TEXT_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config")
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "auto": None}
+# Some quantizers keep their settings, or a part of them, beside config.json.
+_QUANTIZER_FILES = {"modelopt": "hf_quant_config.json", "gptq": "quantize_config.json", "awq": "quant_config.json"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,26 +40,38 @@ class ModelShape:
 
 
 class ModelConfig:
+    """Keys are read when they are asked for, so only one that is needed can be missing."""
+
     def __init__(self, folder: Folder) -> None:
         path = folder.find("config.json")
         if path is None:
             raise CheckpointError(f"{folder.name} has no config.json")
-        self._folder = folder
-        self._top = Settings(path, read_json(path))
-        self._text = text = self._top.section("text_config") if "text_config" in self._top else self._top
-        self.file = path
-        self.model_type = text.word("model_type", default="")
-        self.is_gpt_oss = self.model_type == "gpt_oss" or text.values.get("architectures") == ["GptOssForCausalLM"]
-        self.num_experts = text.integer(*_EXPERT_COUNTS)
-        for key in _EXPERT_COUNTS:
-            if key in text and text.integer(key) != self.num_experts:
-                raise text.error(key, f"is {text.integer(key)}, but another key gives {self.num_experts} experts")
-        self.hidden_size = text.integer("moe_latent_size", "hidden_size")
-        self.intermediate_size = text.integer("moe_intermediate_size", "intermediate_size")
+        self.folder, self.file = folder, path
+        self._top = text = Settings(path, read_json(path))
+        for key in _TEXT_SECTIONS:
+            text = text.section(key) if key in text else text
+        self._text = text.over(text.section("ffn_config"))
+        self.model_type = text.word("model_type", default=self._top.word("model_type", default=""))
+        if text.get("architectures") == ["GptOssForCausalLM"]:
+            self.model_type = "gpt_oss"
+        # ERNIE's lists go by modality, text first. Its vision experts are numbered after the text experts.
+        self.has_vision_experts = self.model_type.startswith(("ernie4_5_vl_moe", "ernie4_5_moe_vl"))
 
     @property
-    def top_k(self) -> int:
-        return self._text.integer("num_experts_per_tok", "experts_per_token", "top_k_experts")
+    def hidden_size(self) -> int:
+        keys = ("moe_latent_size",) if "moe_latent_size" in self._text else ("hidden_size", "d_model")
+        return self._text.integer(*keys)
+
+    @property
+    def num_layers(self) -> int | None:
+        return self._text.integer("num_hidden_layers", "num_layers", "n_layers", default=0, least=0) or None
+
+    @property
+    def zero_experts(self) -> int:
+        count = self._text.integer("zero_expert_num", default=0, least=0)
+        if count:
+            self._text.word("zero_expert_type", among=("identity",), default="identity")
+        return count
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -65,31 +80,65 @@ class ModelConfig:
                 return _DTYPES[settings.word("dtype", "torch_dtype", among=_DTYPES)]
         return None
 
-    @property
-    def activation(self) -> Activation:
-        text = self._text
-        if self.is_gpt_oss:  # its hidden_act says "silu", and the rest is fixed in the model's code
-            return Activation("silu", text.number("swiglu_limit", 7.0), text.number("swiglu_alpha", 1.702), 1.0)
-        if self.model_type.startswith(_OTHER_SWIGLUS) or "swiglu_alpha" in text or "swiglu_limits" in text:
-            raise text.error("model_type", f"is {self.model_type!r}, whose variant of SwiGLU is not supported")
-        name = text.word("mlp_hidden_act", "hidden_activation", "hidden_act", among=_FUNCTIONS, default="silu")
-        limit = text.number("swiglu_limit", 10.0 if self.model_type.startswith(_CLAMPED_BY_DEFAULT) else 0.0)
-        return Activation(_FUNCTIONS[name], limit or None)
+    def num_experts(self, layer: int | None = None) -> int:
+        count = self._size(_COUNT_KEYS, layer)
+        for key in filter(self._text.__contains__, _COUNT_KEYS):
+            if (other := self._size((key,), layer)) != count:
+                raise self._text.error(key, f"is {other}, but another key gives {count} experts")
+        return count
+
+    def intermediate_size(self, layer: int | None = None) -> int:
+        return self._size(_INTERMEDIATE_KEYS, layer)
+
+    def top_k(self, layer: int | None = None) -> int:
+        """Without `layer`, the largest."""
+        return self._size(TOP_K_KEYS, layer, max)
+
+    def activation(self, layer: int) -> Activation:
+        return read_activation(self._text, self.model_type, layer)
 
     def quantization(self) -> Settings | None:
-        for settings in (self._top, self._text):
-            for key in ("quantization_config", "compression_config"):
-                if settings.section(key).values:
-                    return settings.section(key)
-        for file, method in _QUANTIZER_FILES.items():
-            if path := self._folder.find(file):
-                return Settings(path, {"quant_method": method} | read_json(path))
-        return None
+        """The section of config.json, with the quantizer's own file for its defaults. Either may be absent."""
+        keys = ("quantization_config", "compression_config")
+        sections = [settings.section(key) for settings in (self._top, self._text) for key in keys]
+        stated = next((section for section in sections if section.values), None)
+        for method, file in _QUANTIZER_FILES.items():
+            if stated is not None and not stated.word("quant_method", default=method).startswith(method):
+                continue
+            if path := self.folder.find(file, optional=True):
+                beside = Settings(path, read_json(path))
+                beside = beside.section("quantization").over(beside) if "quantization" in beside else beside
+                beside = beside.over(Settings(path, {"quant_method": method}))
+                return beside if stated is None else stated.over(beside)
+        return stated
+
+    def _size(self, keys: tuple[str, ...], layer: int | None, merge: Callable[[set[int]], int] | None = None) -> int:
+        """A number, or a list of one for each layer."""
+        text = self._text
+        key = next(filter(text.__contains__, keys), None)
+        if key is None or not isinstance(entries := text.get(key), list) or not entries:
+            return text.integer(*keys)
+        if self.has_vision_experts:
+            return text.entry(key, 0).integer(key)
+        if layer is not None and layer < len(entries):
+            return text.entry(key, layer).integer(key)
+        sizes = {text.entry(key, index).integer(key) for index in range(len(entries))}
+        if len(sizes) == 1:
+            return sizes.pop()
+        if layer is not None:
+            raise text.error(key, f"lists {len(entries)} layers, and so has nothing for layer {layer}")
+        if merge is None:
+            raise text.error(key, f"differs by layer ({min(sizes)} to {max(sizes)}); say which layer with layer=")
+        return merge(sizes)
 
 
-def read_model_shape(model: Model) -> ModelShape:
-    """The sizes of a model's MoE layers, from its config.json alone."""
-    config = ModelConfig(Folder(model))
-    return ModelShape(
-        config.hidden_size, config.intermediate_size, config.num_experts, config.top_k, config.dtype or torch.bfloat16
-    )
+def check_layer(layer: int) -> None:
+    if type(layer) is not int or layer < 0:
+        raise ArgumentError(f"layer must be an int that is not negative, not {layer!r}")
+
+
+def read_model_shape(model: Model, layer: int | None = None, **hub: Unpack[HubOptions]) -> ModelShape:
+    """The sizes of a model's MoE layers, or of one, from its config.json alone."""
+    config = ModelConfig(Folder(model, **hub))
+    sizes = config.hidden_size, config.intermediate_size(layer), config.num_experts(layer), config.top_k(layer)
+    return ModelShape(*sizes, config.dtype or torch.bfloat16)

@@ -9,26 +9,49 @@ from typing import Any
 from ep_comm.data.errors import CheckpointError
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Settings:
     """One JSON object. Getters take a key's spellings in order of preference, and null counts as absent."""
 
     file: Path
     values: Mapping[str, Any]
     prefix: str = ""
+    defaults: "Settings | None" = None
+    """Where the keys that are absent here are looked up."""
 
     def __contains__(self, key: str) -> bool:
-        return self.values.get(key) is not None
+        return self.get(key) is not None
+
+    def get(self, key: str) -> Any:
+        return self._source(key).values.get(key)
+
+    def over(self, defaults: "Settings") -> "Settings":
+        return dataclasses.replace(self, defaults=self.defaults.over(defaults) if self.defaults else defaults)
+
+    def implying(self, **values: Any) -> "Settings":
+        """These settings, with keys that follow from them."""
+        return Settings(self.file, values, self.prefix, self)
 
     def error(self, key: str, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self.file}: {self.prefix}{key} {problem}")
+        source = self._source(key)
+        return CheckpointError(f"{source.file}: {source.prefix}{key} {problem}")
+
+    def refuse(self, key: str, what: str) -> None:
+        """Raise if `key` turns on something that isn't implemented."""
+        if self.get(key):
+            raise self.error(key, f"is set, and {what} are not supported")
+
+    def _source(self, key: str) -> "Settings":
+        if self.values.get(key) is None and self.defaults is not None and key in self.defaults:
+            return self.defaults._source(key)
+        return self
 
     def _lookup(self, keys: tuple[str, ...], default: Any) -> tuple[str, Any]:
         for key in keys:
             if key in self:
-                return key, self.values[key]
+                return key, self.get(key)
         if default is None:
-            raise self.error(" or ".join(keys), "is missing")
+            raise self.error(keys[0], "is missing" + f", under the names {', '.join(keys[1:])} too" * (len(keys) > 1))
         return keys[0], default
 
     def integer(self, *keys: str, default: int | None = None, least: int = 1) -> int:
@@ -71,7 +94,15 @@ class Settings:
         _, value = self._lookup((key,), {})
         if not isinstance(value, dict):
             raise self.error(key, f"must be an object, not {value!r}")
-        return Settings(self.file, value, f"{self.prefix}{key}.")
+        source = self._source(key)
+        return Settings(source.file, value, f"{source.prefix}{key}.")
+
+    def entry(self, key: str, index: int) -> "Settings":
+        """Settings in which `key`, a list, stands for one of its entries. Past the end it is absent."""
+        entries, source = self.get(key), self._source(key)
+        if not isinstance(entries, list):
+            raise self.error(key, f"must be a list, not {entries!r}")
+        return Settings(source.file, {key: entries[index] if index < len(entries) else None}, source.prefix)
 
 
 def _is_number(value: object) -> bool:

@@ -1,0 +1,71 @@
+"""The format and the global scales of a layer's activations.
+
+They follow from all the layer's experts, whichever this rank loads, since senders and receivers must agree.
+"""
+
+import warnings
+from collections.abc import Iterable
+
+from ep_comm.checkpoints.linear import SMALLEST_SCALE, Linear
+from ep_comm.checkpoints.names import StoredLayer
+from ep_comm.checkpoints.schemes import SMOOTHING, Schemes
+from ep_comm.checkpoints.unquantized import has_no_scales
+from ep_comm.data.formats import encoding_of
+
+_INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
+
+
+def shared_format(schemes: Schemes, linears: Iterable[Linear]) -> str:
+    """A token travels once for all its experts, so where they call for different formats it isn't quantized."""
+    format = None
+    for linear in linears:
+        own = "none" if linear.has(SMOOTHING) else schemes.presumed(linear).format
+        if own == "none" or format not in (None, own):
+            return "none"
+        format = own
+    return format or "none"
+
+
+def check_smoothing(layer: StoredLayer) -> None:
+    """A quantizer smooths an input for all the experts or for none, so factors that only some have were lost."""
+    if not any(ending.endswith(SMOOTHING) for ending in layer.linear("up", 0).layer_endings):
+        return
+    for roles in (("gate", "up"), ("down",)):
+        linears = [linear for linear in layer.linears(*roles) if not has_no_scales(linear)]
+        lacking = [linear for linear in linears if not linear.has(SMOOTHING)]
+        if 0 < len(lacking) < len(linears):
+            lacking[0].tensor(SMOOTHING)  # raises
+
+
+def global_scale(schemes: Schemes, layer: StoredLayer, format: str, *roles: str) -> float | None:
+    """The smallest that any expert was calibrated for, so that none clips."""
+    if not encoding_of(format).has_global_scale:
+        return None
+    scales, uncalibrated = [], []
+    for linear in layer.linears(*roles):
+        convention = schemes.presumed(linear)
+        stored = linear.scalar(convention.input_scale, least=0) if linear.has(convention.input_scale) else 0
+        if stored < SMALLEST_SCALE:
+            uncalibrated.append(linear)
+        else:
+            scales.append(1 / stored if convention.input_scale_divides else stored)
+    if uncalibrated:
+        first = uncalibrated[0]
+        if not scales:
+            first.scalar(schemes.presumed(first).input_scale)  # raises, and says what is wrong with it
+        experts = sorted({linear.expert for linear in uncalibrated})
+        warnings.warn(
+            f"{first.store.path}: calibration never reached experts {experts}: "
+            f"{first.stem}.{schemes.presumed(first).input_scale} is missing or 0, so they use the layer's scale",
+            stacklevel=2,
+        )
+    return min(scales)
+
+
+def hidden_global_scale(schemes: Schemes, layer: StoredLayer) -> float | None:
+    """For the input of the down projection, which most backends quantize dynamically. So it may be absent."""
+    format = shared_format(schemes, layer.linears("down"))
+    if not encoding_of(format).has_global_scale:
+        return None
+    calibrated = any(linear.has(suffix) for linear in layer.linears("down") for suffix in _INPUT_SCALES)
+    return global_scale(schemes, layer, format, "down") if calibrated else None

@@ -1,0 +1,110 @@
+"""The convention of each module, from the quantizer's settings and the tensors that the module has."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+from ep_comm.checkpoints import rules
+from ep_comm.checkpoints.awq import Awq
+from ep_comm.checkpoints.compressed_tensors import CompressedTensors
+from ep_comm.checkpoints.convention import Convention
+from ep_comm.checkpoints.fp8 import Fp8
+from ep_comm.checkpoints.gptq import Gptq
+from ep_comm.checkpoints.linear import FLOATS, Linear
+from ep_comm.checkpoints.modelopt import ModelOpt
+from ep_comm.checkpoints.mxfp4 import GptOssMxfp4
+from ep_comm.checkpoints.unquantized import Unquantized, has_no_scales
+from ep_comm.data.errors import CheckpointError
+from ep_comm.data.model.settings import Settings
+from ep_comm.data.weights import Projection
+
+# By `quant_method`. A rule may hand a module on to another method, which is all that auto-round does.
+_RULES: dict[str, Callable[[Settings], rules.Rule]] = {
+    "auto-round": rules.auto_round,
+    "auto_round": rules.auto_round,
+    "intel/auto-round": rules.auto_round,
+    "awq": rules.gptq_dynamic,
+    "compressed-tensors": rules.config_groups,
+    "fp8": rules.experts_apart,
+    "gptq": rules.gptq_dynamic,
+    "modelopt": rules.modelopt_layers,
+    "modelopt_fp4": rules.modelopt_layers,
+    "modelopt_mixed": rules.modelopt_layers,
+    "modelopt_mxfp8": rules.modelopt_layers,
+    "mxfp4": rules.uniform,
+    "mxfp8": rules.experts_apart,
+}
+_CONVENTIONS: dict[str, Callable[[Settings, Linear], Convention]] = {
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "modelopt": ModelOpt,
+    "mxfp4": GptOssMxfp4,
+    "mxfp8": Fp8,
+}
+SMOOTHING = "pre_quant_scale"
+# With or without "weight_" in front.
+_KNOWN_TENSORS = frozenset(
+    "weight packed shape scale scales scale_inv scale_2 global_scale zero_point g_idx qweight qzeros blocks bias "
+    f"input_scale input_global_scale input_zero_point activation_scale {SMOOTHING}".split()
+)
+
+
+class Schemes:
+    def __init__(self, settings: Settings | None) -> None:
+        self._settings = settings
+        self._conventions: dict[object, Convention] = {}
+
+    def convention(self, linear: Linear) -> Convention:
+        """For a module that is about to be read."""
+        _refuse_unknown_tensors(linear)
+        try:
+            if self._settings is None:
+                return Unquantized()
+            rule = self._rule  # an unknown method may keep floats that aren't the weights
+            if has_no_scales(linear) and linear.tensor("weight").dtype in FLOATS:
+                return Unquantized()
+            return self._quantized(rule(linear), linear)
+        except CheckpointError as error:
+            if linear.stem in str(error):
+                raise
+            raise CheckpointError(f"{error} (needed to read {linear.stem})") from None
+
+    def presumed(self, linear: Linear) -> Convention:
+        """For another rank's module, from its tensors' names alone, since its file may not have been downloaded."""
+        if self._settings is None or has_no_scales(linear):
+            return Unquantized()
+        return self._quantized(self._rule(linear), linear)
+
+    @functools.cached_property
+    def _rule(self) -> rules.Rule:
+        settings = self._settings
+        assert settings is not None
+        implied = "modelopt" if "quant_algo" in settings else None
+        method = settings.word("quant_method", among=_RULES, default=implied)
+        return _RULES[method](settings.implying(quant_method="modelopt") if "modelopt" in method else settings)
+
+    def _quantized(self, settings: Settings, linear: Linear) -> Convention:
+        key = settings, linear.shape, frozenset(ending for ending in linear.endings if "input" not in ending)
+        if key not in self._conventions:
+            self._conventions[key] = _CONVENTIONS[settings.word("quant_method")](settings, linear)
+        return self._conventions[key]
+
+
+def read_projection(convention: Convention, linear: Linear) -> Projection:
+    """The window of `linear`, as the record of one expert."""
+    factors = linear.input_factors(SMOOTHING) if linear.has(SMOOTHING) else None
+    piece = dataclasses.replace(convention.read(linear), bias=linear.bias(), input_multiplier=factors)
+    device = piece.values.device
+    return piece.map(lambda tensor: tensor[None].to(device))
+
+
+def _refuse_unknown_tensors(linear: Linear) -> None:
+    """A low-rank correction or a rotation beside the weights changes them. Calibration's leftovers don't."""
+    for ending in linear.endings:
+        if ending and ending[1:].removeprefix("weight_") not in _KNOWN_TENSORS and not ending.endswith("amax"):
+            tensor = linear.store.tensor(linear.stem + ending)
+            if math.prod(tensor.shape) > max(linear.stacked, 1):
+                raise tensor.error("is a part of an expert that is not supported")
