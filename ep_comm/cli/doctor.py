@@ -17,6 +17,7 @@ import ep_comm
 from ep_comm.cli.doctor_model import MaxTokensOption, ModelOption, RevisionOption, TpOption, examine_model
 from ep_comm.cli.launching import (
     DeviceOption,
+    IslandsOption,
     JsonOption,
     RanksOption,
     Report,
@@ -32,6 +33,7 @@ from ep_comm.comm.communicator import Communicator
 from ep_comm.data.config import TRANSPORTS, Config
 from ep_comm.data.errors import Error, UnavailableError
 from ep_comm.diff.reference import reference_layer
+from ep_comm.diff.report import spans
 from ep_comm.experts import Experts, _availability
 from ep_comm.layer.moe import MoE
 from ep_kernels.runtime.versions import untested
@@ -57,6 +59,7 @@ def doctor(
     ranks: RanksOption = None,
     virtual: VirtualOption = False,
     device: DeviceOption = None,
+    islands: IslandsOption = 1,
     as_json: JsonOption = False,
     model: ModelOption = None,
     revision: RevisionOption = None,
@@ -71,8 +74,8 @@ def doctor(
     def work() -> Report:
         if model is not None:
             return examine_model(model, revision, 1 if ranks is None else ranks, tp, max_tokens)
-        default = max(2, 0 if device == "cpu" else torch.cuda.device_count())
-        found = launch(_examine, ranks=ranks, virtual=virtual, device=device, default_ranks=default)
+        default = max(2 * islands, 0 if device == "cpu" else torch.cuda.device_count())
+        found = launch(_examine, ranks=ranks, virtual=virtual, device=device, default_ranks=default, islands=islands)
         verdicts = [*found["transports"].values(), *found["backends"].values()]
         return Report(all(each["status"] != "broken" for each in verdicts), found, functools.partial(_show, found))
 
@@ -97,10 +100,14 @@ def _examine(world: World) -> dict[str, Any]:
         backends[name] = _worst_of(world.gather(_attempt(functools.partial(_try_backend, name, world.device))))
     try:
         with world.connect(config, "auto") as connection:
-            auto = {"transport": connection.comms[0].transport, "reason": connection.comms[0].transport_reason}
+            comm = connection.comms[0]
+            auto = {"transport": comm.transport, "reason": comm.transport_reason}
+            islands = {"islands": comm.islands, "islands_reason": comm._transport.islands.reason}
     except Error as error:
         auto = {"transport": "nothing", "reason": str(error)}
-    return {"world": world.facts(), "machines": machines, "transports": transports, "auto": auto, "backends": backends}
+        islands = {"islands": None, "islands_reason": "no transport could connect"}
+    verdicts = {"transports": transports, "auto": auto, "backends": backends}
+    return {"world": world.facts(), "machines": machines} | islands | verdicts
 
 
 def _versions() -> dict[str, str | None]:
@@ -213,6 +220,11 @@ def _show(found: dict[str, Any], console: Console) -> None:
             say(f"  GPU {index}:    {gpu['name']}, {gpu['architecture']}, {size}; peer access to {peers}")
     if any(machine["versions"] != found["machines"][0]["versions"] for machine in found["machines"]):
         say("\nThe ranks' versions differ.", style="yellow")
+    say("\nIslands, whose ranks can map each other's memory")
+    for number, members in enumerate(found["islands"] or ()):
+        say(f"  island {number}: rank{'s' * (len(members) > 1)} {spans(members)}")
+    if len(found["islands"] or ()) != 1:
+        say(f"  {found['islands_reason']}")
     for title, verdicts in (("Transports", found["transports"]), ("Experts backends", found["backends"])):
         table = Table(box=None, show_header=False)
         for name, verdict in verdicts.items():

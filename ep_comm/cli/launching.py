@@ -28,6 +28,7 @@ from ep_comm.comm.communicator import Communicator
 from ep_comm.comm.connecting import connect, resolve_device
 from ep_comm.data.config import Config, check_ranks
 from ep_comm.data.errors import ArgumentError, Error, FaultError
+from ep_comm.data.islands import Islands
 from ep_comm.ranks import machine
 from ep_comm.ranks.group import Group
 from ep_comm.ranks.launchers import detect_launcher, init, launched_rank
@@ -46,6 +47,9 @@ RanksOption = Annotated[
 VirtualOption = Annotated[bool, typer.Option("--virtual", help="Make the ranks threads of one process, on one device.")]
 DeviceOption = Annotated[
     str | None, typer.Option("--device", metavar="cpu|cuda", help="Where to run. By default, on GPUs if there are any.")
+]
+IslandsOption = Annotated[
+    int, typer.Option("--islands", min=1, help="Split the ranks into this many islands, as if on as many hosts.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 
@@ -67,11 +71,17 @@ class Connection:
 class World:
     """All the ranks of a command, as one process sees them. Its methods are collective."""
 
-    def __init__(self, started_by: str, device: torch.device, virtual_size: int | None = None) -> None:
+    def __init__(self, started_by: str, device: torch.device, islands: int, virtual_size: int | None = None) -> None:
         self.started_by, self.device, self.virtual = started_by, device, virtual_size is not None
         self._group = Group(0, 1, dist.HashStore(), 0) if self.virtual else Group.of(None, _GATHER_TIMEOUT_S)
         self.size = virtual_size or self._group.size
         self.process, self.processes = self._group.rank, self._group.size
+        if islands > self.size:
+            raise ArgumentError(f"--islands {islands} is more than the {counted(self.size, 'rank')}")
+        self.islands = islands
+        if islands > 1 and not self.virtual:
+            own = Islands.of(islands, self.size).index_of[self.process]
+            os.environ["EP_COMM_ISLAND"] = f"{os.environ.get('EP_COMM_ISLAND', 'part')} {own}"
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         hosts, devices, names = zip(
             *self.gather([machine.host_identity(), machine.device_identity(device), name]), strict=True
@@ -133,7 +143,7 @@ class World:
     @contextlib.contextmanager
     def connect(self, config: Config, transport: str, group: dist.ProcessGroup | None = None) -> Iterator[Connection]:
         if self.virtual:
-            with virtual_ranks(config, self.size, transport, device=self.device) as comms:
+            with virtual_ranks(config, self.size, transport, device=self.device, islands=self.islands) as comms:
                 yield Connection(self, comms)
         else:
             with connect(config, group, transport, device=self.device) as comm:
@@ -143,6 +153,15 @@ class World:
         """Print progress on stderr, once for all ranks. Not collective."""
         if self.process == 0:
             print(message, file=sys.stderr, flush=True)
+
+
+def choices(flag: str, given: Sequence[str] | None, known: Sequence[str]) -> tuple[str, ...]:
+    """The names of a flag that may be repeated, or hold a comma-separated list."""
+    names = tuple(dict.fromkeys(name.strip() for value in given or () for name in value.split(",")))
+    for name in names:
+        if name not in known:
+            raise ArgumentError(f"{flag} can't be {name!r}; the choices are {', '.join(known)}")
+    return names
 
 
 def counted(count: int, noun: str) -> str:
@@ -156,6 +175,7 @@ def launch(
     virtual: bool,
     device: str | None,
     default_ranks: int = 2,
+    islands: int = 1,
 ) -> _Result:
     """Call `job(world, *args)` in each process, and return this process's result, or else the first rank's.
 
@@ -166,17 +186,17 @@ def launch(
     if launcher := detect_launcher():
         if virtual:
             raise ArgumentError(f"--virtual puts all ranks in one process, so it can't run under {launcher}")
-        return _under_launcher(launcher, job, args, ranks, device)
+        return _under_launcher(launcher, job, args, ranks, device, islands)
     count = default_ranks if ranks is None else ranks
     check_ranks(count)
     if virtual:
         # With fewer hardware queues than streams, one rank's waiting kernel can block another's. CUDA reads this once.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-        return job(World("ep-comm", resolve_device(device), count), *args)
+        return job(World("ep-comm", resolve_device(device), islands, count), *args)
     with tempfile.TemporaryDirectory(prefix="ep-comm-") as folder:
         try:
             return run_ranks(
-                _in_new_process, count, job, args, device, folder, device=device, timeout_s=_LONGEST_RUN_S
+                _in_new_process, count, job, args, device, islands, folder, device=device, timeout_s=_LONGEST_RUN_S
             )[0]
         except RankError as failure:
             errors = [pickle.loads(path.read_bytes()) for path in sorted(Path(folder).iterdir())]
@@ -190,7 +210,12 @@ def launch(
 
 
 def _under_launcher(
-    launcher: str, job: Callable[..., _Result], args: tuple[Any, ...], ranks: int | None, device: str | None
+    launcher: str,
+    job: Callable[..., _Result],
+    args: tuple[Any, ...],
+    ranks: int | None,
+    device: str | None,
+    islands: int,
 ) -> _Result:
     init(device=device)
     if mpi := sys.modules.get("mpi4py.MPI"):
@@ -198,12 +223,14 @@ def _under_launcher(
         mpi.Finalize()
     if ranks not in (None, dist.get_world_size()):
         raise ArgumentError(f"--ranks is {ranks}, but {launcher} started {dist.get_world_size()}; leave --ranks out")
-    return job(World(launcher, resolve_device(device)), *args)
+    return job(World(launcher, resolve_device(device), islands), *args)
 
 
-def _in_new_process(job: Callable[..., _Result], args: tuple[Any, ...], device: str | None, folder: str) -> _Result:
+def _in_new_process(
+    job: Callable[..., _Result], args: tuple[Any, ...], device: str | None, islands: int, folder: str
+) -> _Result:
     try:
-        return job(World("ep-comm", resolve_device(device)), *args)
+        return job(World("ep-comm", resolve_device(device), islands), *args)
     except Error as error:
         Path(folder, f"{dist.get_rank():04}").write_bytes(pickle.dumps(error))
         raise

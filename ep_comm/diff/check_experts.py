@@ -20,10 +20,9 @@ def check_finite(rank: Rank) -> Verdict:
     partial = rank.experts["partial"].float()
     finite = partial.nan_to_num(0, 0, 0)
     errors = measure.row_errors(partial, finite)
-    parts = rank.received["rows"], partial, finite, errors, errors > 0
-    return Verdict(
-        "experts", rank.rank, *parts, "are not finite", lambda: causes.nan_began(partial[errors > 0], _NAN_HERE)
-    )
+    parts = rank.received["rows"], partial, finite, errors, errors > 0, "are not finite"
+    picks = rank.received["topk_ids"]
+    return Verdict("experts", rank.rank, *parts, lambda: causes.nan_began(partial[errors > 0], _NAN_HERE), picks)
 
 
 def expert_noise(rank: Rank) -> float:
@@ -43,12 +42,13 @@ class ExpertsCheck:
         errors = self._errors(expected)
         bad, symptom = errors > self.tolerance, f"differ from the fp32 experts by more than {self.tolerance:.2g}"
         parts = self.rank.received["rows"], self.actual, expected, errors, bad
-        return Verdict("experts", self.rank.rank, *parts, symptom, lambda: self._explain(expected, bad))
+        picks = self.rank.received["topk_ids"]
+        return Verdict("experts", self.rank.rank, *parts, symptom, lambda: self._explain(expected, bad), picks)
 
     def _run(self, x: torch.Tensor | None = None, weights: ExpertWeights | None = None, power: int = 1) -> torch.Tensor:
         received, weights = self.rank.received, weights or self.weights
         x = measure.fit_width(self.rank.decoded if x is None else x, weights.hidden_size)
-        y = reference_layer(x, received["topk_ids"], received["topk_weights"] ** power, weights)
+        y = reference_layer(x, received["topk_ids"], self.rank.applied_weights**power, weights)
         return measure.fit_width(y, self.actual.shape[1])
 
     def _errors(self, expected: torch.Tensor) -> torch.Tensor:
@@ -84,7 +84,12 @@ class ExpertsCheck:
         values, scale = rank.received["values"], rank.global_scale
         yield causes.share(rank.rank, 0, "its experts returned zeros"), 0 * expected, every
         yield causes.share(rank.rank, 2, "its experts returned double"), 2 * expected, every
-        yield causes.weights_twice("the experts' results hold their squares"), self._run(power=2), every
+        how = "the experts' results hold their squares"
+        if "topk_weights" in rank.experts:
+            how = "the experts' results hold them, but finalize was given weighted=False"
+        yield causes.weights_twice(how), self._run(power=2), every
+        text = "The router weights are never applied: the experts' results lack them, and finalize wasn't told."
+        yield Cause("router_weights_missing", text), self._run(power=0), every
         if weights._gate is not None:
             swapped = dataclasses.replace(weights, _gate=weights._up, _up=weights._gate)
             yield (

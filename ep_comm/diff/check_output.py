@@ -18,25 +18,31 @@ class Shares:
     def __init__(self, tokens: Tokens) -> None:
         self.tokens, call = tokens, tokens.call
         self.by_rank: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
+        """Tokens, their partials, and those partials with the router weights applied once more."""
         for rank in call.ranks.values():
             if rank.received and rank.experts:
                 known, wire = tokens.of_rows[rank.rank] != NOBODY, encoding_of(rank.info.combine_format, rank.dtype)
-                rows = layouts.decode(*quantize_torch(rank.experts["partial"][known], None, wire), None, wire)
-                weights = rank.received["topk_weights"][known].sum(dim=1, keepdim=True)
-                self.by_rank[rank.rank] = tokens.of_rows[rank.rank][known], rows, weights
+                token, rows = tokens.of_rows[rank.rank][known], rank.experts["partial"][known]
+                again = rows * rank.applied_weights[known].sum(dim=1, keepdim=True)
+                if rank.has_one_pick:
+                    # A token's picks are added on their rank, and return as one row.
+                    token, place = token.unique(return_inverse=True)
+                    zeros = torch.zeros(len(token), rows.shape[1])
+                    rows, again = (zeros.index_add(0, place, picks.float()) for picks in (rows, again))
+                self.by_rank[rank.rank] = token, layouts.decode(*quantize_torch(rows, None, wire), None, wire), again
         self.are_known = torch.ones(len(tokens.x), dtype=torch.bool)
         """By token: none of its partials is missing from the recording."""
         if len(self.by_rank) < call.info.size:
             served = tokens.ids < 0
             for number in self.by_rank:
-                served |= call.ranks[number].serves(tokens.ids)
+                served |= tokens.served[number]
             self.are_known = served.all(dim=1)
 
     def of(self, rank: int, chosen: torch.Tensor, width: int, weighted: bool = False) -> torch.Tensor:
         """[chosen, width]: what `rank` adds to each of the `chosen` tokens."""
-        token, rows, weights = self.by_rank[rank]
+        token, rows, again = self.by_rank[rank]
         place = torch.full((len(self.are_known),), -1).index_put((chosen,), torch.arange(len(chosen)))[token]
-        rows = measure.fit_width(rows * weights if weighted else rows, width)[place >= 0]
+        rows = measure.fit_width(again if weighted else rows, width)[place >= 0]
         return torch.zeros(len(chosen), width).index_add(0, place[place >= 0], rows)
 
     def size(self, chosen: torch.Tensor, width: int) -> torch.Tensor:

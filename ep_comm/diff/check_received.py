@@ -1,5 +1,6 @@
 """Is the input finite, and did each row arrive as it was sent, in the format that the experts expect?"""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -7,12 +8,14 @@ import torch
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.quantized import describe
 from ep_comm.diff import causes, layouts, measure
-from ep_comm.diff.matching import NOBODY, Tokens
+from ep_comm.diff.matching import NOBODY, Due, Tokens
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.report import Cause, Verdict
 
 # Other quantizers round their scales differently, and may send router weights in bf16.
 _FOREIGN_MARGIN, _FOREIGN_WEIGHT_ERROR = 2.5, 2**-7
+# The weights of a repeated pick are added, in any order.
+_SUM_ERROR = 2**-20
 
 
 def check_input(rank: Rank) -> Verdict:
@@ -79,45 +82,69 @@ class _Arrival:
         return self._errors(layouts.decode(values, scales, scale, self.encoding), self._sent(scale)) <= self.tolerance
 
     def check_routing(self) -> Verdict | None:
-        """A verdict if a token is absent or repeated, or a row has no token or the wrong picks."""
-        tokens, rank, received = self.tokens, self.rank, self.rank.received
-        ids, weights = tokens.picks_for(rank)
-        due, copies = (ids >= 0).any(dim=1), torch.bincount(self.token, minlength=len(ids))
-        bad = ~self.known & self.call.has_all("input")
-        expected = torch.zeros_like(received["topk_weights"])
-        if expected.shape[1] == ids.shape[1]:
-            expected[self.known] = weights[self.token]
-            slack = 0.0 if rank.info.own_quantizer else _FOREIGN_WEIGHT_ERROR
-            wrong_weights = (measure.row_errors(received["topk_weights"], expected) > slack)[self.known]
-            wrong_ids = (received["topk_ids"][self.known] != ids[self.token]).any(dim=1)
-            bad[self.known] = wrong_weights | wrong_ids | (copies[self.token] > 1)
+        """A verdict if a row is absent or repeated, or has no token or the wrong picks."""
+        rank, received, due = self.rank, self.rank.received, self.tokens.due_at(self.rank)
+        is_due = due.of_rows != NOBODY
+        which = due.of_rows[is_due]
+        copies = torch.bincount(which, minlength=len(due.token))
+        bad = ~is_due & (self.known | self.call.has_all("input"))
+        expected, repeats = torch.zeros_like(received["topk_weights"]), torch.zeros_like(due.of_rows)
+        repeats[is_due] = copies[which]
+        if expected.shape[1] == due.ids.shape[1]:
+            expected[is_due] = due.weights[which]
+            slack = _SUM_ERROR * rank.has_one_pick if rank.info.own_quantizer else _FOREIGN_WEIGHT_ERROR
+            wrong_weights = (measure.row_errors(received["topk_weights"], expected) > slack)[is_due]
+            wrong_ids = (received["topk_ids"][is_due] != due.ids[which]).any(dim=1)
+            bad[is_due] = wrong_weights | wrong_ids | (repeats[is_due] > 1)
         if bad.any():
             symptom, actual = "are repeated, were sent by no rank, or have the wrong picks", received["topk_weights"]
-            parts = received["rows"], actual, expected, bad.double(), bad
-            return Verdict("received", rank.rank, *parts, symptom, lambda: self._explain_routing(bad, copies, expected))
-        absent = (copies == 0)[due]
+            parts = received["rows"], actual, expected, bad.double(), bad, symptom
+            explain = functools.partial(self._explain_routing, bad, repeats == 2, expected)
+            return Verdict("received", rank.rank, *parts, explain, received["topk_ids"])
+        return self._check_absent(due, copies == 0) or self._check_slots()
+
+    def _check_absent(self, due: Due, absent: torch.Tensor) -> Verdict | None:
         if not absent.any():
             return None
-        senders = tokens.owner[due][absent].unique().tolist()
-        cause = None
-        if len(senders) == 1 and torch.equal(absent, tokens.owner[due] == senders[0]):
-            cause = causes.share(senders[0], 0, f"none of its tokens reached rank {rank.rank}")
+        rank, owners, cause = self.rank.rank, self.tokens.owner[due.token], None
+        senders = owners[absent].unique().tolist()
+        if len(senders) == 1 and torch.equal(absent, owners == senders[0]):
+            cause = causes.share(senders[0], 0, f"none of its tokens reached rank {rank}")
         elif absent.all():
-            cause = causes.share(rank.rank, 0, "no token reached it")
-        x = tokens.x[due].float()
+            cause = causes.share(rank, 0, "no token reached it")
+        x = self.tokens.x[due.token].float()
         parts = torch.arange(len(x)), x.masked_fill(absent[:, None], 0), x, absent.double(), absent
         symptom = "that were due, counted in order of rank and token, never arrived"
-        return Verdict("received", rank.rank, *parts, symptom, lambda: cause)
+        return Verdict("received", rank, *parts, symptom, lambda: cause, due.ids)
 
-    def _explain_routing(self, bad: torch.Tensor, copies: torch.Tensor, expected: torch.Tensor) -> Cause | None:
-        rank, received = self.rank, self.rank.received
-        repeated = copies[self.token] == 2
-        senders = self.tokens.owner[self.token[repeated]].unique().tolist()
+    def _check_slots(self) -> Verdict | None:
+        """A grouped GEMM takes a row's expert from where the row lies, and never reads its id."""
+        if not self.rank.has_one_pick or not len(self.rank.received["rows"]):
+            return None
+        rows, ids, starts, counts = (self.rank.received[name] for name in ("rows", "topk_ids", "starts", "counts"))
+        slots = (ids == torch.tensor(self.rank.info.experts)).int().argmax(dim=1)
+        bad = (rows < starts[slots]) | (rows >= starts[slots] + counts[slots])
+        if not bad.any():
+            return None
+        cause = Cause(
+            "rows_in_wrong_slot", "The batch's counts or offsets give these rows to another slot, or to none."
+        )
+        ones = torch.ones(len(rows), 1)
+        parts = rows, ones * ~bad[:, None], ones, bad.double(), bad
+        return Verdict("received", self.rank.rank, *parts, "lie outside their expert's slot", lambda: cause, ids)
+
+    def _explain_routing(self, bad: torch.Tensor, repeated: torch.Tensor, expected: torch.Tensor) -> Cause | None:
+        rank, received, tokens = self.rank, self.rank.received, self.tokens
+        senders = tokens.owner[tokens.of_rows[rank.rank][repeated]].unique().tolist()
         if len(senders) == 1 and repeated.sum() == bad.sum():
             return causes.share(senders[0], 2, f"its tokens reached rank {rank.rank} twice")
-        squared = measure.row_errors(received["topk_weights"], expected**2) <= _FOREIGN_WEIGHT_ERROR
-        if self.known.all() and squared.all() and not repeated.any():
-            return causes.weights_twice("they arrive squared")
+        if self.known.all():
+            squared = measure.row_errors(received["topk_weights"], expected**2) <= _FOREIGN_WEIGHT_ERROR
+            if squared.all() and not repeated.any():
+                return causes.weights_twice("they arrive squared")
+            theirs = tokens.ids.masked_fill(tokens.served[rank.rank] | ~rank.holds(tokens.ids), -2)[self.token]
+            if (received["topk_ids"][:, :, None] == theirs[:, None]).flatten(1).any(dim=1)[bad].all():
+                return Cause("served_by_two_copies", "These picks also went to another copy of their expert.")
         return self._stale(layouts.decode(received["values"], None, None, self.encoding)[bad])
 
     def check_values(self) -> Verdict:
@@ -127,8 +154,8 @@ class _Arrival:
         symptom = f"differ from what was sent, when read as {self.rank.info.expects}"
         if not bad.any() and encoding_of(self.rank.info.format).scale_layout != self.encoding.scale_layout:
             bad, symptom = ~bad, f"are labelled {self.rank.info.format}, and read right only by luck"
-        parts = self.rows, actual, sent, errors, bad
-        return Verdict("received", self.rank.rank, *parts, symptom, lambda: self._explain_values(actual, bad))
+        parts, picks = (self.rows, actual, sent, errors, bad, symptom), self.rank.received["topk_ids"][self.known]
+        return Verdict("received", self.rank.rank, *parts, lambda: self._explain_values(actual, bad), picks)
 
     def check_global_scale(self) -> Verdict | None:
         """A verdict if the rows arrived as sent, but the global scale destroyed most of them."""

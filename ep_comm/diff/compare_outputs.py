@@ -9,18 +9,16 @@ import torch
 
 from ep_comm.diff import causes, measure
 from ep_comm.diff.check_output import Shares
-from ep_comm.diff.layer import Layer
+from ep_comm.diff.culprit import one_expert
+from ep_comm.diff.layer import Contribution, Layer
 from ep_comm.diff.recording import Rank
-from ep_comm.diff.report import Cause, Verdict
+from ep_comm.diff.report import Cause, Culprit, Verdict
 
 
 class _Suspect(NamedTuple):
     """A rank of the second run. The tensors have a row for each compared token."""
 
-    shares: Shares
-    rank: Rank
-    rows: torch.Tensor
-    share: torch.Tensor
+    does: Contribution
     should_be: torch.Tensor
     bad: torch.Tensor
 
@@ -47,10 +45,18 @@ class Outputs:
             parts = actual, expected, errors, bad
             yield from self.b.by_owner(self.theirs, "output", parts, symptom, self._weights_twice_everywhere)
         for suspect in suspects:
-            served, explain = suspect.rows >= 0, functools.partial(self._explain, suspect)
-            rows, share, should_be = suspect.rows[served], suspect.share[served], suspect.should_be[served]
-            outcome = errors[served], suspect.bad[served], symptom, explain
-            yield suspect.shares, Verdict("experts", suspect.rank.rank, rows, share, should_be, *outcome)
+            does, explain = suspect.does, functools.partial(self._explain, suspect)
+            served = does.rows >= 0
+            parts = (part[served] for part in (does.rows, does.share, suspect.should_be, errors, suspect.bad))
+            verdict = Verdict("experts", does.rank.rank, *parts, symptom, explain, culprit=self._culprit(suspect, bad))
+            yield does.shares, verdict
+
+    def _culprit(self, suspect: _Suspect, bad: torch.Tensor) -> Culprit | None:
+        if (culprit := one_expert(suspect.does.picks, suspect.bad)) is None:
+            return None
+        here, anywhere = ((ids == culprit.expert).any(dim=1) for ids in (suspect.does.picks, self.b.ids[self.theirs]))
+        elsewhere = bad[anywhere & ~here]
+        return culprit._replace(is_one_copy=bool(len(elsewhere)) and not elsewhere.any())
 
     def _suspects(self, bad: torch.Tensor, gap: torch.Tensor) -> list[_Suspect]:
         """The ranks at fault: those that differ from a rank with the same experts, or else the only one that can be."""
@@ -58,16 +64,19 @@ class Outputs:
         def holding(rank: Rank) -> tuple[object, ...]:
             return frozenset(rank.info.experts), rank.info.tp_rank or 0, rank.info.tp_size or 1
 
-        twins = {holding(rank): share for _, rank, _, share in self.a.contributions(self.ours)}
+        twins = {holding(does.rank): does for does in self.a.contributions(self.ours)}
         comparable = len(self.a.parts) == len(self.b.parts) and len(twins) == len(self.a.ranks)
         proven, possible, blamed = [], [], torch.zeros_like(bad)
-        for shares, rank, rows, share in self.b.contributions(self.theirs):
-            if comparable and (twin := twins.get(holding(rank))) is not None:
-                wrong = bad & (measure.row_errors(share, twin, self.floor) > self.tolerances / 2) & (rows >= 0)
-                proven += [_Suspect(shares, rank, rows, share, twin, wrong)] * bool(wrong.any())
+        for does in self.b.contributions(self.theirs):
+            twin = twins.get(holding(does.rank)) if comparable else None
+            # Ranks with the same experts may still have got different tokens, if those experts have other copies.
+            if twin is not None and torch.equal(twin.picks.sort().values, does.picks.sort().values):
+                differs = measure.row_errors(does.share, twin.share, self.floor) > self.tolerances / 2
+                wrong = bad & differs & (does.rows >= 0)
+                proven += [_Suspect(does, twin.share, wrong)] * bool(wrong.any())
                 blamed |= wrong
-            elif (rows[bad] >= 0).all():
-                possible.append(_Suspect(shares, rank, rows, share, share + gap, bad))
+            elif (does.rows[bad] >= 0).all():
+                possible.append(_Suspect(does, does.share + gap, bad))
         if proven and (torch.equal(blamed, bad) or not possible):
             return proven
         if len(possible) > 1:
@@ -75,8 +84,8 @@ class Outputs:
         return possible if len(possible) == 1 else []
 
     def _explain(self, suspect: _Suspect) -> Cause | None:
-        rank, share, should_be = suspect.rank, suspect.share, suspect.should_be
-        served = suspect.rows >= 0
+        rank, share, should_be = suspect.does.rank, suspect.does.share, suspect.should_be
+        served = suspect.does.rows >= 0
         without = measure.row_errors(share, should_be, self.floor)
 
         def explains(undone: torch.Tensor, rows: torch.Tensor) -> bool:
@@ -87,22 +96,22 @@ class Outputs:
             return causes.share(rank.rank, 0, "its experts returned zeros")
         if explains(share / 2, served):
             return causes.share(rank.rank, 2, "its experts returned double")
-        unweighted, single = self._unweighted(rank, share)
+        unweighted, single = self._unweighted(suspect.does)
         if (single & suspect.bad).sum() >= 2 and explains(unweighted, single & served):
             return causes.weights_twice("the experts' results hold their squares")
         return None
 
-    def _unweighted(self, rank: Rank, share: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _unweighted(self, does: Contribution) -> tuple[torch.Tensor, torch.Tensor]:
         """A share over its router weight, and the tokens for which it has just one. Sums of picks need the model."""
-        served = rank.serves(self.b.ids[self.theirs])
+        served = does.picks >= 0
         weight = self.b.weights[self.theirs].masked_fill(~served, 0).sum(dim=1, keepdim=True)
-        return torch.where(weight != 0, share / weight, 0.0), served.sum(dim=1) <= 1
+        return torch.where(weight != 0, does.share / weight, 0.0), served.sum(dim=1) <= 1
 
     def _weights_twice_everywhere(self) -> Cause | None:
         actual, expected = self.b.y[self.theirs], self.a.y[self.ours]
         undone, single = torch.zeros_like(actual), torch.ones(len(actual), dtype=torch.bool)
-        for _, rank, _, share in self.b.contributions(self.theirs):
-            unweighted, has_one_pick = self._unweighted(rank, share)
+        for does in self.b.contributions(self.theirs):
+            unweighted, has_one_pick = self._unweighted(does)
             undone, single = undone + unweighted, single & has_one_pick
         errors, without = (measure.row_errors(rows, expected, self.floor)[single] for rows in (undone, actual))
         if (without > self.tolerances[single]).sum() >= 2 and measure.explains(

@@ -9,6 +9,7 @@ from ep_comm.diff.check_experts import ExpertsCheck, check_finite
 from ep_comm.diff.check_output import Shares, check_output
 from ep_comm.diff.check_received import check_input, check_received
 from ep_comm.diff.compare import Comparison
+from ep_comm.diff.culprit import with_culprits
 from ep_comm.diff.files import STAGES
 from ep_comm.diff.matching import Tokens
 from ep_comm.diff.model import Model, WeightsOf, open_model
@@ -60,9 +61,10 @@ def _check(call: Call, diagnosis: Diagnosis, weights_of: WeightsOf | None, toler
     shares = None if tokens is None else Shares(tokens)
     place, found_before = (call.recording.name, call.step, call.layer, call.group), diagnosis.finding_count
     for stage in STAGES:
-        for rank in call.ranks.values():
-            if checked := _check_stage(stage, call, rank, shares, weights_of, tolerance, diagnosis.remarks):
-                diagnosis.add(checked[0], place, call.info.tag, checked[1])
+        arguments = shares, weights_of, tolerance, diagnosis.remarks
+        checks = [check for rank in call.ranks.values() if (check := _check_stage(stage, call, rank, *arguments))]
+        for (name, _), verdict in zip(checks, with_culprits([verdict for _, verdict in checks]), strict=True):
+            diagnosis.add(name, place, call.info.tag, verdict)
         if diagnosis.finding_count > found_before:
             break
     return shares

@@ -10,7 +10,8 @@ import safetensors
 import safetensors.torch
 import torch
 
-VERSION = 1
+VERSION = 2
+"""The newest. A file claims the oldest version whose readers understand it."""
 STAGES = ("input", "received", "experts", "output")
 UNFINISHED = ".unfinished"
 STEP_FOLDER = re.compile(r"step([0-9]+)")
@@ -50,7 +51,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def encode_status(**status: Any) -> bytes:
-    return json.dumps({"ep_comm_recording": VERSION} | status).encode()
+    return json.dumps({"ep_comm_recording": 1} | status).encode()
 
 
 def read_status(path: Path) -> dict[str, Any]:
@@ -63,7 +64,9 @@ def read_status(path: Path) -> dict[str, Any]:
 
 
 def encode_stage(tensors: dict[str, torch.Tensor], info: dict[str, Any]) -> bytes:
-    return safetensors.torch.save(tensors, {"ep_comm_recording": str(VERSION), "info": json.dumps(info)})
+    copies = [expert for experts in info.get("placement", ()) for expert in experts]
+    version = 2 if info.get("layout", "rows") != "rows" or len(set(copies)) < len(copies) else 1
+    return safetensors.torch.save(tensors, {"ep_comm_recording": str(version), "info": json.dumps(info)})
 
 
 def read_stage(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:

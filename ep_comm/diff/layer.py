@@ -1,6 +1,7 @@
 """A layer as the model sees it, whichever ranks and groups computed it."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,18 @@ from ep_comm.diff.check_output import Shares
 from ep_comm.diff.matching import NOBODY
 from ep_comm.diff.recording import Rank
 from ep_comm.diff.report import Cause, Verdict
+
+
+class Contribution(NamedTuple):
+    """The tensors have a row for each token."""
+
+    shares: Shares
+    rank: Rank
+    rows: torch.Tensor
+    """The token's first row in the rank's batch, or -1."""
+    share: torch.Tensor
+    picks: torch.Tensor
+    """The ids that the rank serves, and -1."""
 
 
 class Layer:
@@ -78,18 +91,19 @@ class Layer:
         ids, order = self.ids[chosen].clamp(min=-1).sort(dim=1, stable=True)
         return ids, self.weights[chosen].gather(1, order).masked_fill(ids < 0, 0)
 
-    def contributions(self, chosen: torch.Tensor) -> Iterator[tuple[Shares, Rank, torch.Tensor, torch.Tensor]]:
-        """For each rank with partials: its batch row for each `chosen` token or else -1, and what it adds to them."""
+    def contributions(self, chosen: torch.Tensor) -> Iterator[Contribution]:
+        """What each rank with partials does for the `chosen` tokens."""
         for shares, start in self.parts:
             tokens = shares.tokens
             inside = (chosen >= start) & (chosen < start + len(tokens.x))
             for number in shares.by_rank:
                 rank, token = tokens.call.ranks[number], tokens.of_rows[number]
-                row_of = torch.full((len(self.x),), -1)
-                row_of[start + token[token != NOBODY]] = rank.received["rows"][token != NOBODY]
-                share = torch.zeros(len(chosen), self.width)
+                known, rows = token != NOBODY, torch.full((len(self.x),), -1)
+                rows.scatter_reduce_(0, start + token[known], rank.received["rows"][known], "amin", include_self=False)
+                share, picks = torch.zeros(len(chosen), self.width), torch.full_like(self.ids[chosen], -1)
                 share[inside] = shares.of(number, chosen[inside] - start, self.width)
-                yield shares, rank, row_of[chosen], share
+                picks[inside] = tokens.picks_for(rank)[0][chosen[inside] - start]
+                yield Contribution(shares, rank, rows[chosen], share, picks)
 
     def by_owner(
         self,

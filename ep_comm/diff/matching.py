@@ -1,6 +1,7 @@
 """Which token each received row belongs to."""
 
 import collections
+from typing import NamedTuple
 
 import torch
 
@@ -9,6 +10,22 @@ from ep_comm.diff.recording import Call, Rank
 from ep_kernels.numerics.quantize import quantize_torch
 
 NOBODY = -1
+
+
+class Due(NamedTuple):
+    """The rows that should reach a rank."""
+
+    token: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    of_rows: torch.Tensor
+    """Which of these each live row claims to be, or `NOBODY`."""
+
+
+def _look_up(rows: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """Where each of `rows` stands in `table`, or `NOBODY`."""
+    index = {tuple(key): position for position, key in enumerate(table.tolist())}
+    return torch.tensor([index.get(tuple(key), NOBODY) for key in rows.tolist()], dtype=torch.int64)
 
 
 class Tokens:
@@ -23,7 +40,30 @@ class Tokens:
         counts = [len(rank.input["x"]) for rank in senders]
         self.owner = torch.tensor([rank.rank for rank in senders]).repeat_interleave(torch.tensor(counts))
         self.number = torch.cat([torch.arange(count) for count in counts])
+        self.served = {rank.rank: rank.holds(self.ids) for rank in call.ranks.values()}
+        """By rank, bool [tokens, top_k]: the picks that are its to serve."""
         self.of_rows = {rank.rank: self._match(rank) for rank in call.ranks.values() if rank.received}
+        holders = collections.defaultdict(list)
+        for number, experts in enumerate(call.info.placement or ()):
+            for expert in experts:
+                holders[expert].append(number)
+        for expert, numbers in holders.items():
+            if len(numbers) > 1:
+                self._share_between_copies(expert, numbers)
+
+    def _share_between_copies(self, expert: int, holders: list[int]) -> None:
+        """Any copy may serve a pick, but just one must. The copy that got the fewest is owed those that none got."""
+        claims = {}
+        for number in filter(self.of_rows.__contains__, holders):
+            token = self.of_rows[number][(self.call.ranks[number].received["topk_ids"] == expert).any(dim=1)]
+            claims[number] = torch.isin(torch.arange(len(self.x)), token)
+        order = sorted(claims, key=lambda number: int(claims[number].sum()))
+        # If a copy's files are missing, it may have had the rest.
+        server = torch.full((len(self.x),), order[0] if len(order) == len(holders) else NOBODY)
+        for number in reversed(order):
+            server[claims[number]] = number
+        for number in filter(self.served.__contains__, holders):
+            self.served[number] &= (self.ids != expert) | (server == number)[:, None]
 
     @classmethod
     def of(cls, call: Call) -> "Tokens | None":
@@ -34,8 +74,22 @@ class Tokens:
 
     def picks_for(self, rank: Rank) -> tuple[torch.Tensor, torch.Tensor]:
         """Every token's ids and weights as `rank` should receive them."""
-        served = rank.serves(self.ids)
+        served = self.served[rank.rank]
         return self.ids.masked_fill(~served, -1), self.weights.masked_fill(~served, 0)
+
+    def due_at(self, rank: Rank) -> Due:
+        """In order of rank and token."""
+        ids, weights = self.picks_for(rank)
+        token, arrived = (ids >= 0).any(dim=1).nonzero()[:, 0], self.of_rows[rank.rank]
+        if rank.has_one_pick:
+            pairs = torch.stack(((ids >= 0).nonzero()[:, 0], ids[ids >= 0].long()), dim=1)
+            pairs, row = pairs.unique(dim=0, return_inverse=True) if len(pairs) else (pairs, pairs[:, 0])
+            added = torch.zeros(len(pairs)).index_add(0, row, weights[ids >= 0])
+            token, ids, weights = pairs[:, 0], pairs[:, 1:].int(), added[:, None]
+            keys, claims = pairs, torch.stack((arrived, rank.received["topk_ids"][:, 0].long()), dim=1)
+        else:
+            ids, weights, keys, claims = ids[token], weights[token], token[:, None], arrived[:, None]
+        return Due(token, ids, weights, _look_up(claims, keys))
 
     def encoded_for(
         self, rank: Rank, tokens: torch.Tensor | slice, global_scale: torch.Tensor | None
@@ -46,10 +100,7 @@ class Tokens:
     def _match(self, rank: Rank) -> torch.Tensor:
         if "source" not in rank.received:
             return self._match_by_routing(rank)
-        index = {key: token for token, key in enumerate(zip(self.owner.tolist(), self.number.tolist(), strict=True))}
-        return torch.tensor(
-            [index.get(tuple(key), NOBODY) for key in rank.received["source"].tolist()], dtype=torch.int64
-        )
+        return _look_up(rank.received["source"], torch.stack((self.owner, self.number), dim=1))
 
     def _match_by_routing(self, rank: Rank) -> torch.Tensor:
         """For other people's transports. Ties go to the values, without the scales that may be wrong, then to order."""

@@ -19,7 +19,7 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.placement import fingerprint
 from ep_comm.data.quantized import global_scale_tensor
-from ep_comm.diff import files, layouts
+from ep_comm.diff import batches, files, layouts
 from ep_comm.diff.numbering import Numbering
 from ep_comm.diff.settings import DEFAULT_MAX_BYTES, Expects, Settings
 from ep_comm.experts import Experts
@@ -101,12 +101,11 @@ class Take:
         copies = {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in present.items()}
         self.stream.write(self.address, stage, copies, self.info)
 
-    def save_received(self, ids: torch.Tensor, by_row: dict[str, torch.Tensor], **whole: torch.Tensor | None) -> None:
+    def save_received(self, live: torch.Tensor, by_row: dict[str, torch.Tensor], **whole: torch.Tensor | None) -> None:
         """Dead rows are left out, except from the scales: how that buffer is laid out is one of the questions."""
-        self.live_rows = (ids.cpu() >= 0).any(dim=1).nonzero()[:, 0].to(ids.device)
-        self.info["row_count"] = len(ids)
-        live = {name: self.live(tensor) for name, tensor in (by_row | {"topk_ids": ids}).items()}
-        self.save("received", rows=self.live_rows, **live, **whole)
+        self.live_rows = live.cpu().nonzero()[:, 0].to(live.device)
+        self.info["row_count"] = len(live)
+        self.save("received", rows=self.live_rows, **{name: self.live(rows) for name, rows in by_row.items()}, **whole)
 
     def live(self, tensor: torch.Tensor) -> torch.Tensor:
         # As bytes, since not every device can index every narrow type.
@@ -181,20 +180,34 @@ class Recorder:
         if (take := self.begin(stream, comm.device, step.tag, caller)) is None:
             return
         self._takes[step] = take
-        take.info |= {"transport": comm.transport, "experts": comm.local_experts, "own_quantizer": True}
+        take.info |= {"transport": comm.transport, "experts": step.slot_experts, "placement": step.placement.table}
+        take.info |= {"own_quantizer": not step.is_quantized, "layout": batch.layout}
         take.info |= {"format": step.format, "combine_format": comm.config.combine_format}
         take.info |= self.expectation(take.address.layer, step.format, experts)
-        ids = step.topk_ids.cpu()
-        scale = global_scale_tensor(step.global_scale, step.format, comm.device)
-        take.save("input", x=step.x, topk_ids=ids.int(), topk_weights=step.topk_weights, global_scale=scale)
-        arrived = batch.activations
-        by_row = {"values": arrived.values, "topk_weights": batch.topk_weights, "source": batch.source}
-        scales = None if arrived.scales is None else layouts.memory_of(arrived.scales)
-        take.save_received(batch.topk_ids, by_row, scales=scales, global_scale=arrived.global_scale)
+        x, scale = step.x, global_scale_tensor(step.global_scale, step.format, comm.device)
+        if step.is_quantized:
+            x = layouts.decode(x, step.x_scales, scale, step.encoding)[:, : comm.config.hidden_size].to(
+                comm.config.dtype
+            )
+        take.save("input", x=x, topk_ids=step.topk_ids.cpu().int(), topk_weights=step.topk_weights, global_scale=scale)
+        arrived, starts = batch.activations, batches.slot_starts(batch)
+        rows = {"values": arrived.values} | {
+            name: getattr(batch, name) for name in ("topk_ids", "topk_weights", "source")
+        }
+        take.save_received(
+            batches.live_rows(batch),
+            {name: batches.by_row(batch, tensor) for name, tensor in rows.items()},
+            scales=None if arrived.scales is None else layouts.memory_of(arrived.scales),
+            global_scale=arrived.global_scale,
+            starts=starts,
+            counts=None if starts is None else batch.counts,
+        )
 
     def finalizing(self, comm: Watched, step: Step, batch: Batch, partial: torch.Tensor) -> None:
         if take := self._takes.get(step):
-            take.save("experts", partial=take.live(partial))
+            is_unweighted = step.gather is not None and step.gather.weights is not None
+            weights = take.live(batches.by_row(batch, batch.topk_weights)) if is_unweighted else None
+            take.save("experts", partial=take.live(batches.by_row(batch, partial)), topk_weights=weights)
 
     def finalized(self, comm: Watched, step: Step, output: torch.Tensor) -> None:
         if take := self._takes.pop(step, None):

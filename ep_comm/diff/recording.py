@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from ep_comm.data.batch import LAYOUTS
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import FORMATS, encoding_of
 from ep_comm.diff import files, layouts
 from ep_comm.diff.files import STAGES, Address, Unreadable
 from ep_comm.diff.report import Remarks
 from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
+from ep_kernels.numerics.sizes import ceil_div
 
 Tensors = dict[str, torch.Tensor]
 _MOST_RANKS, _MOST_ROWS = 2**16, 2**28
@@ -41,6 +43,8 @@ class Info:
     intermediate_format: str | None = None
     tp_rank: int | None = None
     tp_size: int | None = None
+    placement: list | None = None
+    layout: str = "rows"
 
     @classmethod
     def parse(cls, raw: Any) -> "Info":
@@ -50,6 +54,10 @@ class Info:
             _require(isinstance(value, field.type), f"its {field.name}")  # type: ignore[arg-type]
         info = cls(**values)
         _require(0 < info.size <= _MOST_RANKS and all(type(expert) is int for expert in info.experts), "its group")
+        for experts in info.placement or ():
+            _require(isinstance(experts, list) and all(type(expert) is int for expert in experts), "its placement")
+        if info.layout not in LAYOUTS:
+            raise Unreadable(f"uses the layout {info.layout!r}, which this ep_comm doesn't know; upgrade ep_comm")
         for format in (info.format, info.expects, info.combine_format, info.intermediate_format or "none"):
             if format not in FORMATS:
                 raise Unreadable(f"uses the format {format!r}, which this ep_comm doesn't know; upgrade ep_comm")
@@ -92,8 +100,16 @@ class Rank:
             _require(info.row_count <= _MOST_ROWS, "its row_count")
             _require_matrices(tensors, "values", "topk_ids", "topk_weights", rows=len(tensors["rows"]))
             _require("source" not in tensors or tensors["source"].shape == (len(tensors["rows"]), 2), "source")
+            if info.layout != "rows":
+                _require(tensors["topk_ids"].shape[1] == 1 and "source" in tensors, "topk_ids")
+                for name in ("counts", "starts"):
+                    _require(name in tensors and tensors[name].shape == (len(info.experts),), name)
         elif stage == "experts":
             _require_matrices(tensors, "partial", rows=len(self.received["rows"]) if self.received else None)
+            if (weights := tensors.get("topk_weights")) is not None:
+                _require(weights.shape == (len(tensors["partial"]), 1), "topk_weights")
+                # Every check is of weighted partials. These are what finalize makes of unweighted ones.
+                tensors["partial"] = tensors["partial"].float() * weights
         else:
             _require_matrices(tensors, "y", rows=len(self.input["x"]) if self.input else None)
         setattr(self, stage, tensors)
@@ -112,6 +128,16 @@ class Rank:
     @property
     def width(self) -> int:
         return self.received["values"].shape[1] * self.encoding.packing
+
+    @property
+    def has_one_pick(self) -> bool:
+        """Whether a row stands for one expert of its token, and not for all that this rank serves."""
+        return self.info.layout != "rows"
+
+    @property
+    def applied_weights(self) -> torch.Tensor:
+        """The router weights that the partials should hold. A caller may replace them before finalize applies them."""
+        return self.experts.get("topk_weights", self.received["topk_weights"])
 
     @property
     def global_scale(self) -> torch.Tensor | None:
@@ -139,7 +165,10 @@ class Rank:
         """Of the scales of `rows`, by default of all live ones."""
         rows = self.received["rows"] if rows is None else rows
         stored = encoding_of(self.info.format).scale_layout
-        return layouts.Places(rows, 1, max(self.info.row_count, 1), self.width, self.encoding, stored)
+        slots = max(len(self.info.experts), 1) if self.info.layout == "masked" else 1
+        return layouts.Places(
+            rows, slots, max(ceil_div(self.info.row_count, slots), 1), self.width, self.encoding, stored
+        )
 
     def scales(self) -> torch.Tensor | None:
         """The live rows' scales, as the experts find them."""
@@ -152,7 +181,7 @@ class Rank:
         """The live rows as the experts expect to read them."""
         return layouts.decode(self.received["values"], self.scales(), self.global_scale, self.encoding)
 
-    def serves(self, ids: torch.Tensor) -> torch.Tensor:
+    def holds(self, ids: torch.Tensor) -> torch.Tensor:
         return torch.isin(ids, torch.tensor(self.info.experts, dtype=ids.dtype))
 
 

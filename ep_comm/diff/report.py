@@ -20,6 +20,16 @@ class Cause(NamedTuple):
     text: str
 
 
+class Culprit(NamedTuple):
+    """The expert that all bad rows pick."""
+
+    expert: int
+    rows: int
+    """All that pick it on this rank."""
+    is_one_copy: bool = False
+    """The rows that its copies on other ranks served are right."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Verdict:
     """The outcome of one check on one rank. `rows` numbers the rows of the tensors as the user knows them."""
@@ -34,6 +44,9 @@ class Verdict:
     symptom: str
     """Completes "3 of 8 rows ..."."""
     explain: Callable[[], Cause | None]
+    picks: torch.Tensor | None = None
+    """For each row, the ids of the experts that serve it on this rank, and -1."""
+    culprit: Culprit | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +67,17 @@ class Finding:
     cause: str | None
     explanation: str | None
     """None if no hypothesis was tested, as after the first divergence, whose effects would mislead."""
+    expert: int | None = None
+    """The one expert that all the bad rows belong to."""
+    expert_rows: int | None = None
+    one_copy: bool = False
+
+    @property
+    def owner(self) -> str:
+        """Says whose the bad rows are, if `expert` is known."""
+        whose = f"rank {self.rank}'s copy of expert {self.expert}" if self.one_copy else f"expert {self.expert}"
+        share = f"{self.bad_rows} of its {self.expert_rows} here"
+        return f"The bad rows all belong to {whose} ({share})." + " Its other copies are right." * self.one_copy
 
 
 @dataclasses.dataclass
@@ -132,7 +156,8 @@ class Diagnosis:
             cause, explanation = verdict.explain() or (None, DONT_KNOW)
         rows, worst = verdict.rows[verdict.bad], verdict.errors[verdict.bad].max().item()
         where = run, step, layer, tag, verdict.stage, group, verdict.rank, rows[:_MOST_ROWS].tolist()
-        self.findings.append(Finding(*where, len(rows), len(verdict.rows), worst, verdict.symptom, cause, explanation))
+        what = len(rows), len(verdict.rows), worst, verdict.symptom, cause, explanation
+        self.findings.append(Finding(*where, *what, *(verdict.culprit or ())))
 
     @property
     def first(self) -> Finding | None:
@@ -175,6 +200,7 @@ class Diagnosis:
         return [
             ("First divergence", f"{where}, {unit} {spans(first.rows, first.bad_rows)}"),
             ("Symptom", f"{symptom} (worst relative error {first.error:.2g})"),
+            *([] if first.expert is None else [("Expert", first.owner)]),
             ("Cause", first.explanation or DONT_KNOW),
             scope,
         ]

@@ -202,9 +202,10 @@ def _save_received(take: Take, call: dict[str, Any], experts: torch.Tensor, resu
         values = values.view(encoding.value_dtype)
     served = _served(ids, experts)
     weights = torch.ones_like(weights) if call["on_input"] else weights
+    picks = ids.cpu().int().to(served.device).masked_fill(~served, -1)
     take.save_received(
-        ids.cpu().int().to(served.device).masked_fill(~served, -1),
-        {"values": values, "topk_weights": weights.float().masked_fill(~served, 0)},
+        served.any(dim=1),
+        {"values": values, "topk_ids": picks, "topk_weights": weights.float().masked_fill(~served, 0)},
         scales=scales,
         global_scale=None if global_scale is None else global_scale.float().reshape(-1)[:1],
     )

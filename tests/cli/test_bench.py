@@ -46,6 +46,16 @@ def test_json_from_processes_counts_the_rows_sent():
         assert 0 < row["error"] < 2**-7
 
 
+@pytest.mark.parametrize("flags", [(), ("--exact", "--unweighted", "--alignment", "4")])
+def test_times_each_layout(flags):
+    options = ("--transports", "all_to_all", "--formats", "fp8_block_column_major", "--layout", "rows,sorted,masked")
+    result = run(*QUICK, "--virtual", *options, *flags, "--json")
+    rows = json.loads(result.stdout)["results"]
+    assert result.exit_code == 0 and [row["layout"] for row in rows] == ["rows", "sorted", "masked"]
+    assert (rows[1]["exact"], rows[1]["weighted"]) == (bool(flags), not flags)
+    assert len({row["rows_sent"] for row in rows}) == 1 and all(0 < row["error"] < 2**-7 for row in rows)
+
+
 def test_takes_its_shape_from_a_model(tmp_path):
     model = {"hidden_size": 96, "num_local_experts": 6, "num_experts_per_tok": 3, "dtype": "float16"}
     (tmp_path / "config.json").write_text(json.dumps(model | {"model_type": "mixtral", "intermediate_size": 8}))

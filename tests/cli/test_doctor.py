@@ -19,8 +19,22 @@ def test_every_transport_and_backend_gets_a_verdict_with_its_reason():
     expected = {"torch": "available", "triton": "available", "cutlass": "unavailable", "flashinfer": "unavailable"}
     assert statuses(report["backends"]) == expected
     assert "Hopper" in report["backends"]["flashinfer"]["reason"]
+    assert report["islands"] == [[0, 1]]
     (machine,) = report["machines"]
     assert machine["ranks"] == [0, 1] and torch.__version__.startswith(machine["versions"]["torch"])
+
+
+def test_islands_are_printed_and_rule_out_peer_memory_between_them():
+    result = invoke("doctor --device cpu --ranks 3 --islands 2")
+    lines = " ".join(result.stdout.split())
+    assert result.exit_code == 0, result.output
+    for expected in (
+        "island 0: ranks 0-1 island 1: rank 2",
+        "EP_COMM_ISLAND",
+        "one_sided unavailable",
+        "two_level available",
+    ):
+        assert expected in lines
 
 
 def test_the_probes_are_real(monkeypatch):

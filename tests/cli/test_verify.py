@@ -76,6 +76,32 @@ def test_tensor_parallel_shards_that_cut_a_group_pass(ranks, tp):
     assert [rank["rank"] for rank in report["cases"][0]["ranks"]] == list(range(ranks))
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (
+            "--layout sorted,masked --format none,mxfp8_swizzled",
+            [("sorted", 1, False, True), ("masked", 1, False, True)],
+        ),
+        (
+            "--layout rows,sorted,masked --alignment 8 --exact --unweighted --format fp8_block_ue8m0_packed",
+            [("rows", 1, True, True), ("sorted", 8, True, False), ("masked", 1, False, False)],
+        ),
+        ("--layout masked --format fp8_block_column_major --ranks 3 --experts 2", [("masked", 1, False, True)]),
+    ],
+)
+def test_batch_layouts_pass(flags, expected):
+    cases = invoke_json(QUICK, flags, "--tokens 13 --intermediate 32")["cases"]
+    found = [(case["layout"], case["alignment"], case["exact"], case["weighted"]) for case in cases]
+    assert list(dict.fromkeys(found)) == expected
+    assert all(0 < case["ranks"][0]["experts_error"] < case["tolerance"] for case in cases)
+
+
+def test_a_batch_layout_passes_under_tensor_parallelism():
+    flags = "--ranks 2 --tp 2 --layout sorted --unweighted --format none --tokens 5"
+    assert passed(invoke_json("verify --device cpu --transport all_to_all", flags)) == [("all_to_all", "none")]
+
+
 def test_experts_that_quantize_between_their_gemms_get_a_wider_limit_and_say_so():
     flags = "--backend triton --weights fp8_block --format none,fp8_block --hidden 128 --intermediate 128 --experts 2"
     report = invoke_json(QUICK, flags, "--tokens 8 --ranks 1")
@@ -101,6 +127,11 @@ def test_experts_that_quantize_between_their_gemms_get_a_wider_limit_and_say_so(
         ("--hidden 33 --format nvfp4", "the width must be even"),
         ("--hidden 1000000", "hidden_size is 1000000"),
         ("--top-k 5 --experts 4", "--top-k 5 is more than the 4 experts"),
+        ("--layout jagged", "--layout can't be 'jagged'"),
+        ("--layout masked --exact", "--exact needs --layout rows or sorted"),
+        ("--unweighted", "--unweighted needs --layout sorted or masked"),
+        ("--layout sorted --alignment 0", "alignment must be an integer from 1"),
+        ("--ranks 2 --islands 3", "--islands 3 is more than the 2 ranks"),
         ("--timeout 0", "timeout_s must be above 0"),
         ("--layer 3", "need --model"),
         ("--model /no/such/folder", "neither a folder nor a hub id"),

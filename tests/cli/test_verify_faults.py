@@ -153,6 +153,31 @@ def test_any_change_to_a_received_row_fails(monkeypatch, change, message):
     assert message in first_problems(case)[1]["message"]
 
 
+def swap_two_rows(batch):
+    for tensor in (batch.activations.values, batch.topk_weights, batch.source):
+        tensor[:2] = tensor[:2].flip(0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "change", "message"),
+    [
+        ("--layout sorted", swap_two_rows, "aren't in order"),
+        ("--layout sorted", lambda batch: batch.offsets[-1:].add_(1), "the batch has offsets"),
+        ("--layout masked", lambda batch: batch.counts[:1].sub_(1), "1 of 16 rows are missing"),
+        ("--layout masked", lambda batch: batch.topk_weights[1, 0].mul_(1.0001), "wrong router weights"),
+        ("--exact", lambda batch: batch.host_counts.append(0), "the batch has host_counts"),
+    ],
+)
+def test_any_change_to_an_arranged_batch_fails(monkeypatch, flags, change, message):
+    prepare = Communicator.prepare
+    monkeypatch.setattr(
+        Communicator, "prepare", lambda *args, **keywords: (change(batch := prepare(*args, **keywords)), batch)[1]
+    )
+    small = "--ranks 1 --format none --hidden 32 --intermediate 32 --experts 2 --tokens 8"
+    (case,) = invoke_json(QUICK, small, flags, exit_code=1)["cases"]
+    assert message in first_problems(case)[0]["message"]
+
+
 @pytest.mark.parametrize(("row", "value"), [(0, torch.nan), (2, 1e-20)], ids=["a NaN", "a padding token isn't zero"])
 def test_a_wrong_output_fails_on_its_own_rank(monkeypatch, row, value):
     finalize = Communicator.finalize

@@ -111,11 +111,19 @@ class Run:
     config: dict = dataclasses.field(default_factory=dict)
     global_scale: float | None = None
     expects: str | None = None
+    arrangement: dict = dataclasses.field(default_factory=dict)
+    """Keywords of prepare."""
+    weighted: bool = True
+    tables: tuple = ()
+    """A placement for each layer."""
+    islands: int = 1
     # Each hook acts at FAULTY only. `before` is what the same hook was given one step earlier.
     on_input: object = None
     """(x, ids, weights), in place."""
     on_arrival: object = None
     """(arrival, before), in place."""
+    on_batch: object = None
+    """(batch), in place, before the recorder sees it."""
     experts: object = None
     """(batch, weights) to a partial."""
     on_partial: object = None
@@ -134,7 +142,9 @@ class Run:
             self.serve(comm)
 
     def in_threads(self, folder, **options):
-        with virtual_ranks(self.make_config(), len(self.counts), self.transport, device="cpu") as ranks:
+        with virtual_ranks(
+            self.make_config(), len(self.counts), self.transport, device="cpu", islands=self.islands
+        ) as ranks:
             with ep_comm.record(folder, expects=self.expects, **options):
                 ranks.run(self.serve)
         return folder
@@ -151,12 +161,21 @@ class Run:
 
         def send_and_wait(step):
             arrival = arrive(step)
-            return tamper("on_arrival", arrival, arrival.activations.values.clone())
+            return tamper("on_arrival", arrival, arrival.values.clone())
 
         def send_back_and_wait(step, partial, out):
             go_back(step, tamper("on_wire", partial), out)
             tamper("on_output", out)
 
+        class Tamperer:
+            serving = finalizing = finalized = lambda *_: None
+
+            def prepared(_, comm, step, batch):
+                if self.on_batch and place == FAULTY:
+                    self.on_batch(batch)
+
+        observers, placements = comm._observers, [comm.place(table) for table in self.tables]
+        comm._observers = [Tamperer(), *observers]
         transport.send_and_wait, transport.send_back_and_wait = send_and_wait, send_back_and_wait
         for step in range(self.steps):
             for layer in range(self.layers):
@@ -165,11 +184,17 @@ class Run:
                 tokens[0] = (tokens[0] * self.input_size).to(comm.config.dtype)
                 if self.on_input and place == FAULTY:
                     self.on_input(*tokens)
-                batch = comm.prepare(*tokens, self.format, self.global_scale or global_scale_for(self.format), layer)
+                scale = self.global_scale or global_scale_for(self.format)
+                placement = placements[layer] if placements else None
+                batch = comm.prepare(*tokens, self.format, scale, layer, placement=placement, **self.arrangement)
                 experts = self.experts if self.experts and place == FAULTY else right_experts
-                local = weights(layer, self.hidden)._select(comm.local_experts)
-                partial = experts(batch, dataclasses.replace(local, dtype=comm.config.dtype))
-                comm.finalize(tamper("on_partial", partial), batch)
+                local = dataclasses.replace(
+                    weights(layer, self.hidden)._select(batch.slot_experts), dtype=comm.config.dtype
+                )
+                ones = torch.ones_like(batch.topk_weights)
+                partial = experts(batch if self.weighted else dataclasses.replace(batch, topk_weights=ones), local)
+                comm.finalize(tamper("on_partial", partial), batch, weighted=self.weighted)
+        comm._observers = observers
         del transport.send_and_wait, transport.send_back_and_wait
 
 

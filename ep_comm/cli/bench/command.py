@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -12,10 +13,17 @@ from rich.console import Console
 from rich.table import Table
 
 from ep_comm.cli import launching
+from ep_comm.cli.arrangement import (
+    AlignmentOption,
+    Arrangement,
+    ExactOption,
+    LayoutOption,
+    UnweightedOption,
+    arrangements,
+)
 from ep_comm.cli.bench.round_trip import OurExchange, RoundTrip, WrongAnswer, make_tokens, rounds_for
 from ep_comm.cli.bench.timing import Team
-from ep_comm.cli.launching import Report, World
-from ep_comm.cli.verify.options import choices
+from ep_comm.cli.launching import Report, World, choices
 from ep_comm.data.config import TRANSPORTS, Config
 from ep_comm.data.errors import ArgumentError, UnavailableError
 from ep_comm.data.formats import FORMATS, check_format
@@ -41,6 +49,7 @@ class _Request:
 
     transports: tuple[str, ...]
     formats: tuple[str, ...]
+    arrangements: tuple[Arrangement, ...]
     tokens: tuple[int, ...]
     shape: dict[str, int]
     model: str | None
@@ -65,22 +74,41 @@ def _caveat(world: World) -> str | None:
     return None
 
 
-def _measure(
-    world: World, config: Config, transport: str, formats: Sequence[str], tokens: Sequence[int], repeats: int
-) -> Iterator[_Row]:
-    team = Team(world.size, world.device, world.virtual)
-    with team.connect(config, transport) as (comms, driver):
-        for comm in comms.values():
-            comm.warm_up(formats)
-        exchanges = {rank: OurExchange(comm) for rank, comm in comms.items()}
-        for format, count in itertools.product(formats, tokens):
-            world.say(f"timing {transport}, {format}, {launching.counted(count, 'token')} a rank")
-            case = {"transport": transport, "format": format, "tokens": count}
-            trip = RoundTrip(config, team, driver, exchanges, make_tokens(config, team, count, format))
-            try:
-                yield case | dataclasses.asdict(trip.measure(rounds_for(count), repeats))
-            except WrongAnswer as error:
-                yield case | {"failed": str(error)}
+def _measure(world: World, config: Config, transport: str, request: _Request) -> Iterator[_Row]:
+    assert request.repeats is not None
+    team = Team(world.size, world.device, world.virtual, world.islands)
+    with team.drivers(config, transport) as (comms, best, eager):
+        for arrangement in request.arrangements:
+            for comm in comms.values():
+                comm.warm_up(request.formats, **arrangement.for_warm_up)
+            exchanges = {rank: OurExchange(comm, arrangement) for rank, comm in comms.items()}
+            for format, count in itertools.product(request.formats, request.tokens):
+                name = f"{transport}, {arrangement.beside(format)}"
+                world.say(f"timing {name}, {launching.counted(count, 'token')} a rank")
+                case = {"transport": transport, "format": format, "tokens": count} | dataclasses.asdict(arrangement)
+                if reason := _too_large(world, config, arrangement, count):
+                    yield case | {"skipped": f"{name}, {count} tokens: {reason}"}
+                    continue
+                tokens = make_tokens(config, team, count, format)
+                trip = RoundTrip(config, team, eager if arrangement.exact else best, exchanges, tokens)
+                try:
+                    yield case | dataclasses.asdict(trip.measure(rounds_for(count), request.repeats))
+                except WrongAnswer as error:
+                    yield case | {"failed": str(error)}
+                del trip
+
+
+def _too_large(world: World, config: Config, arrangement: Arrangement, count: int) -> str | None:
+    """One-pick batches are sized for the worst case, which at prefill sizes no GPU holds."""
+    if arrangement.layout == "rows" or arrangement.exact or world.device.type != "cuda":
+        return None
+    slots = math.ceil(config.num_experts / world.size)
+    rows = world.size * count * (slots if arrangement.layout == "masked" else min(slots, config.top_k))
+    # Each rank holds two batches and a partial. The check of one rank at a time adds three copies in fp32.
+    needed = rows * config.hidden_size * (3 * config.dtype.itemsize * (world.size if world.virtual else 1) + 12)
+    if needed < min(world.gather(torch.cuda.get_device_properties(world.device).total_memory)) * 3 // 4:
+        return None
+    return f"it would take {needed / 2**30:,.0f} GiB; at this size use --layout sorted --exact"
 
 
 def _bench(world: World, request: _Request) -> dict[str, Any]:
@@ -101,9 +129,10 @@ def _bench(world: World, request: _Request) -> dict[str, Any]:
     for format in formats:
         check_format(format, config.hidden_size, world.device)
     rows: list[_Row] = []
+    request = dataclasses.replace(request, formats=formats, tokens=tokens, repeats=request.repeats or defaults.repeats)
     for transport in request.transports or TRANSPORTS:
         try:
-            rows += _measure(world, config, transport, formats, tokens, request.repeats or defaults.repeats)
+            rows += _measure(world, config, transport, request)
         except UnavailableError as error:
             if request.transports:
                 raise
@@ -115,6 +144,10 @@ def _bench(world: World, request: _Request) -> dict[str, Any]:
     return world.facts() | {"caveat": _caveat(world), "shape": shape, "tokens": list(tokens), "results": rows}
 
 
+def _names(row: _Row) -> tuple[str, str]:
+    return row["transport"], Arrangement.of(row).beside(row["format"])
+
+
 def _show(data: dict[str, Any], console: Console) -> None:
     console.print(data["description"])
     console.print("hidden size {hidden_size}, top-{top_k} of {num_experts}, {dtype}".format(**data["shape"]))
@@ -122,29 +155,33 @@ def _show(data: dict[str, Any], console: Console) -> None:
     for count in data["tokens"]:
         table.add_column(str(count), justify="right")
     table.add_column("timed with")
-    cases = [row for row in data["results"] if "skipped" not in row]
-    for names, group in itertools.groupby(cases, lambda row: (row["transport"], row["format"])):
+    cases = [row for row in data["results"] if "tokens" in row]
+    for names, group in itertools.groupby(cases, _names):
         rows = list(group)
-        cells = ["WRONG" if "failed" in row else f"{row['median_us']:,.1f}" for row in rows]
+        cells = [
+            "WRONG" if "failed" in row else "-" if "skipped" in row else f"{row['median_us']:,.1f}" for row in rows
+        ]
         table.add_row(*names, *cells, next((row["method"] for row in rows if "method" in row), ""))
     console.print(table)
     for row in data["results"]:
         if "skipped" in row:
             console.print(f"skipped: {row['skipped']}")
         elif "failed" in row:
-            console.print("{transport}, {format}, {tokens} tokens: {failed}".format(**row))
+            console.print(f"{', '.join(_names(row))}, {row['tokens']} tokens: {row['failed']}")
     if data["caveat"]:
         console.print(data["caveat"])
 
 
-def _start(request: _Request, ranks: int | None, virtual: bool, device: str | None) -> Report:
-    default_ranks = 2
+def _start(request: _Request, ranks: int | None, virtual: bool, device: str | None, islands: int) -> Report:
+    default_ranks = 2 * islands
     # Counting GPUs doesn't start CUDA, which must first read the settings for virtual ranks.
     gpus = 0 if device == "cpu" or detect_launcher() else torch.cuda.device_count()
     if gpus:
         virtual = virtual or (ranks or 2) > gpus
         default_ranks = 8 if virtual else gpus
-    data = launching.launch(_bench, request, ranks=ranks, virtual=virtual, device=device, default_ranks=default_ranks)
+    data = launching.launch(
+        _bench, request, ranks=ranks, virtual=virtual, device=device, default_ranks=default_ranks, islands=islands
+    )
     return Report(not any("failed" in row for row in data["results"]), data, functools.partial(_show, data))
 
 
@@ -171,6 +208,11 @@ def bench(
     experts: Annotated[int | None, typer.Option(help="The number of experts. On a GPU, 256 by default.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Picks per token. On a GPU, 8 by default.")] = None,
     repeats: Annotated[int | None, typer.Option(min=1, help="Samples behind each median. On a GPU, 7.")] = None,
+    layout: LayoutOption = None,
+    alignment: AlignmentOption = 1,
+    exact: ExactOption = False,
+    unweighted: UnweightedOption = False,
+    islands: launching.IslandsOption = 1,
     as_json: launching.JsonOption = False,
 ) -> None:
     """Time prepare + finalize, with no experts between them, on outputs that were checked first.
@@ -183,11 +225,12 @@ def bench(
         request = _Request(
             choices("--transport", transports, TRANSPORTS),
             choices("--format", formats, FORMATS),
+            arrangements(layout, alignment, exact, unweighted),
             _counts(tokens),
             {name: size for name, size in sizes.items() if size is not None},
             model,
             repeats,
         )
-        return _start(request, ranks, virtual, device)
+        return _start(request, ranks, virtual, device, islands)
 
     launching.run_command(work, as_json)

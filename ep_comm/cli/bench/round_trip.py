@@ -7,18 +7,22 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ep_comm.cli.arrangement import Arrangement
 from ep_comm.cli.bench.timing import Driver, Team
 from ep_comm.comm.communicator import Communicator
 from ep_comm.data import placement as placements
+from ep_comm.data.batch import Batch
 from ep_comm.data.config import Config
 from ep_comm.data.errors import Error
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.quantized import Quantized
+from ep_comm.diff import batches
 from ep_kernels.numerics.quantize import quantize_torch
 
 # Partial sums are rounded to 8 bits, then their sum is. `naive` may also round after every addition.
 _TOLERANCE = 2**-7
 _GLOBAL_SCALE = 64.0
+_ROWS = Arrangement()
 
 
 class WrongAnswer(Error):
@@ -60,15 +64,15 @@ class Exchange(Protocol):
 
 
 class OurExchange:
-    def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
+    def __init__(self, comm: Communicator, arrangement: Arrangement = _ROWS) -> None:
+        self._comm, self.arrangement, self._keywords = comm, arrangement, arrangement.for_prepare
 
     def dispatch(self, tokens: Tokens) -> Received:
-        self._batch = self._comm.prepare(*tokens, max_tokens=len(tokens.x))
+        self._batch = self._comm.prepare(*tokens, max_tokens=len(tokens.x), **self._keywords)
         return self._batch
 
     def combine(self, partial: torch.Tensor, out: torch.Tensor) -> None:
-        self._comm.finalize(partial, self._batch, out)
+        self._comm.finalize(partial, self._batch, out, weighted=self.arrangement.weighted)
         del self._batch
 
     def check(self) -> None:
@@ -122,7 +126,7 @@ def worst_row_error(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 def _gain(ids: torch.Tensor, weights: torch.Tensor, served: torch.Tensor) -> torch.Tensor:
     """The stand-in for experts multiplies a row by this, so that a wrong id or weight shows."""
-    return torch.where(served, weights * (1 + ids % 7), 0).sum(1, keepdim=True)
+    return torch.where(served, weights * (1 + ids % 7), 0).sum(-1, keepdim=True)
 
 
 def rounded(tokens: Tokens) -> torch.Tensor:
@@ -137,6 +141,8 @@ class RoundTrip:
     ) -> None:
         self._team, self._driver, self._exchanges, self._tokens = team, driver, exchanges, tokens
         self._config = config
+        some = next(iter(exchanges.values()))
+        self._arrangement = some.arrangement if isinstance(some, OurExchange) else _ROWS
         owners = torch.full((config.num_experts + 1,), -1)
         for rank, experts in enumerate(placements.resolve(config.placement, config.num_experts, team.size)):
             owners[list(experts)] = rank
@@ -160,7 +166,11 @@ class RoundTrip:
         self._raise_faults()
         partials = {}
         for rank, rows in received.items():
-            gain = _gain(rows.topk_ids, rows.topk_weights, self._owners[rows.topk_ids] == rank)
+            ids = rows.topk_ids
+            if isinstance(rows, Batch) and rows.layout == "masked":
+                ids = ids.where(batches.live_rows(rows).view(ids.shape), -1)
+            weights = rows.topk_weights if self._arrangement.weighted else torch.ones_like(rows.topk_weights)
+            gain = _gain(ids, weights, self._owners[ids] == rank)
             partials[rank] = rows.expert_output.copy_(rows.activations.dequantize() * gain)
         self._driver.once(lambda rank: self._exchanges[rank].combine(partials[rank], self._outputs[rank]))
         self._raise_faults()
@@ -175,10 +185,13 @@ class RoundTrip:
         self._exchanges[rank].dispatch(self._tokens[rank])
         self._exchanges[rank].combine(self._partials[rank], self._outputs[rank])
 
-    def _destinations(self, rank: int) -> torch.Tensor:
-        """bool [tokens, ranks]."""
-        ranks = torch.arange(self._team.size, device=self._team.device)
-        return (self._owners[self._tokens[rank].topk_ids][:, :, None] == ranks).any(1)
+    def _times_counted(self, rank: int) -> torch.Tensor:
+        """[tokens, ranks]: the factor on a rank's answer in a token's output, if all its rows give that answer."""
+        tokens, ranks = self._tokens[rank], torch.arange(self._team.size, device=self._team.device)
+        serves = self._owners[tokens.topk_ids][:, :, None] == ranks
+        if self._arrangement.layout == "rows":
+            return serves.any(1)
+        return (serves if self._arrangement.weighted else serves * tokens.topk_weights[:, :, None]).sum(1)
 
     def measure(self, rounds: int, repeats: int) -> Timing:
         self._partials, error = self._check()
@@ -193,8 +206,9 @@ class RoundTrip:
         self._raise_faults()
         errors, sent, kept = [error], 0, 0
         for rank, output in self._outputs.items():
-            destinations = self._destinations(rank)
-            expected = sum(destinations[:, peer, None] * answer.float() for peer, answer in enumerate(answers))
+            factors = self._times_counted(rank)
+            destinations = factors > 0
+            expected = sum(factors[:, peer, None] * answer.float() for peer, answer in enumerate(answers))
             errors.append(worst_row_error(output, expected))  # type: ignore[arg-type]
             sent, kept = sent + int(destinations.sum()), kept + int(destinations[:, rank].sum())
         samples = [max(sample) for sample in zip(*timed, strict=True)]

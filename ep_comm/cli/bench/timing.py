@@ -132,6 +132,8 @@ class Team:
     size: int
     device: torch.device
     virtual: bool
+    islands: int = 1
+    """Of virtual ranks."""
 
     @property
     def local_ranks(self) -> list[int]:
@@ -158,12 +160,18 @@ class Team:
     @contextlib.contextmanager
     def connect(self, config: Config, transport: str) -> Iterator[tuple[dict[int, Communicator], Driver]]:
         """The communicators of this process, and the best way to time them."""
+        with self.drivers(config, transport) as (comms, best, _):
+            yield comms, best
+
+    @contextlib.contextmanager
+    def drivers(self, config: Config, transport: str) -> Iterator[tuple[dict[int, Communicator], Driver, Driver]]:
+        """As `connect`, and then the way to time steps that synchronize with the host."""
         in_graphs = self.device.type == "cuda" and TRANSPORT_CLASSES[transport].needs_peer_memory
         if self.virtual:
-            with virtual_ranks(config, self.size, transport, device=self.device) as ranks:
+            with virtual_ranks(config, self.size, transport, device=self.device, islands=self.islands) as ranks:
                 eager = EagerDriver(lambda work: dict(enumerate(ranks.run(lambda comm: work(comm.rank)))), self.device)
-                yield dict(enumerate(ranks)), self.graph_driver() if in_graphs else eager
+                yield dict(enumerate(ranks)), self.graph_driver() if in_graphs else eager, eager
         else:
             with connect(config, transport=transport, device=self.device) as comm:
                 eager = EagerDriver(lambda work: {comm.rank: work(comm.rank)}, self.device)
-                yield {comm.rank: comm}, self.graph_driver() if in_graphs else eager
+                yield {comm.rank: comm}, self.graph_driver() if in_graphs else eager, eager

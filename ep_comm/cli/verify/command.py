@@ -7,8 +7,19 @@ from typing import Annotated
 from typer import Option
 
 from ep_comm.checkpoints.synthetic import WEIGHT_FORMATS
-from ep_comm.cli.launching import DeviceOption, JsonOption, RanksOption, Report, VirtualOption, launch, run_command
-from ep_comm.cli.verify.options import DTYPES, Options, choices
+from ep_comm.cli.arrangement import AlignmentOption, ExactOption, LayoutOption, UnweightedOption, arrangements
+from ep_comm.cli.launching import (
+    DeviceOption,
+    IslandsOption,
+    JsonOption,
+    RanksOption,
+    Report,
+    VirtualOption,
+    choices,
+    launch,
+    run_command,
+)
+from ep_comm.cli.verify.options import DTYPES, Options
 from ep_comm.cli.verify.run import run_all
 from ep_comm.cli.verify.table import show
 from ep_comm.data.config import TRANSPORTS
@@ -47,6 +58,11 @@ def verify(
     experts: Annotated[int | None, _random(help="The number of experts.")] = None,
     top_k: Annotated[int | None, _random(help="The experts that a token picks.")] = None,
     seed: Annotated[int, _random(min=0, max=2**32, help="Seeds the weights and the tokens.")] = 0,
+    layout: LayoutOption = None,
+    alignment: AlignmentOption = 1,
+    exact: ExactOption = False,
+    unweighted: UnweightedOption = False,
+    islands: IslandsOption = 1,
     as_json: JsonOption = False,
 ) -> None:
     """Run a MoE layer on each transport in each format, and compare every rank with an fp32 reference.
@@ -59,6 +75,7 @@ def verify(
         options = Options(
             transports=choices("--transport", transport, ("auto", *TRANSPORTS)),
             formats=choices("--format", format, FORMATS),
+            arrangements=arrangements(layout, alignment, exact, unweighted),
             weights=weights,
             backend=backend,
             tp=tp,
@@ -73,7 +90,10 @@ def verify(
             seed=seed,
             timeout_s=timeout,
         )
-        result = launch(run_all, options, ranks=ranks, virtual=virtual, device=device, default_ranks=max(2, tp))
+        default = max(2, tp, 2 * islands)
+        result = launch(
+            run_all, options, ranks=ranks, virtual=virtual, device=device, default_ranks=default, islands=islands
+        )
         return Report(all(case["ok"] for case in result["cases"]), result, functools.partial(show, result))
 
     run_command(work, as_json)

@@ -11,13 +11,16 @@ from ep_comm.cli.launching import World
 from ep_comm.cli.verify.layer import Layer
 from ep_comm.diff.diagnosis import diagnose
 from ep_comm.diff.recorder import record
+from ep_comm.experts import Experts
 
 
-def diagnose_again(world: World, layer: Layer, run_case: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def diagnose_again(
+    world: World, layer: Layer, experts: Experts, run_case: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
     """Run a failed case once more, and return its diagnosis on every process. Collective."""
     with tempfile.TemporaryDirectory(prefix="ep-comm-") as name:
         folder = Path(name)
-        with record(folder, max_bytes=None):
+        with record(folder, expects=experts, max_bytes=None):
             again = run_case()
         if again["ok"]:
             return {"first": None, "text": "The case passed when it was run again, so the fault comes and goes."}

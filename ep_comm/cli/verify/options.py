@@ -1,11 +1,11 @@
 """The settings of a run, and the layer and tokens that they ask for."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from ep_comm.cli.arrangement import Arrangement
 from ep_comm.cli.launching import World
 from ep_comm.cli.verify.layer import Layer, random_shape
 from ep_comm.cli.verify.real_text import DEFAULT_TEXT, capture_tokens
@@ -28,21 +28,13 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 _ROWS_OF_A_BATCH, _LEAST_TOKENS = 200, 16
 
 
-def choices(flag: str, given: Sequence[str] | None, known: Sequence[str]) -> tuple[str, ...]:
-    """The names of a flag that may be repeated, or hold a comma-separated list."""
-    names = tuple(dict.fromkeys(name.strip() for value in given or () for name in value.split(",")))
-    for name in names:
-        if name not in known:
-            raise ArgumentError(f"{flag} can't be {name!r}; the choices are {', '.join(known)}")
-    return names
-
-
 @dataclasses.dataclass(frozen=True)
 class Options:
     transports: tuple[str, ...]
     """Empty for all that are available."""
     formats: tuple[str, ...]
     """Empty for all that the backend takes."""
+    arrangements: tuple[Arrangement, ...]
     weights: str
     backend: str
     tp: int

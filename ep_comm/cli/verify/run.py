@@ -1,9 +1,10 @@
-"""Runs transports x formats on every rank, and gathers the verdicts."""
+"""Runs transports x layouts x formats on every rank, and gathers the verdicts."""
 
 import contextlib
 import dataclasses
 import datetime
 import functools
+import itertools
 import math
 import time
 from typing import Any
@@ -11,8 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ep_comm.cli.arrangement import Arrangement
 from ep_comm.cli.launching import Connection, World
 from ep_comm.cli.verify import checks
+from ep_comm.cli.verify.arranged import ArrangedLayer
+from ep_comm.cli.verify.arrival import Arrived, check_rows
 from ep_comm.cli.verify.diagnosing import diagnose_again
 from ep_comm.cli.verify.options import Options, build_problem
 from ep_comm.cli.verify.reference import Reference, first_alike, quantization_error
@@ -21,7 +25,7 @@ from ep_comm.comm.communicator import Communicator
 from ep_comm.data import placement as placements
 from ep_comm.data.batch import Batch
 from ep_comm.data.config import TRANSPORTS
-from ep_comm.data.errors import FaultError, UnavailableError
+from ep_comm.data.errors import ArgumentError, FaultError, UnavailableError
 from ep_comm.data.formats import check_format
 from ep_comm.experts import Experts
 from ep_comm.layer.moe import MoE
@@ -33,7 +37,7 @@ Result = dict[str, Any]
 class _Watcher:
     """A communicator's observer that keeps the last batch and partial."""
 
-    arrived: checks.Arrived
+    arrived: Arrived
 
     def serving(self, comm: Communicator, layer: Any, experts: object) -> None:
         pass
@@ -42,7 +46,7 @@ class _Watcher:
         pass
 
     def finalizing(self, comm: Communicator, step: Any, batch: Batch, partial: torch.Tensor) -> None:
-        self.arrived = checks.Arrived.copy(batch, partial)
+        self.arrived = Arrived.copy(batch, partial)
 
     def finalized(self, comm: Communicator, step: Any, output: torch.Tensor) -> None:
         pass
@@ -76,6 +80,9 @@ class Run:
         for format in self.formats:
             some.link.check_format(format)
             check_format(format, problem.config.padded_size, world.device)
+        self.variants = list(itertools.product(options.arrangements, self.formats))
+        if weights[own_group]._activation.router_weight_on_input and not all(way.weighted for way, _ in self.variants):
+            raise ArgumentError("this model weights an expert's input, which finalize can't do; leave out --unweighted")
         # A rank with no expert can't tell what the backend does with them.
         self.intermediate = world.gather({format: some.link.intermediate_format(format) for format in self.formats})[0]
 
@@ -107,27 +114,27 @@ class Run:
                     self.world.say(str(error))
                     continue
                 self._warm_up(connection)
-                ran = self._cases_of(connection, index * len(self.formats))
+                ran = self._cases_of(connection, index * len(self.variants))
             cases += ran
-            if rest := self.formats[len(ran) :]:
+            if rest := [arrangement.beside(format) for arrangement, format in self.variants[len(ran) :]]:
                 not_run.append(f"{transport} with {', '.join(rest)}, since a fault ends a communicator")
         if not cases:
             raise UnavailableError("; ".join(not_run))
         return self._summary() | {"cases": cases, "not_run": not_run}
 
     def _cases_of(self, connection: Connection, done: int) -> list[Result]:
-        """Each format in turn. The first failure gets a diagnosis."""
-        cases, total = [], len(self.transports) * len(self.formats)
-        for number, format in enumerate(self.formats, done + 1):
-            cases.append(case := self._case(connection, format))
-            verdict = "ok" if case["ok"] else "FAILED"
-            self.world.say(f"[{number:{len(str(total))}}/{total}] {case['transport']} {format}: {verdict}")
+        """Each layout and format in turn. The first failure gets a diagnosis."""
+        cases, total = [], len(self.transports) * len(self.variants)
+        for number, (arrangement, format) in enumerate(self.variants, done + 1):
+            cases.append(case := self._case(connection, arrangement, format))
+            name, verdict = arrangement.beside(format), "ok" if case["ok"] else "FAILED"
+            self.world.say(f"[{number:{len(str(total))}}/{total}] {case['transport']} {name}: {verdict}")
             if case["faulted"]:
                 return cases
         if failed := next((case for case in cases if not case["ok"]), None):
             self.world.say(f"recording {failed['format']} once more, to find the cause")
-            again = functools.partial(self._case, connection, failed["format"])
-            failed["diagnosis"] = diagnose_again(self.world, self.problem.layer, again)
+            again = functools.partial(self._case, connection, Arrangement.of(failed), failed["format"])
+            failed["diagnosis"] = diagnose_again(self.world, self.problem.layer, self._some_experts, again)
         return cases
 
     def _warm_up(self, connection: Connection) -> None:
@@ -138,20 +145,22 @@ class Run:
         # Formats that differ only in their layout share some kernels, so one process takes both.
         families = list(dict.fromkeys(map(first_alike, self.formats)))[world.process :: world.processes]
         for formats in ([format for format in self.formats if first_alike(format) in families], self.formats):
-            for comm in connection.comms:
-                comm.warm_up(formats)
+            for comm, arrangement in itertools.product(connection.comms, self.options.arrangements):
+                comm.warm_up(formats, **arrangement.for_warm_up)
                 for format in formats:
-                    self.shards[comm.rank].experts.warm_up(format, top_k=config.top_k)
+                    self.shards[comm.rank].experts.warm_up(format, top_k=config.top_k, layout=arrangement.layout)
             world.gather(None)
 
-    def _case(self, connection: Connection, format: str) -> Result:
+    def _case(self, connection: Connection, arrangement: Arrangement, format: str) -> Result:
         limit = checks.tolerance(self.problem.config.dtype, self.intermediate[format])
-        ranks, comm = connection.run(self._on_rank, format, limit), connection.comms[0]
+        ranks, comm = connection.run(self._on_rank, arrangement, format, limit), connection.comms[0]
         return {
             "transport": comm.transport,
             "transport_reason": comm.transport_reason,
             "engine": self.world.engine(comm.transport, comm.size),
+            "islands": len(comm.islands),
             "format": format,
+            **dataclasses.asdict(arrangement),
             "ok": not any(rank["problems"] for rank in ranks),
             "faulted": any(problem["stage"] == "fault" for rank in ranks for problem in rank["problems"]),
             "tolerance": limit,
@@ -161,10 +170,11 @@ class Run:
             "diagnosis": None,
         }
 
-    def _on_rank(self, comm: Communicator, format: str, limit: float) -> Result:
+    def _on_rank(self, comm: Communicator, arrangement: Arrangement, format: str, limit: float) -> Result:
         scale = self.reference.sent[first_alike(format)].global_scale
-        scale_value = None if scale is None else scale.item()
-        layer = MoE(comm, self.shards[comm.rank].experts, format, scale_value, self.tp_group, tag=self.options.layer)
+        parts = comm, self.shards[comm.rank].experts, format, None if scale is None else scale.item(), self.tp_group
+        tag = self.options.layer
+        layer = MoE(*parts, tag=tag) if arrangement == Arrangement() else ArrangedLayer(*parts, tag, arrangement)
         result: Result = {"rank": comm.rank * self.options.tp + self.tp_rank, "rows": 0, "rows_exact": True}
         result |= {"experts_error": 0.0, "output_error": 0.0, "problems": []}
         watcher, observers = _Watcher(), comm._observers
@@ -178,7 +188,7 @@ class Run:
                 except FaultError as error:
                     result["problems"].append({"step": number, "stage": "fault", "message": str(error)})
                     return result | {"rows_exact": None, "experts_error": math.nan, "output_error": math.nan}
-                found = self._judge(result, comm, format, step, watcher.arrived, output.cpu(), limit)
+                found = self._judge(result, comm, arrangement, format, step, watcher.arrived, output.cpu(), limit)
                 result["problems"] += [{"step": number, "stage": stage, "message": text} for stage, text in found]
         finally:
             comm._observers = observers
@@ -188,26 +198,32 @@ class Run:
         self,
         result: Result,
         comm: Communicator,
+        arrangement: Arrangement,
         format: str,
         step: Step,
-        arrived: checks.Arrived,
+        arrived: Arrived,
         output: torch.Tensor,
         limit: float,
     ) -> list[tuple[str, str]]:
         """Add one step's figures to `result`, and return what is wrong at each stage."""
         name, problems = first_alike(format), []
-        if wrong := checks.check_rows(
-            arrived, step, self.problem.tokens, self.reference.sent[name], comm.local_experts
-        ):
+        sent = self.reference.sent[name]
+        if wrong := check_rows(arrived, arrangement, step, self.problem.tokens, sent, comm.local_experts):
             result["rows_exact"] = False
             problems.append(("rows", wrong))
         origins, whole = arrived.origins(step), self.outputs[name]
         result["rows"] += len(origins)
+        partial = arrived.partial[arrived.live].double()
+        if not arrangement.weighted:
+            partial *= arrived.topk_weights[arrived.live]
+        if arrangement.layout != "rows":
+            origins, place = origins.unique(return_inverse=True)
+            partial = partial.new_zeros(len(origins), partial.shape[1]).index_add(0, place, partial)
         # A rank's share of a token may be next to nothing, so it is held to the size of an average share at least.
         least_size = whole[origins].double().norm(dim=1) / math.sqrt(self.world.size)
         share = self.shards[comm.rank].expected[name][origins]
         for stage, errors in (
-            ("experts", checks.row_errors(arrived.partial[arrived.live], share, least_size)),
+            ("experts", checks.row_errors(partial, share, least_size)),
             ("output", checks.row_errors(output, whole[step.rows(comm.rank)])),
         ):
             result[f"{stage}_error"] = max(result[f"{stage}_error"], checks.worst(errors))

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ep_comm.cli.arrangement import Arrangement
 from ep_comm.cli.launching import counted
 from ep_comm.cli.verify.run import Result
 from ep_comm.data.formats import FORMATS
@@ -34,7 +35,7 @@ def show(result: Result, console: Console) -> None:
         say(f"Not run: {reason}", "yellow")
     failed = [case for case in cases if not case["ok"]]
     for case in failed:
-        say(f"\n{case['transport']} with {case['format']} failed:", "red")
+        say(f"\n{case['transport']} with {Arrangement.of(case).beside(case['format'])} failed:", "red")
         for line in _first_problems(case) + (case["diagnosis"]["text"].splitlines() if case["diagnosis"] else []):
             say(f"  {line}")
     verdict = f"FAILED: {len(failed)} of {len(cases)}" if failed else f"OK: {len(cases)} of {len(cases)}"
@@ -52,7 +53,8 @@ def _heading(result: Result) -> list[str]:
     paths = {}
     for case in cases:
         chosen = "" if case["transport_reason"] == "requested" else f"; auto chose it: {case['transport_reason']}"
-        paths[case["transport"]] = f"{case['transport']} ({case['engine']}{chosen})"
+        islands = f", {counted(case['islands'], 'island')}" * (case["transport"] == "two_level")
+        paths[case["transport"]] = f"{case['transport']} ({case['engine']}{islands}{chosen})"
     return [
         f"ranks:      {world['description']}" + (f", as EP {world['ep']} x TP {world['tp']}" * (world["tp"] > 1)),
         f"layer:      {source}{rounded}; hidden {layer['hidden_size']}, intermediate {layer['intermediate_size']}, "
@@ -76,7 +78,7 @@ def _table(cases: list[Result]) -> Table:
         exact = [rank["rows_exact"] for rank in ranks]
         table.add_row(
             case["transport"],
-            case["format"],
+            Arrangement.of(case).beside(case["format"]),
             Text("WRONG", "red") if False in exact else "exact" if all(exact) else "-",
             _worst([rank["experts_error"] for rank in ranks], limit),
             *(_worst([ranks[rank]["output_error"] for rank in span], limit) for span in spans),
