@@ -30,6 +30,7 @@ def _without_network_namespaces():
 NEEDS = {
     "gpu": lambda: None if torch.cuda.is_available() else "torch sees no CUDA device",
     "flashinfer": lambda: _without_package("flashinfer"),
+    "deep_gemm": lambda: _without_package("deep_gemm"),
     "vllm": lambda: _without_package("vllm"),
     "vllm_server": lambda: _without_package("vllm") or _without_package("fastapi"),
     "peft": lambda: _without_package("peft"),

@@ -1,0 +1,31 @@
+"""DeepEP's tuning record and size hints. ep_comm tunes and sizes itself, so neither changes what a `Buffer` does."""
+
+import dataclasses
+
+from ep_comm.data import config as settings
+from ep_comm.integrations.deep_ep._channel import OPEN_BATCHES
+
+# The hint isn't told top_k, which changes it by well under 1%.
+_USUAL_TOP_K = 8
+
+
+@dataclasses.dataclass
+class Config:
+    num_sms: int = 20
+    num_max_nvl_chunked_send_tokens: int = 6
+    num_max_nvl_chunked_recv_tokens: int = 256
+    num_max_rdma_chunked_send_tokens: int = 6
+    num_max_rdma_chunked_recv_tokens: int = 256
+
+    def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        """The peer memory of normal mode: its rings."""
+        return settings.Config.ring_bytes
+
+    def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        return 0
+
+
+def low_latency_bytes(capacity: int, hidden: int, ranks: int, experts: int) -> int:
+    """The peer memory of low-latency mode."""
+    config = settings.Config(hidden, experts, _USUAL_TOP_K, capacity, max_in_flight=OPEN_BATCHES)
+    return config.memory("one_sided", ranks).peer

@@ -1,0 +1,133 @@
+"""Installing the module, and what it refuses."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+import tomllib
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ep_comm
+from ep_comm.integrations import deep_ep
+from ep_comm.integrations.deep_ep import _sglang
+from ep_comm.testing import run_ranks
+from tests.integrations.deep_ep.common import CAPACITY, EXPERTS, dispatch, new_buffer, tokens_of
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture
+def real_deep_ep(tmp_path, monkeypatch):
+    (tmp_path / "deep_ep.py").write_text("IS_REAL = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    sys.modules.pop("deep_ep", None)
+
+
+def entry_point(group):
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    return importlib.metadata.EntryPoint("", groups[group]["ep_comm_deep_ep"], group).load()
+
+
+@pytest.mark.parametrize("group", ["vllm.platform_plugins", "sglang.srt.platforms"])
+@pytest.mark.parametrize("setting", ["", "0", "1"])
+def test_the_entry_points_shadow_deep_ep_only_if_asked(real_deep_ep, monkeypatch, group, setting):
+    monkeypatch.setenv("EP_COMM_DEEP_EP", setting)
+    # Anything but None would claim to be a hardware platform.
+    assert entry_point(group)() is None and entry_point(group)() is None
+    assert importlib.util.find_spec("deep_ep") is not None
+    assert (importlib.import_module("deep_ep") is deep_ep) == (setting == "1")
+
+
+def test_a_late_install_and_a_strange_setting_are_errors(real_deep_ep, monkeypatch):
+    theirs = importlib.import_module("deep_ep")
+    with pytest.raises(ep_comm.ArgumentError, match="already imported"):
+        deep_ep.install()
+    assert sys.modules["deep_ep"] is theirs
+    monkeypatch.setenv("EP_COMM_DEEP_EP", "yes")
+    with pytest.raises(ep_comm.ArgumentError, match="0 or 1, not 'yes'"):
+        deep_ep.register()
+
+
+def test_probed_names_are_absent_and_hints_are_bytes():
+    assert not hasattr(deep_ep, "ElasticBuffer") and not hasattr(deep_ep.Buffer, "low_latency_dispatch_fp4")
+    config = deep_ep.Buffer.get_dispatch_config(8)
+    assert config == deep_ep.Config(num_sms=20) and config.get_rdma_buffer_size_hint(14336, 8) == 0
+    assert config.get_nvl_buffer_size_hint(14336, 8) == 32 * 2**20
+    rows_each_way_for_two_batches = 2 * 2 * 8 * 128 * 7168 * 2
+    assert 1 < deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256) / rows_each_way_for_two_batches < 1.1
+
+
+def refusals():
+    buffer = new_buffer()
+    x, ids, weights = tokens_of(0, 4)
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAPACITY, EXPERTS, use_fp8=False, use_nvfp4=False)
+    route = dispatch(buffer, x, ids, weights)[4]
+
+    def send(**options):
+        return buffer.low_latency_dispatch(x, ids, CAPACITY, EXPERTS, **options)
+
+    def send_back(**options):
+        return buffer.low_latency_combine(rows, ids, weights, handle, **options)
+
+    for message, call in {
+        "use_nvfp4, x_global_scale": lambda: send(use_nvfp4=True, x_global_scale=torch.ones(2)),
+        "dispatch_wait_recv_cost_stats": lambda: send(dispatch_wait_recv_cost_stats=torch.ones(2)),
+        "needs round_scale": lambda: send(use_ue8m0=True),
+        "use_logfmt": lambda: send_back(use_logfmt=True),
+        "overlap, block_m": lambda: send_back(overlap=True, block_m=64),
+        "get_next_low_latency_combine_buffer": lambda: send_back(zero_copy=True),
+        "come from low_latency_dispatch": lambda: buffer.low_latency_combine(rows, ids, weights, route),
+        "come from dispatch": lambda: buffer.combine(x, handle),
+        r"x must be a tensor of shape \[3, hidden\]": lambda: buffer.combine(x, route),
+        "one scale for 128": lambda: dispatch(buffer, (x, torch.ones(4, 16)), ids, weights),
+        "num_worst_tokens is 3": lambda: dispatch(buffer, x, ids, weights, num_worst_tokens=3),
+        "get_dispatch_layout": lambda: buffer.dispatch(x),
+        "enable_shrink": lambda: deep_ep.Buffer(dist.group.WORLD, enable_shrink=True),
+        "support comm": lambda: deep_ep.Buffer(None, comm=object()),
+        "low_latency_query_mask_buffer": lambda: buffer.low_latency_query_mask_buffer(torch.ones(1)),
+    }.items():
+        with pytest.raises(ep_comm.ArgumentError, match=message):
+            call()
+    assert send_back()[0].shape == x.shape
+
+    per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
+    with pytest.raises(ep_comm.ArgumentError, match="3 rows arrived, but num_tokens_per_rank announced 4"):
+        buffer.dispatch(x, None, per_rank + 1, None, in_rank, per_expert, ids, weights)
+    buffer.destroy()
+    with pytest.raises(ep_comm.ArgumentError, match="destroyed"):
+        send()
+
+
+def test_what_we_lack_is_refused_by_name():
+    run_ranks(refusals, 1, device="cpu")
+
+
+def fault_before_sglang_answers():
+    buffer, rank = new_buffer(), dist.get_rank()
+    x, ids, weights = tokens_of(rank, 4)
+
+    def step():
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAPACITY, EXPERTS, use_fp8=False)
+        buffer.low_latency_combine(rows, ids, weights, handle)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    graph.replay()
+    _sglang._check(None, None, types.SimpleNamespace(copy_done=None))
+    dist.barrier(dist.new_group(backend="gloo"))
+    ids[0, 0] += 50 * rank
+    graph.replay()
+    with pytest.raises(ep_comm.FaultError, match="expert id"):
+        _sglang._check(None, None, types.SimpleNamespace(copy_done=torch.cuda.current_stream().record_event()))
+
+
+@pytest.mark.gpu
+def test_a_fault_in_a_replay_reaches_the_sglang_hook():
+    run_ranks(fault_before_sglang_answers, 2)
