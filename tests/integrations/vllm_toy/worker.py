@@ -53,7 +53,7 @@ class ToyWorker(WorkerBase):
         tokens, count = [[self._last[name]] for name in self._names], len(self._names)
         certain = outputs.LogprobsLists(numpy.array(tokens), numpy.zeros((count, 1)), numpy.ones(count, dtype=int))
         indices = {name: index for index, name in enumerate(self._names)}
-        output = outputs.ModelRunnerOutput(self._names, indices, tokens, certain)
+        output = outputs.ModelRunnerOutput(self._names, indices, sampled_token_ids=tokens, logprobs=certain)
         return _Later(output) if self.scheduler_config.async_scheduling else output
 
     def execute_dummy_batch(self):
@@ -61,6 +61,8 @@ class ToyWorker(WorkerBase):
 
     def get_kv_cache_spec(self):
         return {}
+
+    get_kv_cache_layer_configs = get_kv_cache_spec
 
     def get_supported_tasks(self):
         return ("generate",)
@@ -70,4 +72,4 @@ class ToyWorker(WorkerBase):
 
     def _nothing(self, *args, **kwargs): ...
 
-    load_model = initialize_from_config = reset_mm_cache = reset_encoder_cache = _nothing
+    disable_extensible_kv_cache = load_model = initialize_from_config = reset_mm_cache = reset_encoder_cache = _nothing
