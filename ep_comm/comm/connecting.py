@@ -143,8 +143,11 @@ def _first_available(
 def _auto_order(device: torch.device, islands: Islands, capturable: bool) -> tuple[list[str], str]:
     """The transports to try, and why the first is first."""
     last = "naive" if capturable else "all_to_all"
+    if len(islands) == len(islands.index_of) > 1:
+        # With nothing to relay, two_level is all_to_all with a fixed size, which sends less than naive.
+        return ["two_level", last] if capturable else [last], islands.reason
     if len(islands) > 1:
-        return [last], islands.reason
+        return ["two_level", last], f"{islands.reason}, so there are {islands} with peer memory inside"
     if device.type == "cpu":
         return [last], "on the CPU the peer-memory kernels are interpreted, which is slow"
     return ["one_sided", "two_sided", last], "all ranks can map each other's GPU memory"

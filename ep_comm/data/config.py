@@ -1,5 +1,6 @@
 """The settings that all ranks of a communicator share, their limits, and the memory that they imply."""
 
+import copy
 import dataclasses
 import numbers
 import os
@@ -18,8 +19,9 @@ from ep_comm.data.placement import PlacementSpec, normalize
 from ep_kernels.comm.layout import LaneMap, Rows, plan_inbox, plan_rings
 from ep_kernels.comm.tiles import ring_channels
 from ep_kernels.numerics.encoding import PLAIN_ELEMENTS
+from ep_kernels.numerics.sizes import round_up
 
-TRANSPORTS = ("naive", "all_to_all", "one_sided", "two_sided")
+TRANSPORTS = ("naive", "all_to_all", "one_sided", "two_sided", "two_level")
 COMBINE_FORMATS = ("none", "fp8_block", "fp8_block_ue8m0", "mxfp8")
 MOST_RANKS = 512
 
@@ -34,6 +36,7 @@ _RANGES = {
     "extra_bytes": (0, 256),
     "ring_bytes": (1, 2**40),
     "zero_experts": (0, 2**20),
+    "island_bytes": (1, 2**40),
 }
 
 
@@ -63,6 +66,8 @@ class Config:
     """The peer memory that `two_sided` may take on each rank. Its rings never shrink below one row a slot."""
     zero_experts: int = 0
     """How many ids after `num_experts` stand for the identity, as in LongCat. `MoE` adds them without sending."""
+    island_bytes: int = 2**30
+    """About the most peer memory that `two_level` takes on each rank. A step that needs more crosses in rounds."""
 
     def __post_init__(self) -> None:
         for name, (lowest, highest) in _RANGES.items():
@@ -115,7 +120,15 @@ class Config:
         if transport in ("one_sided", "two_sided"):
             layout = plan_layout(self, ranks, transport == "two_sided", sm=90)
         demand = Demand(plan_rows(self, ranks), encoding, self.max_tokens_per_rank, self.max_in_flight, split, layout)
-        return ESTIMATES[transport](demand)
+        if transport != "two_level":
+            return ESTIMATES[transport](demand)
+        estimates = []
+        for size, island in {len(members): index for index, members in enumerate(split.members)}.items():
+            inner = island_config(self, split, island)
+            layout = plan_layout(inner, size, rings=False, sm=90)
+            relayed = dataclasses.replace(demand, layout=layout, island=island, round_rows=inner.max_tokens_per_rank)
+            estimates.append(ESTIMATES[transport](relayed))
+        return max(estimates, key=lambda memory: memory.expected)
 
 
 def check_ranks(ranks: int) -> None:
@@ -136,6 +149,28 @@ def plan_rows(config: Config, ranks: int) -> Rows:
         extra_bytes=config.extra_bytes,
         scale_bytes=max(encoding_of(format).scale_bytes(config.padded_size) for format in FORMATS),
     )
+
+
+def island_config(config: Config, islands: Islands, island: int) -> Config:
+    """What `two_level` runs inside an island, where an expert is a rank and a row's picks travel as extras."""
+    size = len(islands.members[island])
+    changes = {
+        "hidden_size": config.padded_size,
+        "num_experts": size,
+        "placement": None,
+        "extra_bytes": round_up(8 + 8 * config.top_k, 16) + round_up(config.extra_bytes, 16),
+        # Quantizing twice would double the error, so only the slowest link does it.
+        "combine_format": config.combine_format if len(islands) == 1 else "none",
+    }
+    # The limits on what users may ask for don't apply to this one.
+    inner = copy.copy(config)
+    vars(inner).update(changes)
+    rows = plan_rows(inner, size)
+    row_bytes = rows.value_stride(rows.plain) + rows.side_stride + rows.return_stride
+    # In eights, so that every round's sums start at a multiple of 16 bytes.
+    fitting = max(8, config.island_bytes // (config.max_in_flight * size * row_bytes) // 8 * 8)
+    vars(inner)["max_tokens_per_rank"] = min(fitting, islands.most_clients(island) * config.max_tokens_per_rank)
+    return inner
 
 
 def plan_layout(config: Config, ranks: int, rings: bool, sm: int) -> LaneMap:

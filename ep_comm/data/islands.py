@@ -1,6 +1,7 @@
 """Which ranks can map each other's memory."""
 
 import collections
+import itertools
 import numbers
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -28,6 +29,7 @@ class Islands:
         )
         self.index_of = tuple(index for _, index, _ in seats)
         self.position_of = tuple(position for _, _, position in seats)
+        self._starts = (0, *itertools.accumulate(map(len, self.members)))
 
     @classmethod
     def of(cls, islands: IslandsSpec, ranks: int) -> "Islands":
@@ -44,6 +46,18 @@ class Islands:
             f"islands must be a count from 1 to {ranks}, or lists that name each of the {ranks} ranks once, "
             f"not {islands!r}"
         )
+
+    def gateway(self, source: int, island: int) -> int:
+        """The rank of `island` that takes in the tokens of `source`.
+
+        Between islands of one size it has the source's position. Otherwise the outsiders are dealt out in turn.
+        """
+        home, members = self.index_of[source], self.members[island]
+        return source if home == island else members[(self._starts[home] + self.position_of[source]) % len(members)]
+
+    def most_clients(self, island: int) -> int:
+        """How many ranks, itself among them, a rank of `island` is the gateway of, at most."""
+        return -(-len(self.index_of) // len(self.members[island]))
 
     def __len__(self) -> int:
         return len(self.members)

@@ -46,6 +46,9 @@ class Demand:
     islands: Islands
     layout: LaneMap | None
     """One lane of the transport's peer memory, if it has any."""
+    island: int = 0
+    round_rows: int = 0
+    """For `two_level`: the island in question, and how many rows a gateway relays there at once."""
 
     @property
     def token_bytes(self) -> int:
@@ -104,9 +107,28 @@ def _two_sided(demand: Demand) -> Memory:
     return demand.memory(demand.most_rows * (demand.token_bytes + demand.sum_bytes + 2 * demand.rows.return_stride))
 
 
+def _two_level(demand: Demand) -> Memory:
+    rows, token, islands, tokens = demand.rows, demand.token_bytes, demand.islands, demand.tokens
+
+    def peak(sent: float, taken_in: float, arrived: float) -> float:
+        crossing = (2 * tokens + sent + taken_in) * token
+        relaying = (taken_in + 2 * min(taken_in, demand.round_rows) + arrived) * token
+        # The batch and its sums stay, while the gateway's sums leave and this rank's own come back and are added.
+        leaving = taken_in * (demand.sum_bytes + 2 * rows.return_stride * (not rows.returned.is_plain))
+        returning = sent * rows.return_stride + max(leaving, tokens * 12 * rows.output)
+        return max(crossing, relaying, arrived * (token + demand.sum_bytes) + returning)
+
+    size = len(islands.members[demand.island])
+    sent = tokens * sum(demand.chance_to_need(len(members)) for members in islands.members)
+    most_taken_in = islands.most_clients(demand.island) * tokens
+    usual = peak(sent, most_taken_in * demand.chance_to_need(size), demand.most_rows * demand.chance_to_need(1))
+    return demand.memory(peak(len(islands) * tokens, most_taken_in, demand.most_rows), usual)
+
+
 ESTIMATES: dict[str, Callable[[Demand], Memory]] = {
     "naive": _naive,
     "all_to_all": _all_to_all,
     "one_sided": _one_sided,
     "two_sided": _two_sided,
+    "two_level": _two_level,
 }

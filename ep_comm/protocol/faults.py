@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError, FaultError, MismatchError
@@ -45,6 +45,11 @@ class Fault:
         bits = RANK_BITS.value
         culprit, reporter, returning = (word >> 8 + bits * index & (1 << bits) - 1 for index in range(3))
         return cls(Kind(word & 0xFF), culprit, reporter, bool(returning & 1), word >> 32, step, theirs, ours)
+
+    def renumbered(self, numbers: Sequence[int] | Mapping[int, int]) -> "Fault":
+        """The same fault, between an island's positions and the group's ranks."""
+        culprit = None if self.culprit is None else numbers[self.culprit]
+        return dataclasses.replace(self, culprit=culprit, reporter=numbers[self.reporter])
 
     @property
     def word(self) -> int:

@@ -19,6 +19,7 @@ _Result = TypeVar("_Result")
 # Ranks reach `connect` seconds apart even when a step's timeout is tight.
 SHORTEST_SETUP_TIMEOUT_S = 30.0
 _NOTE_TIMEOUT_S = 2.0
+_ROLL_CALL_S = 1.0
 # One counter of an exchange holds the ranks that have come, and in its upper bits those that have gone.
 _GONE = 2**20
 
@@ -157,3 +158,18 @@ class Group:
     def read_note(self, rank: int) -> str | None:
         key = f"note/{rank}"
         return self._tell(lambda: self.store.get(key).decode() if self.store.check([key]) else None)
+
+    def answer_roll(self) -> None:
+        """Say that this rank is alive, after a fault."""
+        self._tell(lambda: self.store.append("roll", f"{self.rank} "))
+
+    def call_roll(self) -> list[int]:
+        """The ranks that don't answer soon. A failed collective doesn't say whom it waited for."""
+        self.answer_roll()
+        deadline = time.monotonic() + _ROLL_CALL_S
+        while answers := self._tell(lambda: self.store.check(["roll"]) and self.store.get("roll")):
+            absent = set(range(self.size)) - set(map(int, answers.split()))
+            if not absent or time.monotonic() > deadline:
+                return sorted(absent)
+            time.sleep(_ROLL_CALL_S / 10)
+        return []

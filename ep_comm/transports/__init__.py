@@ -5,6 +5,7 @@ from ep_comm.transports.collective.all_to_all import AllToAll
 from ep_comm.transports.collective.naive import Naive
 from ep_comm.transports.peer.one_sided import OneSided
 from ep_comm.transports.peer.two_sided import TwoSided
+from ep_comm.transports.two_level.transport import TwoLevel
 
 __all__: list[str] = []
 
@@ -13,4 +14,5 @@ TRANSPORT_CLASSES: dict[str, type[Transport]] = {
     "all_to_all": AllToAll,
     "one_sided": OneSided,
     "two_sided": TwoSided,
+    "two_level": TwoLevel,
 }

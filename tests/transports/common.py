@@ -75,19 +75,28 @@ def toy_experts(batch):
 
 
 def expected_output(comm, x, ids, weights, format="none", scale=None):
-    """Each rank's share is rounded for the wire, then they are added in rank order."""
+    """Each rank's share is rounded for the wire, then they are added in rank order, on two_level island by island."""
     config = comm.config
     x = torch.nn.functional.pad(x.cpu(), (0, config.padded_size - config.hidden_size))
     rows = ep_comm.quantize(x, format, scale or scale_for(format)).dequantize()[:, : config.output_size]
     ids, weights, total = ids.cpu().long(), weights.cpu().float(), torch.zeros(rows.shape)
-    for experts in comm.placement:
-        served = torch.isin(ids, torch.tensor(experts, dtype=torch.int64))
-        share = rows * torch.where(served, (ids + 1) * weights, 0).sum(1, keepdim=True)
-        if config.combine_format == "none":
-            share = share.to(config.dtype).float()
-        else:
-            share = ep_comm.quantize(share, config.combine_format).dequantize()
-        total += torch.where(served.any(1, keepdim=True), share, 0)
+
+    def on_wire(sums, combine_format):
+        if combine_format == "none":
+            return sums.to(config.dtype).float()
+        return ep_comm.quantize(sums, combine_format).dequantize()
+
+    def share(rank, combine_format):
+        served = torch.isin(ids, torch.tensor(comm.placement[rank], dtype=torch.int64))
+        sums = rows * torch.where(served, (ids + 1) * weights, 0).sum(1, keepdim=True)
+        return torch.where(served.any(1, keepdim=True), on_wire(sums, combine_format), 0)
+
+    if comm.transport == "two_level" and len(comm.islands) > 1:
+        for island in comm.islands:
+            total += on_wire(sum(share(rank, "none") for rank in island).to(config.dtype), config.combine_format)
+    else:
+        for rank in range(comm.size):
+            total += share(rank, config.combine_format)
     return total.to(config.dtype)
 
 
@@ -163,9 +172,10 @@ def meet(comm):
 def poison(comm):
     """Fill every data buffer with 0xFF, which reads as NaN in each float type."""
     meet(comm)
-    if comm.transport in PEER_TRANSPORTS:
-        layout = comm._transport.layout
-        for lane in comm._transport.lanes:
+    if comm.transport in (*PEER_TRANSPORTS, "two_level"):
+        peers = comm._transport._relay.transport if comm.transport == "two_level" else comm._transport
+        layout = peers.layout
+        for lane in peers.lanes:
             lane.shared[layout.side :] = 0xFF
             lane.private[layout.counts :] = 0xFF
     meet(comm)

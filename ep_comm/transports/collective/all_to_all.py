@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 
 from ep_comm.data.errors import ArgumentError
-from ep_comm.protocol.step import Step
+from ep_comm.protocol.step import Step, from_bytes
+from ep_comm.transports.base import Arrival
 from ep_comm.transports.collective.base import CollectiveTransport
 from ep_comm.transports.collective.headers import ROW_COUNTS
 
@@ -18,7 +19,7 @@ class _Plan(NamedTuple):
 
 
 class AllToAll(CollectiveTransport):
-    has_dead_rows = False
+    counts_in_header = 1
 
     def check_capture(self) -> None:
         if self.capturing():
@@ -28,12 +29,17 @@ class AllToAll(CollectiveTransport):
 
     def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
         assert headers is not None
-        outgoing, incoming = headers[self.rank][ROW_COUNTS:], [header[ROW_COUNTS + self.rank] for header in headers]
+        counts = step.transit.header[:, ROW_COUNTS]
+        outgoing, incoming = counts.tolist(), [header[ROW_COUNTS] for header in headers]
         tokens = torch.nonzero_static(hits, size=sum(outgoing))[:, 1]
-        self.count_traffic(hits.sum(dim=1), rows.shape[1], self.sum_bytes)
+        self.count_traffic(counts, rows.shape[1], self.sum_bytes)
         step.transit.plan = _Plan(tokens, outgoing, incoming)
         step.transit.received = rows.new_empty((sum(incoming), rows.shape[1]))
         step.transit.work = self.engine.all_to_all(step.transit.received, rows[tokens], incoming, outgoing)
+
+    def wait(self, step: Step) -> Arrival:
+        front, scales, values = self.receive(step)
+        return self.unpack(step, front, scales, from_bytes(values, torch.uint8), has_dead_rows=False)
 
     def start_sums(self, step: Step, partial: torch.Tensor) -> None:
         plan, sums = step.transit.plan, self.to_wire(partial)
@@ -41,12 +47,4 @@ class AllToAll(CollectiveTransport):
         step.transit.work = self.engine.all_to_all(step.transit.received, sums, plan.outgoing, plan.incoming)
 
     def add_sums(self, step: Step) -> torch.Tensor:
-        plan = step.transit.plan
-        total = torch.zeros((step.token_count, self.rows.output), dtype=torch.float32, device=self.device)
-        # Rank by rank, and with no atomic add, which on a GPU flushes subnormals.
-        for tokens, rows in zip(
-            plan.tokens.split(plan.outgoing), step.transit.received.split(plan.outgoing), strict=True
-        ):
-            if len(tokens):
-                total[tokens] += self.from_wire(rows)
-        return total
+        return self.add_by_token(step, step.transit.plan.tokens, step.transit.plan.outgoing)

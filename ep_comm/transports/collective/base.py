@@ -1,4 +1,4 @@
-"""What the two collective transports share: rows as bytes, the header exchange, and faults."""
+"""What the collective transports share: rows as bytes, the header exchange, and faults."""
 
 import abc
 import contextlib
@@ -41,22 +41,33 @@ class Transit:
 
 
 class CollectiveTransport(Transport):
-    has_dead_rows: bool
+    counts_in_header = 0
+    """How many numbers of its own a header brings each rank."""
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.engine = Engine(site.group, self.device, self.config.timeout_s)
-        self._headers = Headers(site, self.engine)
+        self._headers = Headers(site, self.engine, self.counts_in_header)
         self._last_words: list[Work] = []
-        returned, width = self.rows.returned, self.rows.output
-        self.sum_bytes = returned.value_bytes(width) + returned.scale_bytes(width)
         self._counters = torch.zeros((4, self.size), dtype=torch.int64, device=self.device)
         # gloo ends the process if ranks return different batches. On NCCL, asking first would cost a second sync.
         self._asks_before_sums = self.config.max_in_flight > 1 and not self.engine.can_be_captured
 
+    @property
+    def sum_bytes(self) -> int:
+        return self.rows.returned.value_bytes(self.rows.output) + self.rows.returned.scale_bytes(self.rows.output)
+
+    def is_fixed(self, step: Step) -> bool:
+        """Whether this rank sizes the step by `max_tokens`. On NCCL it then reads no header on the host."""
+        return self.capturing()
+
+    def route(self, hits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """From bool [ranks, tokens]: the `hits` for `start_rows`, and the [ranks, counts_in_header] to announce."""
+        return hits, hits.sum(dim=1, keepdim=True)[:, : self.counts_in_header]
+
     @abc.abstractmethod
     def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
-        """Set the transit's `received` and `work`. `hits` is bool [ranks, tokens]; a capture has no `headers`."""
+        """Set the transit's `received` and `work`. There are no `headers` if the host hasn't read them."""
 
     @abc.abstractmethod
     def start_sums(self, step: Step, partial: torch.Tensor) -> None:
@@ -106,7 +117,7 @@ class CollectiveTransport(Transport):
         return Stats(self._headers.steps(), rows_sent, rows_received, bytes_sent, bytes_returned)
 
     @contextlib.contextmanager
-    def _collectives(self, returning: bool) -> Iterator[None]:
+    def collectives(self, returning: bool) -> Iterator[None]:
         try:
             yield
         except CollectiveFailed as error:
@@ -136,60 +147,79 @@ class CollectiveTransport(Transport):
         return places, torch.where(bad.amax() >= 0, bad.amax(), bad.amin()).view(1)
 
     def send(self, step: Step) -> None:
-        capturing = self.capturing()
-        self.engine.was_captured |= capturing
+        self.engine.was_captured |= self.capturing()
+        is_fixed = self.is_fixed(step)
+        is_blind = is_fixed and self.engine.can_be_captured
         scale = global_scale_tensor(step.global_scale, step.format, self.device)
         places, bad_id = self._route(step)
         ranks = torch.arange(self.size, device=self.device)
         hits = ((places >> self.rows.rank_shift)[None] == ranks[:, None, None]).any(dim=2)
-        row_counts = hits.sum(dim=1)
-        self._counters[0].add_(row_counts)
-        header = self._headers.build(step, scale, bad_id, row_counts, capturing)
+        self._counters[0].add_(hits.sum(dim=1))
+        hits, counts = self.route(hits)
+        header = self._headers.build(step, scale, bad_id, counts, is_fixed)
 
         tokens = torch.arange(step.token_count, dtype=torch.int32, device=self.device)
         source = torch.stack((torch.full_like(tokens, self.rank), tokens), dim=1)
         columns = [as_bytes(source), as_bytes(places), as_bytes(step.topk_weights)]
         columns += [columns[0][:, :0] if step.extras is None else step.extras, *self._token_bytes(step, scale)]
         step.transit = Transit(header, scale if scale is None else scale.clone(), [part.shape[1] for part in columns])
-        with self._collectives(returning=False):
+        with self.collectives(returning=False):
             messages, work = self._headers.gather(header)
             rows = torch.cat(columns, dim=1)
             work()
-            if capturing:
+            if is_blind:
                 self._headers.watch(messages, returning=False)
-            self.start_rows(step, rows, hits, None if capturing else self._headers.read(messages))
+            self.start_rows(step, rows, hits, None if is_blind else self._headers.read(messages))
 
-    def wait(self, step: Step) -> Arrival:
-        transit, encoding = step.transit, step.encoding
-        with self._collectives(returning=False):
+    def receive(self, step: Step) -> tuple[torch.Tensor, ...]:
+        """The bytes that arrived, as three sets of columns: the *front* of the rows, their scales and their values."""
+        transit = step.transit
+        with self.collectives(returning=False):
             transit.work()
-        source, places, weights, extras, scale_bytes, values = transit.received.split(transit.widths, dim=1)
+        columns = transit.received.split([sum(transit.widths[:-2]), *transit.widths[-2:]], dim=1)
+        del transit.received, transit.work
+        return columns
+
+    def unpack(
+        self,
+        step: Step,
+        front: torch.Tensor,
+        scale_bytes: torch.Tensor,
+        values: torch.Tensor,
+        has_dead_rows: bool,
+        expert_output: torch.Tensor | None = None,
+    ) -> Arrival:
+        """`values` becomes the batch's own, so it must be contiguous."""
+        transit, encoding, widths = step.transit, step.encoding, step.transit.widths[:-2]
+        source, places, weights, extras = front[:, : sum(widths)].split(widths, dim=1)
         places, source = from_bytes(places, torch.int32), from_bytes(source, torch.int32)
         # An aborted NCCL collective leaves garbage, which nothing may use as an index.
         own_places = step.placement._own_places[(places & ID_MASK.value).clamp(max=self.rows.experts - 1)]
         served = (own_places == places) & (places >= 0)
         transit.live = live = served.any(dim=1, keepdim=True)
-        if self.has_dead_rows:
+        if has_dead_rows:
             source, extras, scale_bytes = source.masked_fill(~live, -1), extras * live, scale_bytes * live
-            values = values * live if step.zero_dead_rows else values
+            if step.zero_dead_rows and not step.is_arranged:
+                values.masked_fill_(~live, 0)
         scales = None
         if encoding.has_scales:
             scales = encoding.scale_layout.arrange(from_bytes(scale_bytes, encoding.scale_dtype))
         ids = (places & ID_MASK.value) * served
         step.placement.load.index_add_(0, ids.view(-1), served.view(-1).long())
         self._counters[3].add_(live.sum())
-        arrival = Arrival(
-            *(step.format, from_bytes(values, encoding.value_dtype), scales, transit.global_scale),
+        if expert_output is None and not step.is_arranged:
+            expert_output = self.new_partial(len(places))
+        values = values.view(-1).view(encoding.value_dtype).view(len(values), self.rows.padded // encoding.packing)
+        return Arrival(
+            *(step.format, values, scales, transit.global_scale),
             ids.masked_fill(~served, -1),
             from_bytes(weights, torch.float32).masked_fill(~served, 0),
             (places >> SLOT_SHIFT.value & self.rows.slot_mask).masked_fill(~served, -1),
             source,
             extras,
-            None if step.is_arranged else self.new_partial(len(places)),
-            is_exact=not self.has_dead_rows,
+            expert_output,
+            is_exact=not has_dead_rows,
         )
-        del transit.received, transit.work
-        return arrival
 
     def to_wire(self, partial: torch.Tensor) -> torch.Tensor:
         scales, values = self._encode(partial, None, self.rows.returned)
@@ -204,9 +234,18 @@ class CollectiveTransport(Transport):
             values.view(returned.value_dtype), from_bytes(scales, returned.scale_dtype), None, returned
         )
 
+    def add_by_token(self, step: Step, tokens: torch.Tensor, parts: list[int]) -> torch.Tensor:
+        """`add_sums` for rows that came back in `parts`, in each of which the `tokens` are distinct."""
+        total = torch.zeros((step.token_count, self.rows.output), dtype=torch.float32, device=self.device)
+        # Part by part, and with no atomic add, which on a GPU flushes subnormals.
+        for some_tokens, rows in zip(tokens.split(parts), step.transit.received.split(parts), strict=True):
+            if len(some_tokens):
+                total[some_tokens] += self.from_wire(rows)
+        return total
+
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
         transit = step.transit
-        with self._collectives(returning=True):
+        with self.collectives(returning=True):
             if self._asks_before_sums:
                 messages, work = self._headers.gather(transit.header)
                 work()
@@ -216,9 +255,10 @@ class CollectiveTransport(Transport):
             transit.statuses, transit.status_work = self._headers.gather(transit.header)
 
     def wait_back(self, step: Step, out: torch.Tensor) -> None:
-        with self._collectives(returning=True):
+        with self.collectives(returning=True):
             step.transit.work()
             step.transit.status_work()
+        del step.transit.work  # it holds the sums that were sent
         failed = self._headers.watch(step.transit.statuses, returning=True)
         out.copy_(self.add_sums(step).masked_fill_(failed, float("nan")))
 
@@ -226,7 +266,7 @@ class CollectiveTransport(Transport):
         return self._headers.recorded_fault()
 
     def synchronize(self) -> None:
-        with self._collectives(returning=True):
+        with self.collectives(returning=True):
             self.engine.wait_for_stream()
 
     def interrupt(self, fault: Fault) -> None:

@@ -1,4 +1,4 @@
-"""The collectives under `naive` and `all_to_all`, on a process group of their own.
+"""The collectives under `naive`, `all_to_all` and `two_level`, on a process group of their own.
 
 With its own group a communicator has its own timeout, can abort without harming the caller's groups, and gets
 NCCL even if the caller's group is gloo.
@@ -67,7 +67,7 @@ class Engine:
         self._backend: Any = None
         # Ranks inside one process can't use NCCL, and gloo also moves CUDA tensors.
         self._is_nccl = device.type == "cuda" and group.neighbours is None
-        self.was_captured = self._interrupted = False
+        self.was_captured = self.is_interrupted = False
         if group.size == 1:
             return
         store = dist.PrefixStore("collectives", group.store)
@@ -144,17 +144,18 @@ class Engine:
         return self._start(lambda backend, *tensors: backend.alltoall_base(*tensors, *sizes), output, source)
 
     def _poll(self, is_done: Callable[[], bool], timeout_s: float, spin_s: float) -> None:
-        if not poll(lambda: self._interrupted or is_done(), timeout_s, spin_s):
+        if not poll(lambda: self.is_interrupted or is_done(), timeout_s, spin_s):
             raise CollectiveFailed("timed out")
-        if self._interrupted:
+        if self.is_interrupted:
             raise CollectiveFailed("this rank was closed or interrupted")
 
-    def wait_for_stream(self, timeout_s: float | None = None) -> None:
+    def wait_for_stream(self, timeout_s: float | None = None, unless: Callable[[], object] = bool) -> None:
         if self._device.type == "cuda":
-            self._poll(torch.cuda.current_stream(self._device).query, timeout_s or self._timeout_s, spin_s=0.01)
+            stream = torch.cuda.current_stream(self._device)
+            self._poll(lambda: stream.query() or bool(unless()), timeout_s or self._timeout_s, spin_s=0.01)
 
     def interrupt(self) -> None:
-        self._interrupted = True
+        self.is_interrupted = True
 
     def close(self, flush: bool) -> None:
         """Teardown blocks while a graph or an unfinished collective uses the backend, so a thread may be left to it."""
@@ -163,5 +164,5 @@ class Engine:
             teardown = threading.Thread(target=backend[0].shutdown if flush else backend[0].abort, daemon=True)
             teardown.start()
             teardown.join(1.0 if self.was_captured else self._timeout_s + 5)
-        elif self._interrupted:
+        elif self.is_interrupted:
             threading.Thread(target=backend.clear, daemon=True).start()

@@ -11,9 +11,9 @@ from ep_comm.transports.base import Site
 from ep_comm.transports.collective.engine import Engine, Work
 from ep_kernels.comm.layout import HEADER_FIELDS
 
-# A message is the header, these words, and the number of rows that the sender has for each rank.
+# A message is the header, these words, and the transport's counts of the rows that the sender has for the receiver.
 TOKENS = HEADER_FIELDS.index("tokens")
-FAULT, BAD_ID, CAPTURED, ROW_COUNTS = range(len(HEADER_FIELDS), len(HEADER_FIELDS) + 4)
+FAULT, ISLAND_FAULT, BAD_ID, FIXED, ROW_COUNTS = range(len(HEADER_FIELDS), len(HEADER_FIELDS) + 5)
 _STEP, _SCALE = HEADER_FIELDS.index("step"), HEADER_FIELDS.index("global_scale")
 _NEVER_ARRIVED = -2
 
@@ -23,25 +23,27 @@ def _bits(value: float) -> int:
 
 
 class Headers:
-    def __init__(self, site: Site, engine: Engine) -> None:
+    def __init__(self, site: Site, engine: Engine, counts: int) -> None:
         self._engine, self._device, self._first_step = engine, site.device, site.first_step
         self._rank, self._size = site.group.rank, site.group.size
         self._step = torch.tensor([site.first_step - 1], device=self._device)
-        self._shape = (self._size, ROW_COUNTS + self._size)
+        self._shape = (self._size, ROW_COUNTS + counts)
+        self._islands, self._copies = site.islands, self._size if counts else 1
         # The first messages that showed a fault, then a word that says whether there are any, and its direction.
         self._evidence = torch.zeros(self._shape[0] * self._shape[1] + 1, dtype=torch.int64, device=self._device)
         self._record = torch.zeros(self._evidence.shape, dtype=torch.int64, pin_memory=self._device.type == "cuda")
         self._recorded = self._record.numpy().data
 
-    def _constants(self, capturing: bool, *values: int) -> torch.Tensor:
-        if capturing:
+    def _constants(self, is_fixed: bool, *values: int) -> torch.Tensor:
+        # A copy from the host would wait for the stream, and a graph wouldn't hold it.
+        if is_fixed:
             return torch.cat([self._step.new_full((1,), value) for value in values])
         return torch.tensor(values, device=self._device)
 
     def build(
-        self, step: Step, scale: torch.Tensor | None, bad_id: torch.Tensor, row_counts: torch.Tensor, capturing: bool
+        self, step: Step, scale: torch.Tensor | None, bad_id: torch.Tensor, counts: torch.Tensor, is_fixed: bool
     ) -> torch.Tensor:
-        """`bad_id` is one element, -1 if all ids are good."""
+        """A message for each rank, or one for all if there are no `counts`. `bad_id` is one element, -1 for none."""
         fields = (
             0,
             step.format_field,
@@ -52,13 +54,13 @@ class Headers:
             0,
             step.token_count,
         )
-        message = torch.cat((self._constants(capturing, *fields, 0, -1, capturing), row_counts))
+        message = self._constants(is_fixed, *fields, 0, 0, -1, is_fixed)
         message[_STEP : _STEP + 1] = self._step.add_(1)
         message[TOKENS - 1 : TOKENS] = step.placement._fingerprint
         message[BAD_ID : BAD_ID + 1] = bad_id
         if scale is not None:
             message[_SCALE : _SCALE + 1] = scale.view(torch.int32)
-        return message
+        return torch.cat((message.expand(self._copies, -1), counts[: self._copies]), dim=1)
 
     def steps(self) -> int:
         return int(self._step) - self._first_step + 1
@@ -66,10 +68,12 @@ class Headers:
     def abort_message(self, fault: Fault) -> torch.Tensor:
         words = [0] * self._shape[1]
         words[FAULT] = fault.word
-        return torch.tensor(words, device=self._device)
+        return torch.tensor([words] * self._copies, device=self._device)
 
     def gather(self, message: torch.Tensor) -> tuple[torch.Tensor, Work]:
         messages = message.new_full(self._shape, _NEVER_ARRIVED)
+        if self._copies > 1:
+            return messages, self._engine.all_to_all(messages, message, [], [])
         return messages, self._engine.all_gather(messages, message)
 
     def read(self, messages: torch.Tensor, returning: bool = False) -> list[list[int]]:
@@ -84,7 +88,7 @@ class Headers:
         """Check on the device, where the host can't wait. Returns whether this or an earlier step has failed."""
         scales = messages[:, _SCALE]
         wrong = (messages[:, :TOKENS] != messages[self._rank, :TOKENS]).any(dim=1)
-        wrong |= (messages[:, FAULT] != 0) | (messages[:, BAD_ID] != -1)
+        wrong |= (messages[:, FAULT : ISLAND_FAULT + 1] != 0).any(dim=1) | (messages[:, BAD_ID] != -1)
         wrong |= (scales < _bits(SMALLEST_GLOBAL_SCALE)) | (scales > _bits(LARGEST_GLOBAL_SCALE))
         evidence = torch.cat((messages.view(-1), wrong.any().view(1) * (1 + returning)))
         torch.where(self._evidence[-1] != 0, self._evidence, evidence, out=self._evidence)
@@ -113,4 +117,8 @@ class Headers:
             for sender, theirs in enumerate(messages):
                 if theirs[field] != ours[field]:
                     return Fault(Kind.MISMATCH, sender, rank, returning, field, step, theirs[field], ours[field])
+        for sender, theirs in enumerate(messages):
+            if theirs[ISLAND_FAULT]:
+                island = self._islands.members[self._islands.index_of[sender]]
+                return Fault.decode(theirs[ISLAND_FAULT], step).renumbered(island)
         return None

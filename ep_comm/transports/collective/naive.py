@@ -3,21 +3,20 @@
 import torch
 
 from ep_comm.data.errors import ArgumentError
-from ep_comm.protocol.step import Step
+from ep_comm.protocol.step import Step, from_bytes
+from ep_comm.transports.base import Arrival
 from ep_comm.transports.collective.base import CollectiveTransport
-from ep_comm.transports.collective.headers import CAPTURED, TOKENS
+from ep_comm.transports.collective.headers import FIXED, TOKENS
 
 
 class Naive(CollectiveTransport):
-    has_dead_rows = True
-
     def check_capture(self) -> None:
         if self.capturing() and not self.engine.can_be_captured:
             raise ArgumentError("naive runs on gloo between virtual ranks, which a CUDA graph can't capture")
 
     def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
         # A rank that replays a graph can't read the counts, so then all ranks go by `max_tokens`.
-        if headers is None or any(header[CAPTURED] for header in headers):
+        if headers is None or any(header[FIXED] for header in headers):
             share = step.max_tokens
         else:
             share = max(header[TOKENS] for header in headers)
@@ -26,6 +25,10 @@ class Naive(CollectiveTransport):
         padded = torch.nn.functional.pad(rows, (0, 0, 0, share - len(rows)), value=0xFF)
         step.transit.received = rows.new_empty((self.size * share, rows.shape[1]))
         step.transit.work = self.engine.all_gather(step.transit.received, padded)
+
+    def wait(self, step: Step) -> Arrival:
+        front, scales, values = self.receive(step)
+        return self.unpack(step, front, scales, from_bytes(values, torch.uint8), has_dead_rows=True)
 
     def start_sums(self, step: Step, partial: torch.Tensor) -> None:
         # Rounded like every transport's, but sent as fp32, since the collective adds in the type that it carries.

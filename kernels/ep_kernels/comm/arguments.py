@@ -18,6 +18,7 @@ class Inputs(NamedTuple):
     """What a dispatch sends."""
 
     x: tl.int64
+    """Without it, a one-sided dispatch sends only the picks."""
     x_scales: tl.int64
     """Row-major, if `x` is quantized already."""
     ids: tl.int64

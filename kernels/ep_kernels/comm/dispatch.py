@@ -156,7 +156,7 @@ def _send_picks(
         hits = tl.zeros((tokens.shape[0], ranks.shape[1]), tl.int1)
         for word in range(LANE.rows.rank_words):
             hits |= _is_on_route(route_bits(places, word, LANE), word, ranks)
-        count_sent(local, tl.ravel(ranks), tl.sum(hits.to(tl.int32), axis=0), ENCODING, LANE)
+        count_sent(local, tl.ravel(ranks), tl.sum((hits & (inputs.x != 0)).to(tl.int32), axis=0), ENCODING, LANE)
         check_picks(local, rank, step, experts, LANE)
         item += 1
 
@@ -185,7 +185,7 @@ def dispatch_kernel(
             post_header(lane, healthy, step, header, global_scale, placement, LANE)
         item, last = tl.maximum(first, 1) - 1, tl.minimum(end, values_start) - 1
         _send_picks(lane, healthy, step, inputs, header, item, last, LANE, JOB)
-        if end > values_start:
+        if (end > values_start) & (inputs.x != 0):
             item, last = tl.maximum(first - values_start, 0), end - values_start
             _send_values(lane, healthy, inputs, header, global_scale, item, last, LANE, JOB)
         # The last sender to finish has acquired all the others' stores, and its release carries them along.

@@ -1,0 +1,164 @@
+"""The leg inside an island: a gateway hands the rows that it took in to the ranks that serve them, and adds their sums.
+
+To the island's transport a gateway's rows are its tokens, a rank's position is the one expert that it has, and a row's
+source, places, weights and extras (its *front*) are extras. So nothing is routed or quantized a second time.
+
+If the island's buffers hold the whole step, the batch is those buffers, and one step of the island's spans both
+directions. Otherwise rows cross in *rounds*. A round's rows are copied into the batch at once, and its step ends with
+no sums. On the way back the round is a second step, which sends only the picks.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+
+from ep_comm.data.placement import Placement, PlacementSite
+from ep_comm.protocol.step import Gather, Step, as_bytes, from_bytes
+from ep_comm.transports.base import Arrival, Site
+from ep_comm.transports.two_level.island import IslandTransport
+from ep_kernels.comm.layout import rank_shift
+from ep_kernels.comm.scatter import Scatter, scatter_kernel
+from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.numerics.sizes import ceil_div
+from ep_kernels.runtime.launch import INTERPRETER, load
+
+_SOURCE_BYTES = 8
+
+
+class Columns(NamedTuple):
+    """Rows as bytes. All of a dead row's front is 0xFF."""
+
+    front: torch.Tensor
+    scales: torch.Tensor
+    values: torch.Tensor
+
+
+class Round(NamedTuple):
+    step: Step
+    positions: torch.Tensor | None = None
+    """int32: the row of the batch for each row of the inbox, or -1. None if the batch is the inbox."""
+
+
+class Relay:
+    def __init__(self, site: Site) -> None:
+        self.transport = IslandTransport(site)
+        islands, self._device, self._ranks = site.islands, site.device, site.group.size
+        home = islands.index_of[site.group.rank]
+        self.members, self.capacity = islands.members[home], self.transport.config.max_tokens_per_rank
+        size, position = len(self.members), self.transport.rank
+        table = tuple((each,) for each in range(size))
+        self._placement = Placement(table, PlacementSite(size, self._device, position, [range(size)]))
+        # The last entry is for padding and garbage.
+        positions = [
+            where if index == home else -1 for index, where in zip(islands.index_of, islands.position_of, strict=True)
+        ]
+        self._positions = torch.tensor([*positions, -1], dtype=torch.int32, device=self._device)
+        self._scatter_rows = 256 if self.transport.sm == INTERPRETER else 4
+        tile = {"ROWS": self._scatter_rows, "COLUMNS": 2048}
+        self._scatters = {unit: load(scatter_kernel, self._device, UNIT=unit, **tile) for unit in (1, 16)}
+
+    def warm_up(self, encoding: Encoding, gathered_picks: int) -> None:
+        for picks in {1, gathered_picks}:
+            self.transport.warm_up(encoding.row_major, not encoding.is_plain, picks)
+
+    def _dispatch(self, step: Step, rows: Columns, max_tokens: int) -> tuple[Step, Arrival]:
+        encoding, top_k = step.encoding.row_major, self.transport.config.top_k
+        places = from_bytes(rows.front[:, _SOURCE_BYTES : _SOURCE_BYTES + 4 * top_k], torch.int32)
+        ids = self._positions[(places >> rank_shift(self._ranks)).clamp(-1, self._ranks)]
+        extras = rows.front.new_zeros((len(ids), self.transport.config.extra_bytes))
+        extras[:, : rows.front.shape[1]] = rows.front
+        inner = dataclasses.replace(
+            step,
+            encoding=encoding,
+            x=from_bytes(rows.values, encoding.value_dtype),
+            x_scales=from_bytes(rows.scales, encoding.scale_dtype) if encoding.has_scales else None,
+            is_quantized=not encoding.is_plain,
+            topk_ids=ids,
+            topk_weights=ids.view(torch.float32),  # never read: the real ones are in the front
+            global_scale=None,
+            token_count=len(ids),
+            max_tokens=max_tokens,
+            zero_dead_rows=False,
+            extras=extras,
+            placement=self._placement,
+            gather=None,
+            transit=None,
+        )
+        arrival = self.transport.send_and_wait(inner)
+        return dataclasses.replace(inner, x=self.transport.new_partial(0), x_scales=None, extras=None), arrival
+
+    def _columns(self, arrival: Arrival) -> Columns:
+        scales = arrival.extras[:, :0] if arrival.scales is None else as_bytes(arrival.scales)
+        return Columns(arrival.extras, scales, as_bytes(arrival.values))
+
+    def forward_whole(self, step: Step, rows: Columns) -> tuple[Columns, tuple[Round, ...], torch.Tensor | None]:
+        """Every gateway has equally many `rows`, which fit. Also returns the place for the experts' output."""
+        inner, arrival = self._dispatch(step, rows, len(rows.front))
+        arrived = self._columns(arrival)
+        front = arrived.front.masked_fill(arrival.source[:, :1] < 0, 0xFF)
+        return arrived._replace(front=front), (Round(inner),), arrival.expert_output
+
+    def forward_in_rounds(
+        self, step: Step, rows: Columns, most_rows: int, batch_rows: int, starts: torch.Tensor | None
+    ) -> tuple[Columns, tuple[Round, ...]]:
+        """No gateway has more than `most_rows`. The batch is in order of source rank and token.
+
+        `starts` says where each source's rows begin in it. Without, each source has a run of `max_tokens`.
+        """
+        batch = Columns(
+            rows.front.new_full((batch_rows, self.transport.config.extra_bytes), 0xFF),
+            *(column.new_empty((batch_rows, column.shape[1])) for column in rows[1:]),
+        )
+        rounds = []
+        for first in range(0, most_rows, self.capacity):
+            part = Columns(*(column[first : first + self.capacity] for column in rows))
+            inner, arrival = self._dispatch(step, part, min(self.capacity, most_rows - first))
+            positions = self._place(arrival, step.max_tokens, batch_rows, starts)
+            for source, target in zip(self._columns(arrival), batch, strict=True):
+                self._scatter(source, target, positions)
+            self.transport.release(inner)
+            rounds.append(Round(inner, positions))
+        return batch, tuple(rounds)
+
+    def _place(self, arrival: Arrival, max_tokens: int, batch_rows: int, starts: torch.Tensor | None) -> torch.Tensor:
+        """Advances `starts` past the rows of this round."""
+        live = arrival.source[:, 0] >= 0
+        sources, tokens = arrival.extras.view(torch.int32)[:, :2].long().unbind(dim=1)
+        if starts is None:
+            positions = sources * max_tokens + tokens
+        else:
+            # The rows of one source lie together, in token order. Dead rows are spread out, and change nothing.
+            spread = torch.arange(len(live), device=self._device)
+            sources, seen = sources.where(live, spread) % self._ranks, live.cumsum(0)
+            firsts = torch.full_like(starts, len(live)).scatter_reduce_(0, sources, seen.where(live, len(live)), "amin")
+            positions = (starts - firsts)[sources] + seen
+            starts.index_add_(0, sources, live.long())
+        # An aborted NCCL collective leaves garbage, which nothing may use as an index.
+        return positions.where(live & (positions >= 0) & (positions < batch_rows), -1).int()
+
+    def _scatter(self, source: torch.Tensor, target: torch.Tensor, positions: torch.Tensor) -> None:
+        rows, width = source.shape
+        if target.numel():
+            unit = 1 if width % 16 else 16
+            job = Scatter(source.data_ptr(), target.data_ptr(), positions.data_ptr(), rows, width // unit)
+            self._scatters[unit](ceil_div(rows, self._scatter_rows), job)
+
+    def backward(self, rounds: tuple[Round, ...], partial: torch.Tensor, gather: Gather | None) -> torch.Tensor:
+        """For each row that this gateway took in, the sum over the island's ranks."""
+        sums, first = self.transport.new_partial(sum(each.step.token_count for each in rounds)), 0
+        for inner, positions in rounds:
+            inner.gather = gather
+            if positions is not None:
+                inner.gather = _through(positions, gather)
+                self.transport.send_and_wait(inner)
+            self.transport.send_back_and_wait(inner, partial, sums[first : first + inner.token_count])
+            first += inner.token_count
+        return sums
+
+
+def _through(positions: torch.Tensor, gather: Gather | None) -> Gather:
+    """Where the results of an inbox's rows are, from their `positions` in the batch."""
+    if gather is None or not len(gather.positions):
+        return Gather(positions[:, None])
+    return gather._replace(positions=gather.positions[positions].masked_fill_(positions[:, None] < 0, -1))

@@ -1,0 +1,249 @@
+"""Send each token once to each island that needs it, to the sender's *gateway* there, which relays it.
+
+The leg between islands is `all_to_all` with gateways as the only destinations. It is *fixed*, with `max_tokens` rows
+for every island and so no sizes to read on the host, or else *sized* by the headers to the rows that are needed.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from ep_comm.data.config import plan_rows
+from ep_comm.data.errors import ArgumentError, UnavailableError
+from ep_comm.data.stats import Stats
+from ep_comm.protocol.faults import Fault, Kind, StepFailed
+from ep_comm.protocol.step import Step
+from ep_comm.transports.base import Arrival, Site
+from ep_comm.transports.collective.base import CollectiveTransport
+from ep_comm.transports.collective.engine import CollectiveFailed
+from ep_comm.transports.collective.headers import FIXED, ISLAND_FAULT, ROW_COUNTS
+from ep_comm.transports.peer import memory
+from ep_comm.transports.two_level.relay import Columns, Relay, Round
+from ep_kernels.numerics.encoding import Encoding
+
+MOST_FIXED_TOKENS = 512
+"""Outside a graph, a longer step is sized: its padding would cost more than a host sync."""
+_LAST_WORDS_S = 1.0
+_ISLAND_ROWS, _OWN_ROWS = ROW_COUNTS, ROW_COUNTS + 1
+
+
+@dataclasses.dataclass
+class _Plan:
+    outgoing: list[int]
+    incoming: list[int]
+    most_rows: int
+    """That any gateway of this island takes in."""
+    batch_rows: int
+    tokens: torch.Tensor | None = None
+    """Of a sized step: the token of each row sent, by gateway and then by token."""
+    starts: torch.Tensor | None = None
+    """Of a sized step: where each rank's rows start in the batch."""
+    rounds: tuple[Round, ...] = ()
+
+
+class TwoLevel(CollectiveTransport):
+    counts_in_header = 2
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._group, self._relay, islands = site.group, _relay_on_all_ranks(site), site.islands
+        if len(islands) == 1:
+            # The one sum has been quantized on its way to the gateway already.
+            self.rows = plan_rows(dataclasses.replace(self.config, combine_format="none"), self.size)
+        home = islands.index_of[self.rank]
+        self._gateways = sorted(islands.gateway(self.rank, island) for island in range(len(islands)))
+        turns = {islands.index_of[gateway]: turn for turn, gateway in enumerate(self._gateways)}
+        self._turn_of = torch.tensor([turns[index] for index in islands.index_of], device=self.device)
+        self._is_gateway = torch.zeros(self.size, dtype=torch.int64, device=self.device)
+        self._is_gateway[self._gateways] = 1
+        self._entries = [islands.gateway(source, home) for source in range(self.size)]
+        """Where each rank's tokens enter this island."""
+        self._most_clients, self._is_even = islands.most_clients(home), self.size % len(self._relay.members) == 0
+        # An inbox has a run for each client of each gateway, from this rank's own on and round the island.
+        size, position = len(self._relay.members), islands.position_of[self.rank]
+        by_run = sorted(range(self.size), key=lambda rank: (islands.position_of[self._entries[rank]] - position) % size)
+        self._run_of = torch.tensor(by_run, device=self.device).argsort().int()
+
+    def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
+        super().warm_up(encoding, quantized)
+        self._relay.warm_up(encoding, gathered_picks)
+
+    def check_capture(self) -> None:
+        if self.capturing() and not self.engine.can_be_captured:
+            raise ArgumentError("two_level runs on gloo between virtual ranks, which a CUDA graph can't capture")
+
+    def is_fixed(self, step: Step) -> bool:
+        return self.capturing() or (step.bounded and not step.exact and step.max_tokens <= MOST_FIXED_TOKENS)
+
+    def route(self, hits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        by_island = hits.new_zeros((len(self._gateways), hits.shape[1]), dtype=torch.int32)
+        by_island = by_island.index_add_(0, self._turn_of, hits.int()) > 0
+        return by_island, torch.stack((by_island.sum(dim=1)[self._turn_of], hits.sum(dim=1)), dim=1)
+
+    def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
+        transit = step.transit
+        if headers is None or any(header[FIXED] for header in headers):
+            plan, counts = self._fixed_plan(step.max_tokens), self._is_gateway * step.max_tokens
+            # 0xFF makes every place of a padding row -1.
+            padded = torch.nn.functional.pad(rows, (0, 0, 0, step.max_tokens - len(rows)), value=0xFF)
+            sent = padded.repeat(len(self._gateways), 1)
+        else:
+            counts = self._is_gateway * transit.header[:, _ISLAND_ROWS]
+            plan = self._sized_plan(counts.tolist(), headers, hits)
+            sent = rows[plan.tokens]
+        self.count_traffic(counts, rows.shape[1], self.sum_bytes)
+        transit.plan, transit.received = plan, rows.new_empty((sum(plan.incoming), rows.shape[1]))
+        transit.work = self.engine.all_to_all(transit.received, sent, plan.incoming, plan.outgoing)
+
+    def _fixed_plan(self, max_tokens: int) -> _Plan:
+        outgoing, incoming = [0] * self.size, [max_tokens * (entry == self.rank) for entry in self._entries]
+        for gateway in self._gateways:
+            outgoing[gateway] = max_tokens
+        return _Plan(outgoing, incoming, self._most_clients * max_tokens, self.size * max_tokens)
+
+    def _sized_plan(self, outgoing: list[int], headers: list[list[int]], hits: torch.Tensor) -> _Plan:
+        taken_in, incoming = dict.fromkeys(self._relay.members, 0), []
+        for entry, header in zip(self._entries, headers, strict=True):
+            taken_in[entry] += header[_ISLAND_ROWS]
+            incoming.append(header[_ISLAND_ROWS] * (entry == self.rank))
+        *starts, batch_rows = itertools.accumulate((header[_OWN_ROWS] for header in headers), initial=0)
+        tokens = torch.nonzero_static(hits, size=sum(outgoing))[:, 1]
+        return _Plan(
+            outgoing, incoming, max(taken_in.values()), batch_rows, tokens, torch.tensor(starts, device=self.device)
+        )
+
+    def wait(self, step: Step) -> Arrival:
+        plan, rows = step.transit.plan, Columns(*self.receive(step))
+        is_fixed, expert_output, order = plan.tokens is None, None, None
+        if is_fixed and self._is_even and plan.most_rows <= self._relay.capacity:
+            arrived, plan.rounds, expert_output = self._relay.forward_whole(step, rows)
+            if step.is_arranged:
+                tokens = torch.arange(step.max_tokens, dtype=torch.int32, device=self.device)
+                order = (self._run_of[:, None] * step.max_tokens + tokens).view(-1)
+        else:
+            arrived, plan.rounds = self._relay.forward_in_rounds(
+                step, rows, plan.most_rows, plan.batch_rows, plan.starts
+            )
+        del rows
+        arrival = self.unpack(step, *arrived, is_fixed, expert_output)
+        arrival.order = order
+        return arrival
+
+    def row_sums(self, step: Step, partial: torch.Tensor) -> torch.Tensor:
+        """The relay adds a row's picks on their way into its outbox."""
+        return partial
+
+    def start_sums(self, step: Step, partial: torch.Tensor) -> None:
+        transit, plan = step.transit, step.transit.plan
+        sums = self.to_wire(self._relay.backward(plan.rounds, partial, step.gather))
+        if (fault := self._island_fault()) and fault.kind == Kind.TIMED_OUT:
+            # The rank that kept the island waiting would keep the collective waiting just as long.
+            raise StepFailed(fault)
+        # Without it, other islands would take this one's NaN for a result.
+        transit.header[:, ISLAND_FAULT] = self._relay.transport.fault_word(step.lane)
+        transit.received = sums.new_empty((sum(plan.outgoing), sums.shape[1]))
+        transit.work = self.engine.all_to_all(transit.received, sums, plan.outgoing, plan.incoming)
+
+    def add_sums(self, step: Step) -> torch.Tensor:
+        plan, received = step.transit.plan, step.transit.received
+        if plan.tokens is not None:
+            return self.add_by_token(step, plan.tokens, plan.outgoing)
+        total = torch.zeros((step.token_count, self.rows.output), dtype=torch.float32, device=self.device)
+        # An island that a token didn't need returns zeros, so both kinds of step give the same bits.
+        for rows in received.tensor_split(len(self._gateways)):
+            total += self.from_wire(rows[: step.token_count])
+        return total
+
+    def stats(self) -> Stats:
+        """What goes to this island's ranks is counted as the relay moves it, whoever's tokens they are."""
+        outer, inner = super().stats(), self._relay.transport.stats()
+        for position, rank in enumerate(self._relay.members):
+            outer.bytes_sent[rank] = inner.bytes_sent[position]
+            outer.bytes_returned[rank] = inner.bytes_returned[position]
+        return outer
+
+    def _island_fault(self) -> Fault | None:
+        fault = self._relay.transport.fault()
+        return fault and fault.renumbered(self._relay.members)
+
+    def fault(self) -> Fault | None:
+        """The headers' verdict comes first, as a step that they condemn goes on to fail in the island too."""
+        fault = super().fault()
+        return fault if fault and fault.kind != Kind.COLLECTIVE_FAILED else self._island_fault() or fault
+
+    def synchronize(self) -> None:
+        """A step that the headers condemn may never end, if it was enqueued unread."""
+        with self.collectives(returning=True):
+            self.engine.wait_for_stream(unless=self.fault)
+            if fault := self.fault():
+                raise StepFailed(fault)
+
+    @contextlib.contextmanager
+    def collectives(self, returning: bool) -> Iterator[None]:
+        try:
+            with super().collectives(returning):
+                yield
+        except StepFailed as failure:
+            if failure.fault.kind != Kind.COLLECTIVE_FAILED or self.engine.is_interrupted:
+                raise
+            raise StepFailed(self._blame(failure.fault)) from failure
+
+    def _blame(self, fault: Fault) -> Fault:
+        self._group.leave_note(f"a collective failed: {fault.cause}")
+        # The others can only answer once this rank has stopped keeping them waiting.
+        self.abandon(fault)
+        if not (absent := self._group.call_roll()):
+            return fault
+        names = ", ".join(f"rank {rank}" for rank in absent[:16]) + ", and more" * (len(absent) > 16)
+        cause = f"no word came from {names} ({fault.cause})"
+        return dataclasses.replace(fault, culprit=absent[0] if len(absent) == 1 else None, cause=cause)
+
+    def interrupt(self, fault: Fault) -> None:
+        super().interrupt(fault)
+        self._relay.transport.interrupt(self._in_island(fault))
+
+    def _in_island(self, fault: Fault) -> Fault:
+        """The farewell for this rank's island, where a fault from elsewhere reads as this rank's giving up."""
+        positions = {rank: position for position, rank in enumerate(self._relay.members)}
+        if (
+            fault.kind in (Kind.TIMED_OUT, Kind.REFUSED, Kind.CLOSED)
+            and {fault.culprit, fault.reporter} <= positions.keys()
+        ):
+            return fault.renumbered(positions)
+        return Fault(Kind.REFUSED, positions[self.rank], positions[self.rank], fault.returning)
+
+    def refuse(self, fault: Fault, step: Step | None) -> None:
+        self._relay.transport.abandon(self._in_island(fault))
+        self._group.answer_roll()
+        if step is not None:
+            step.gather = None
+        with contextlib.suppress(StepFailed):
+            super().refuse(fault, step)
+
+    def abandon(self, fault: Fault) -> None:
+        self._relay.transport.abandon(self._in_island(fault))
+        self._group.answer_roll()
+        if fault.kind in (Kind.COLLECTIVE_FAILED, Kind.TIMED_OUT):
+            self.engine.close(flush=False)
+        elif not self.capturing():
+            # Of the collectives that were enqueued unread, some bring the peers the verdict, and some may never end.
+            try:
+                self.engine.wait_for_stream(_LAST_WORDS_S)
+            except CollectiveFailed:
+                self.engine.close(flush=False)
+
+    def close(self, healthy: bool) -> None:
+        super().close(healthy)
+        self._relay.transport.close(healthy)
+
+
+def _relay_on_all_ranks(site: Site) -> Relay:
+    """If one island can't be set up, no rank may go on."""
+    relays: list[Relay] = []
+    outcome = memory.outcome_of(lambda: relays.append(Relay(site)))
+    if failure := next((each["error"] for each in site.group.exchange(outcome) if "error" in each), None):
+        raise UnavailableError(failure)
+    return relays[0]
