@@ -214,7 +214,9 @@ def _measure(
     return results
 
 
-def _rows(model_name: str, format: str, tokens: tuple[int, ...], names: Sequence[str], routing: str) -> Iterator[list[Row]]:
+def _rows(
+    model_name: str, format: str, tokens: tuple[int, ...], names: Sequence[str], routing: str
+) -> Iterator[list[Row]]:
     """The rows of one set of weights, a token count at a time."""
     model, device = MODELS[model_name], torch.device("cuda", torch.cuda.current_device())
     weights = make_weights(model, format, device)

@@ -82,7 +82,9 @@ def _popularity(model: Model, spread: float, on: dict[str, Any]) -> torch.Tensor
     return (own / own.mean()).repeat(model.experts // model.local_experts)
 
 
-def make_cases(model: Model, weights: ExpertWeights, token_counts: tuple[int, ...], routing: str = "uniform") -> dict[int, Case]:
+def make_cases(
+    model: Model, weights: ExpertWeights, token_counts: tuple[int, ...], routing: str = "uniform"
+) -> dict[int, Case]:
     """Each case is the start of the longest, so one reference serves them all."""
     on = {"generator": torch.Generator(weights.device).manual_seed(0), "device": weights.device}
     x = torch.randn(max(token_counts), model.hidden, dtype=weights.dtype, **on)

@@ -1,6 +1,6 @@
 """Time a layer on 8 virtual ranks before and after `rebalance`, and a round trip with replicas beside one without.
 
-    python -m benchmarks.rebalance
+python -m benchmarks.rebalance
 """
 
 import argparse
@@ -116,7 +116,9 @@ def main() -> None:
             print(torch.cuda.get_device_name())
             driver = team.graph_driver()
         for measure, counts in ((time_layer, most), (time_round_trips, options.tokens)):
-            print(tabulate(measure(model, counts, team, ranks, driver), "keys", "github", ".5g"), end="\n\n", flush=True)
+            print(
+                tabulate(measure(model, counts, team, ranks, driver), "keys", "github", ".5g"), end="\n\n", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -103,7 +103,9 @@ class Implementation(Backend):
     def _run_groups(self, pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
         counts, router_weights = address(batch.counts), batch.topk_weights.data_ptr()
         groups = Groups(counts, pipeline.slots, router_weights, 0, 1, address(batch.offsets), output.shape[-2])
-        pipeline(source, groups, batch.local_ids.numel(), output.data_ptr(), self._picks_per_slot(batch, pipeline.slots))
+        pipeline(
+            source, groups, batch.local_ids.numel(), output.data_ptr(), self._picks_per_slot(batch, pipeline.slots)
+        )
         if output.shape[-1] > (hidden_size := pipeline.gemms[-1].stored_channels):
             output[..., hidden_size:] = 0
 

@@ -83,7 +83,10 @@ class Transfer:
             torch.cuda.current_stream(self._device).synchronize()
 
     def _exchange(self, messages: list[tuple], tag: int) -> None:
-        process_group, deadline = self._group.process_group, time.monotonic() + self._group.setup_timeout.total_seconds()
+        process_group, deadline = (
+            self._group.process_group,
+            time.monotonic() + self._group.setup_timeout.total_seconds(),
+        )
         assert process_group is not None
         works = []
         if self._wire.type == "cuda":

@@ -6,7 +6,12 @@ import torch
 from ep_comm import Experts
 from ep_comm.data.weights import Activation
 from tests.experts.checks import assert_matches
-from tests.experts.generators import expected_output, live_rows, make_batch, random_batch, random_weights, worst_row_error
+from tests.experts.generators import (
+    live_rows,
+    make_batch,
+    random_batch,
+    random_weights,
+)
 from tests.experts.test_layouts import grouped_result
 
 COUNTS = [1, 64, 0, 65, 128, 129, 2500, 191]
@@ -43,7 +48,11 @@ def test_it_agrees_with_the_plain_loop(layout, format, dtype, activation):
     expected = Experts(weights, "triton")(batch)[live].float()
     batch.expert_output.fill_(torch.nan)
     results = [(experts(batch) if layout == "rows" else grouped_result(experts, batch, layout))[live] for _ in range(3)]
-    print("DIFFERENCE", (results[0] - expected).norm() / expected.norm(), ((results[0] - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    print(
+        "DIFFERENCE",
+        (results[0] - expected).norm() / expected.norm(),
+        ((results[0] - expected).norm(dim=1) / expected.norm(dim=1)).max(),
+    )
     # Both round the intermediate to e4m3, and a value on the edge between two codes may go either way.
     assert (results[0] - expected).norm() < 1e-2 * expected.norm()
     assert ((results[0] - expected).norm(dim=1) < 3e-2 * expected.norm(dim=1)).all()

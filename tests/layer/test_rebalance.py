@@ -271,6 +271,9 @@ def test_a_graph_captured_before_follows_moved_and_updated_weights(format):
         ranks.run(lambda comm: layers[comm.rank].experts.update(new._select(AFTER[comm.rank])))
         assert_replays_like_a_fresh_load_of(new)
 
-        sharing = [MoE(comm, Experts(new._select(own.experts.expert_ids)), placement=own.placement) for comm, own in zip(ranks, layers, strict=True)]
+        sharing = [
+            MoE(comm, Experts(new._select(own.experts.expert_ids)), placement=own.placement)
+            for comm, own in zip(ranks, layers, strict=True)
+        ]
         with pytest.raises(ArgumentError, match="its captured graph would be wrong"):
             ranks.run(lambda comm: sharing[comm.rank].rebalance(BEFORE))

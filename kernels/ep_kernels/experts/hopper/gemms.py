@@ -49,10 +49,26 @@ class HopperGemms:
         # A stripe is 8 rows of gate and 8 of up, so a box of 8 rows in each of 16 stripes holds one of the two.
         parts = (up, (16, 8, 128), hidden), (dataclasses.replace(down, source=hidden), (8, 16, 128), None)
         for (gemm, box, result), elements in zip(parts, weights, strict=True):
-            self._maps.append(tensor_map(elements.view(torch.float8_e4m3fn).view(-1, gemm.weights.inputs // 8, 128), box))
-            constants = {"GEMM": gemm, "RESULT": result, "weight_map": tensor_map_type(box), "row_map": tensor_map_type((64, 128)), "V": VARIANT}
+            self._maps.append(
+                tensor_map(elements.view(torch.float8_e4m3fn).view(-1, gemm.weights.inputs // 8, 128), box)
+            )
+            constants = {
+                "GEMM": gemm,
+                "RESULT": result,
+                "weight_map": tensor_map_type(box),
+                "row_map": tensor_map_type((64, 128)),
+                "V": VARIANT,
+            }
             self._kernels.append(load(hopper_gemm_kernel, device, overlap=True, maxnreg=168, **constants))
 
-    def multiply(self, index: int, source: RowMemory, weights: WeightMemory, groups: Groups, result: RowMemory, rows: torch.Tensor) -> None:
+    def multiply(
+        self,
+        index: int,
+        source: RowMemory,
+        weights: WeightMemory,
+        groups: Groups,
+        result: RowMemory,
+        rows: torch.Tensor,
+    ) -> None:
         row_map = tensor_map(rows.view(torch.float8_e4m3fn).view(-1, self._hidden.width), (64, 128))
         self._kernels[index](self._programs, self._maps[index], row_map, source, weights, groups, result)

@@ -60,7 +60,14 @@ def _source_rows(groups: Groups, tile: GemmTile, steps: gl.tensor, GEMM: gl.cons
 
 @gluon.jit
 def _load(
-    ring: Ring, weight_map: tma.tensor_descriptor, row_map: tma.tensor_descriptor, source: RowMemory, groups: Groups, tiles: gl.tensor, GEMM: gl.constexpr, V: gl.constexpr
+    ring: Ring,
+    weight_map: tma.tensor_descriptor,
+    row_map: tma.tensor_descriptor,
+    source: RowMemory,
+    groups: Groups,
+    tiles: gl.tensor,
+    GEMM: gl.constexpr,
+    V: gl.constexpr,
 ) -> None:
     LINES: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0])
     SOURCE: gl.constexpr = GEMM.source
@@ -73,7 +80,9 @@ def _load(
         steps, inputs = gl.arange(0, HALF_ROWS, gl.SliceLayout(1, LINES)), gl.arange(0, SIDE, gl.SliceLayout(0, LINES))
         origin = pointer(source.elements, gl.float8e4nv)
         upper = (origin + _source_rows(groups, tile, steps, GEMM) * GEMM.source.width)[:, None] + inputs[None, :]
-        lower = (origin + _source_rows(groups, tile, steps + HALF_ROWS, GEMM) * GEMM.source.width)[:, None] + inputs[None, :]
+        lower = (origin + _source_rows(groups, tile, steps + HALF_ROWS, GEMM) * GEMM.source.width)[:, None] + inputs[
+            None, :
+        ]
         if V.shared:
             rows = _source_rows(groups, tile, gl.arange(0, SIDE, gl.BlockedLayout([1], [32], [4], [0])), GEMM)
             scales = scale_pointers(source, tile.slot, rows, SOURCE, MASKED)
@@ -90,14 +99,25 @@ def _load(
                     tma.async_copy_global_to_shared(weight_map, [stripe + 8 * half, 16 * chunk, 0], full, target)
             if TMA:
                 for half in gl.static_range(2):
-                    tma.async_copy_global_to_shared(row_map, [tile.first_position + 64 * half, chunk * SIDE], full, ring.rows.index(2 * stage + half))
+                    tma.async_copy_global_to_shared(
+                        row_map,
+                        [tile.first_position + 64 * half, chunk * SIDE],
+                        full,
+                        ring.rows.index(2 * stage + half),
+                    )
             else:
-                async_copy.async_copy_global_to_shared(ring.rows.index(2 * stage), upper + chunk * SIDE, (steps < tile.left)[:, None])
+                async_copy.async_copy_global_to_shared(
+                    ring.rows.index(2 * stage), upper + chunk * SIDE, (steps < tile.left)[:, None]
+                )
                 if tile.left > HALF_ROWS:
-                    async_copy.async_copy_global_to_shared(ring.rows.index(2 * stage + 1), lower + chunk * SIDE, (steps + HALF_ROWS < tile.left)[:, None])
+                    async_copy.async_copy_global_to_shared(
+                        ring.rows.index(2 * stage + 1), lower + chunk * SIDE, (steps + HALF_ROWS < tile.left)[:, None]
+                    )
             if V.shared:
                 words = scales + scale_steps(source, chunk & -SOURCE.encoding.scale_layout.group, SOURCE)
-                async_copy.async_copy_global_to_shared(ring.row_scales.index(stage), words.to(gl.pointer_type(gl.int32)))
+                async_copy.async_copy_global_to_shared(
+                    ring.row_scales.index(stage), words.to(gl.pointer_type(gl.int32))
+                )
             async_copy.mbarrier_arrive(full, increment_count=False)
             turn += 1
 
