@@ -53,7 +53,7 @@ def isolated(produce: Callable[[], Iterable[_Item]], patience_s: float) -> Itera
         process.join()
 
 
-def compile_transport(config: Config, ranks: int, transport: str, format: str, sm: int) -> None:
+def compile_transport(config: Config, ranks: int, transport: str, format: str, sm: int, layout: str = "rows") -> None:
     """Fill Triton's cache with a transport's kernels, without using the GPU."""
     store, neighbours = dist.HashStore(), dict[int, Any]()
 
@@ -62,7 +62,7 @@ def compile_transport(config: Config, ranks: int, transport: str, format: str, s
             group = Group(rank, ranks, store, 300.0, neighbours=neighbours)
             comm = connect_group(config, group, transport, torch.device("cpu"), 1)
             if rank == 0:
-                comm.warm_up([format])
+                comm.warm_up([format], layouts=[layout])
 
     with concurrent.futures.ThreadPoolExecutor(ranks) as pool:
         list(pool.map(join, range(ranks)))

@@ -22,6 +22,7 @@ from benchmarks.harness import OURS, PEER, Job, Row
 from benchmarks.isolation import compile_transport
 from benchmarks.peers import flashinfer_all_to_all
 from ep_comm import FORMATS, Config
+from ep_comm.cli.arrangement import Arrangement
 from ep_comm.cli.bench.round_trip import Exchange, OurExchange, RoundTrip, Timing, make_tokens, rounds_for
 from ep_comm.cli.bench.timing import Driver, GraphDriver, Team
 from ep_comm.data.config import plan_rows
@@ -46,6 +47,7 @@ class Setting:
     has_peer: bool = True
     on_host: bool = False
     """Time the calls themselves, not the device."""
+    arrangement: Arrangement = Arrangement()
 
     @property
     def config(self) -> Config:
@@ -56,9 +58,20 @@ def _both(**fields: object) -> list[Setting]:
     return [Setting(transport, **fields) for transport in PEERS]
 
 
+def _arranged(layout: str, alignment: int = 1, **fields: object) -> Setting:
+    """As DeepGEMM reads it, and with the router weights left to `finalize`."""
+    arrangement = Arrangement(layout, alignment, weighted=False)
+    return Setting("one_sided", formats=("fp8_block_column_major",), has_peer=False, arrangement=arrangement, **fields)
+
+
 _LONG = (2560, 5120, 10240, 20480)
 SUITES = {
     "main": [Setting("one_sided", formats=("none", "mxfp8_swizzled", "nvfp4_swizzled")), Setting("two_sided")],
+    "layouts": [
+        _arranged("masked", tokens=(1, 16, 128)),
+        _arranged("sorted", 128, tokens=(2048,)),
+        *(_arranged("masked", tokens=(1,), capacity=capacity) for capacity in (16, 1024)),
+    ],
     "gpt_oss": _both(shape=GPT_OSS),
     "granite": _both(shape=GRANITE, routing="granite", tokens=(1, 16, 128, 512)),
     "one_rank": _both(routing="one_rank"),
@@ -95,9 +108,13 @@ def _bytes(setting: Setting, format: str, count: int, timing: Timing) -> Row:
     plain = config.hidden_size * config.dtype.itemsize
     payload = encoding.value_bytes(config.hidden_size) + encoding.scale_bytes(config.hidden_size)
     padded = rows.value_stride(encoding) + rows.side_bytes(encoding) - rows.side_scales + rows.return_stride
+    # Each token is read and written once; each row sent is written once, and its sum is read once.
+    moved = timing.rows_sent
+    if setting.arrangement.layout != "rows":
+        # That row is also read, and written once for each pick. The picks' results are read, and their sum written.
+        moved += timing.rows_sent + ranks * count * config.top_k
     return {
-        # Each token is read and written once; each row sent is written once, and its sum is read once.
-        "least_memory_bytes": 2 * ranks * count * plain + timing.rows_sent * (payload + plain),
+        "least_memory_bytes": 2 * ranks * count * plain + moved * (payload + plain),
         "least_wire_bytes": timing.remote_rows_sent * (payload + plain),
         # Every rank gets every token's picks.
         "wire_bytes": timing.remote_rows_sent * padded + ranks * (ranks - 1) * count * rows.side_scales,
@@ -142,8 +159,9 @@ def _measure(
 def time_ours(setting: Setting, team: Team) -> Iterator[Row]:
     with team.connect(setting.config, setting.transport) as (comms, driver):
         for comm in comms.values():
-            comm.warm_up(setting.formats)
-        yield from _measure(setting, team, driver, {rank: OurExchange(comm) for rank, comm in comms.items()})
+            comm.warm_up(setting.formats, **setting.arrangement.for_warm_up)
+        exchanges = {rank: OurExchange(comm, setting.arrangement) for rank, comm in comms.items()}
+        yield from _measure(setting, team, driver, exchanges)
 
 
 def time_peer(setting: Setting, team: Team) -> Iterator[Row]:
@@ -164,10 +182,13 @@ def jobs(
                 continue
             config = setting.config
             label = {"suite": suite, "transport": setting.transport, "shape": setting.shape}
-            label["capacity"] = config.max_tokens_per_rank
-            kernels = {(config, setting.ranks, setting.transport, format) for format in setting.formats} - compiled
+            label |= {"capacity": config.max_tokens_per_rank, "layout": (layout := setting.arrangement.layout)}
+            kernels = {(config, setting.ranks, setting.transport, format) for format in setting.formats}
+            kernels = {(*kernel, layout) for kernel in kernels} - compiled
             compiled |= kernels
-            tasks = tuple(functools.partial(compile_transport, *arguments) for arguments in kernels)
+            tasks = tuple(
+                functools.partial(compile_transport, *arguments, layout=layout) for *arguments, layout in kernels
+            )
             ours, peer = (functools.partial(function, setting) for function in (time_ours, time_peer))
             made.append(Job(label | {"implementation": OURS}, setting.ranks, ours, tasks))
             if setting.has_peer:

@@ -8,7 +8,7 @@ from benchmarks.experts_problem import MODELS
 from benchmarks.harness import OURS, PEER, Row
 
 _EXPERT_PEERS = ("vllm_triton", "grouped_mm", "marlin")
-_FURTHER_EXPERT_PEERS = ("deep_gemm", "humming", "triton_kernels")
+_FURTHER_EXPERT_PEERS = ("deep_gemm_alone", "mega_moe", "humming", "triton_kernels")
 _COMPARISONS = {
     "main": "Round trip",
     "gpt_oss": "Round trip, gpt-oss shape",
@@ -56,6 +56,15 @@ def _comparison(rows: Sequence[Row], suite: str) -> Iterator[Row]:
         floor = floor_us(rows, row)
         limit = {"floor, µs": _us(floor), "ours / floor": f"{row['median_us'] / floor:.2f}×" if floor else ""}
         yield _case(row) | _against(row["median_us"], peer_us(rows, row)) | limit
+
+
+def _layouts(rows: Sequence[Row]) -> Iterator[Row]:
+    """The peer sends bf16, and sorts nothing."""
+    for row in timed(rows, suite="layouts"):
+        floor, peer = floor_us(rows, row), peer_us(rows, row | {"suite": "main", "format": "none"})
+        case = {name: row[name] for name in ("layout", "tokens", "capacity")}
+        limit = {"floor, µs": _us(floor), "ours / floor": f"{row['median_us'] / floor:.2f}×" if floor else ""}
+        yield case | _against(row["median_us"], peer) | limit
 
 
 def _capacity(rows: Sequence[Row]) -> Iterator[Row]:
@@ -144,6 +153,7 @@ def _layer(rows: Sequence[Row]) -> Iterator[Row]:
 
 
 _OTHERS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
+    "Sorted and masked round trips in `fp8_block_column_major`, beside FlashInfer's bf16": _layouts,
     "A small step at a large capacity": _capacity,
     "Long batches": _linearity,
     "Bytes between ranks, both ways, counted from the row layout": _wire,

@@ -18,8 +18,9 @@ from ep_comm import Config, Quantized, UnavailableError, quantize
 from ep_comm.cli.bench.round_trip import Tokens
 from ep_comm.cli.bench.timing import Team
 from ep_comm.data.formats import encoding_of
-from ep_kernels.numerics.encoding import round_up
 from ep_kernels.numerics.quantize import load_quantizer
+from ep_kernels.numerics.scale_layout import SWIZZLED
+from ep_kernels.numerics.sizes import round_up
 from ep_kernels.runtime.launch import compile_only
 
 _TIMEOUT_S = 5
@@ -55,7 +56,7 @@ def compile_borrowed(config: Config, format: str, sm: int) -> None:
     with compile_only(sm):
         if not encoding.is_plain:
             load_quantizer(encoding.row_major, config.dtype, config.hidden_size, cpu, sm)
-        if encoding.swizzled:
+        if encoding.scale_layout == SWIZZLED:
             load_swizzle(encoding.scale_columns(config.hidden_size), cpu, sm)
 
 
@@ -106,7 +107,9 @@ class FlashInferRank(abc.ABC):
             values, *scales, ids, weights, expert_output = self._send(payloads, tokens.topk_ids, tokens.topk_weights)
         laid_out = None
         if scales:
-            laid_out = (swizzle(scales[0]) if encoding.swizzled else scales[0]).view(encoding.scale_dtype)
+            laid_out = (swizzle(scales[0]) if encoding.scale_layout == SWIZZLED else scales[0]).view(
+                encoding.scale_dtype
+            )
         activations = Quantized(tokens.format, values.view(encoding.value_dtype), laid_out, tokens.global_scale)
         return Rows(activations, ids, weights, expert_output)
 

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ep_kernels.numerics.encoding import ceil_div, round_up
+from ep_kernels.numerics.sizes import ceil_div, round_up
 from ep_kernels.runtime.launch import Bound, architecture
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 

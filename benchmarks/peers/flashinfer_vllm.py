@@ -9,7 +9,7 @@ from benchmarks.peers.flashinfer_all_to_all import Rows
 from benchmarks.peers.marlin import Marlin
 from benchmarks.peers.vllm_triton import VllmTriton
 from ep_comm import ExpertWeights
-from ep_kernels.numerics.encoding import round_up
+from ep_kernels.numerics.sizes import round_up
 
 
 def _expert_map(model: Model, weights: ExpertWeights) -> torch.Tensor:

@@ -8,7 +8,7 @@ from benchmarks.experts_problem import Case, Model, Step
 from benchmarks.peers.vllm_shared import activation_kind, expert_map, fused_projections
 from ep_comm.data.weights import ExpertWeights, Projection
 from ep_comm.experts.padding import fit
-from ep_kernels.numerics.encoding import round_up
+from ep_kernels.numerics.sizes import round_up
 
 
 def _repack_int4(projection: Projection) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,7 +10,7 @@ import triton
 from benchmarks.experts_problem import Case, Model, Step
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.padding import fit
-from ep_kernels.numerics.encoding import round_up
+from ep_kernels.numerics.sizes import round_up
 
 
 def _interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from fractions import Fraction
 import torch
 
 from ep_comm.checkpoints.store import Store, StoredTensor
-from ep_kernels.numerics.encoding import ceil_div
+from ep_kernels.numerics.sizes import ceil_div
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)

@@ -12,7 +12,7 @@ import torch
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.in_memory import check_tensor_parallel
 from ep_comm.data.weights import ExpertWeights, Projection
-from ep_kernels.numerics.encoding import ceil_div
+from ep_kernels.numerics.sizes import ceil_div
 
 ALIGNMENT = 32
 OUTPUTS, INPUTS = 0, 1

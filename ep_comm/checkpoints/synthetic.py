@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.weights import ExpertWeights, Projection
-from ep_kernels.numerics.encoding import ceil_div
 from ep_kernels.numerics.quantize import quantize_torch
+from ep_kernels.numerics.sizes import ceil_div
 
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
 _SMALLEST_SCALE = 2.0**-100

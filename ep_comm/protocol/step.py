@@ -12,7 +12,8 @@ from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.placement import Placement, fingerprint
 from ep_comm.data.quantized import GlobalScale, describe
-from ep_kernels.numerics.encoding import Encoding, round_up
+from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.numerics.sizes import round_up
 
 Tag = int | str | None
 ExtrasLayout = tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]

@@ -1,7 +1,8 @@
 /* What both protocols share: slots, flags, headers and farewells. See docs/protocols.md.
  *
  * Set with -D: RANKS, ROUNDS, COUNTS (bit n allows a rank to hold n tokens in a step) and MOST_TOKENS.
- * REFUSALS lets a rank give up before any prepare or finalize. Each WITHOUT_* removes one safeguard.
+ * REFUSALS lets a rank give up before any prepare or finalize, and TIMEOUTS in any wait. One of these happens in a
+ * run at most. Each WITHOUT_* removes one safeguard.
  */
 
 #define EVERYONE ((1 << RANKS) - 1)
@@ -18,7 +19,7 @@ hidden byte overwritten, stale, i, j;
 byte arrived[RANKS * RANKS], ready[RANKS * RANKS];
 byte header_step[RANKS * RANKS], header_tokens[RANKS * RANKS];
 
-bool farewell[RANKS], refused;
+bool farewell[RANKS], faulted, timed_out;
 byte tokens[RANKS], ended;
 
 /* The threads of a program raise their flags one at a time, in any order. */
@@ -37,7 +38,7 @@ byte tokens[RANKS], ended;
 #define RAISE_ARRIVED(peer) arrived[AT(peer, rank)] = step
 #define RAISE_READY(peer) ready[AT(peer, rank)] = step
 
-/* There is no timeout here: a wait that only a timeout would end is a deadlock. */
+/* Without TIMEOUTS, a wait that only a timeout would end is a deadlock. */
 #ifdef WITHOUT_FAREWELL
 #define ENDS(raised, peer) (raised)
 #else
@@ -60,11 +61,24 @@ byte tokens[RANKS], ended;
 #define ALL_END(RAISED) (ENDS(RAISED(0), 0) && ENDS(RAISED(1), 1) && ENDS(RAISED(LAST), LAST))
 
 /* A peer that merely finished and closed must never fail a wait. */
-#define FAIL atomic { assert(refused); farewell[rank] = true; goto halted }
-#define WAIT_FOR_ALL_RANKS(RAISED) if :: ALL(RAISED) :: ALL_END(RAISED) && !ALL(RAISED) -> FAIL fi
+#define FAIL atomic { assert(faulted); goto failed }
+#ifdef TIMEOUTS
+#define TIME_OUT(raised) atomic { !faulted && !(raised) -> faulted = true; timed_out = true; goto failed }
+#else
+#define TIME_OUT(raised) false
+#endif
+
+/* A farewell for a timeout fails a wait even if the flags are there. */
+#define HEARD_OF_TIMEOUT (timed_out && (farewell[0] || farewell[1] || farewell[LAST]))
+#define WAIT_FOR_ALL_RANKS(RAISED) \
+    if \
+    :: ALL(RAISED) && !HEARD_OF_TIMEOUT \
+    :: ALL_END(RAISED) && (!ALL(RAISED) || HEARD_OF_TIMEOUT) -> FAIL \
+    :: TIME_OUT(ALL(RAISED)) \
+    fi
 
 #ifdef REFUSALS
-#define MAY_REFUSE if :: atomic { !refused -> refused = true; farewell[rank] = true; goto halted } :: true fi
+#define MAY_REFUSE if :: atomic { !faulted -> faulted = true; farewell[rank] = true; goto halted } :: true fi
 #else
 #define MAY_REFUSE skip
 #endif

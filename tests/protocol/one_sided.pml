@@ -10,6 +10,7 @@
 byte inbox[RANKS * RANKS * MOST_TOKENS], outbox[RANKS * RANKS * MOST_TOKENS];
 
 byte launched[RANKS], arrivals[RANKS], running[RANKS];
+bool voided[RANKS];
 
 #define STORE_ROWS(peer) \
     i = program; \
@@ -28,7 +29,18 @@ byte launched[RANKS], arrivals[RANKS], running[RANKS];
     }; \
     header_tokens[AT(rank, peer)] = 0
 
-#define PULL_SUMS(peer) for (i : 0 .. tokens[rank] - 1) { READ(outbox[ROW(peer, rank, i)], step) }; skip
+/* A wrong sum may be read, but it must not become the output. */
+#define PULL_SUMS(peer) \
+    for (i : 0 .. tokens[rank] - 1) { \
+        wrong = wrong || outbox[ROW(peer, rank, i)] != step; \
+        outbox[ROW(peer, rank, i)] = EMPTY \
+    }; \
+    skip
+
+#define JUNK 255
+#define VOID(peer) voided[peer] = true
+#define SPOIL(peer) for (i : 0 .. MOST_TOKENS - 1) { outbox[ROW(rank, peer, i)] = JUNK }; skip
+#define LAUNCH(next) CHOOSE_TOKENS; launched[rank] = next; running[rank] = SENDERS
 
 /* The send half. It runs beside the wait half, as in a fused launch. */
 proctype sender(byte rank, program) {
@@ -56,21 +68,40 @@ end:
 /* One rank's stream: each launch starts when the one before it has ended. */
 proctype stream(byte rank) {
     byte step, todo;
+    bool wrong;
     do
     :: step < ROUNDS ->
         MAY_REFUSE;
-        atomic { CHOOSE_TOKENS; step++; launched[rank] = step; running[rank] = SENDERS };
+        atomic { step++; if :: launched[rank] < step -> LAUNCH(step) :: else fi };
         WAIT_FOR_ALL_RANKS(ARRIVED);
         running[rank] == 0;
         FOR_ALL_RANKS(RUN_EXPERTS);
         MAY_REFUSE;
         RAISE_ON_ALL_RANKS(RAISE_READY);
         WAIT_FOR_ALL_RANKS(READY);
+#ifdef WITHOUT_STREAM_ORDER
+        /* The lane's next step comes on another stream, which doesn't wait for this one. */
+        if :: step < ROUNDS -> atomic { LAUNCH(step + 1) } :: else fi;
+#endif
         FOR_ALL_RANKS(PULL_SUMS);
-        tokens[rank] = 0
+        atomic {
+            if
+            :: voided[rank] -> wrong = false; FAIL
+            :: else -> CHECK(wrong, false)
+            fi;
+            if :: launched[rank] == step -> tokens[rank] = 0 :: else fi
+        }
     :: else -> break
     od;
     farewell[rank] = true;
+    goto halted;
+failed:
+#ifndef WITHOUT_VOIDING
+    RAISE_ON_ALL_RANKS(VOID);
+#endif
+    farewell[rank] = true;
+    /* The host may not have noticed, so the experts of this step and of later ones still run. */
+    FOR_ALL_RANKS(SPOIL);
 halted:
     ended++
 }
@@ -84,7 +115,7 @@ init {
     /* In the end, every row that was written must have been read. */
     ended == RANKS;
     d_step {
-        for (i : 0 .. RANKS * RANKS * MOST_TOKENS - 1) { assert(refused || inbox[i] + outbox[i] == EMPTY) };
+        for (i : 0 .. RANKS * RANKS * MOST_TOKENS - 1) { assert(faulted || inbox[i] + outbox[i] == EMPTY) };
         skip
     }
 }

@@ -56,14 +56,23 @@ def one_sided(ranks, rounds, counts, senders=1, flags=()):
     return dict(model="one_sided", ranks=ranks, rounds=rounds, counts=counts, senders=senders, flags=flags)
 
 
-def two_sided(ranks, rounds, counts, programs=(1, 1), channels=1, flags=()):
-    sizes = dict(channels=channels, first_programs=programs[0], other_programs=programs[1])
+def two_sided(ranks, rounds, counts, programs=(1, 1), channels=1, window=8, flags=()):
+    sizes = dict(channels=channels, window=window, first_programs=programs[0], other_programs=programs[1])
     return dict(model="two_sided", ranks=ranks, rounds=rounds, counts=counts, flags=flags, **sizes)
+
+
+def lanes(ranks, flags=()):
+    return dict(model="lanes", ranks=ranks, rounds=2, counts=(1,), multiprocessors=5, flags=flags)
 
 
 SOUND = {
     "one_sided, 2 ranks, 2 senders": one_sided(2, 3, (0, 1, 2), senders=2, flags=["refusals"]),
     "one_sided, 3 ranks": one_sided(3, 3, (0, 1), flags=["refusals"]),
+    "one_sided, 2 ranks, timeouts": one_sided(2, 3, (0, 1, 2), senders=2, flags=["timeouts"]),
+    "one_sided, 3 ranks, timeouts": one_sided(3, 2, (1,), flags=["timeouts"]),
+    "two lanes, 3 ranks": lanes(3),
+    "two_sided, 2 ranks, timeouts": two_sided(2, 2, (0, 1, 4), flags=["timeouts"]),
+    "two_sided, 2 ranks, windows": two_sided(2, 3, (0, 1, 3, 5), window=2),
     "two_sided, 2 ranks": two_sided(2, 3, (0, 1, 2, 3, 5), flags=["refusals"]),
     "two_sided, 2 ranks, unequal grids": two_sided(2, 2, (0, 3), programs=(2, 1)),
     "two_sided, 2 ranks, 2 channels": two_sided(2, 3, (0, 1, 6), channels=2),
@@ -87,6 +96,10 @@ def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
         ("one_sided", "ready", [STALE, OVERWRITTEN]),
         ("one_sided", "arrival_count", [STALE]),
         ("one_sided", "farewell", [DEADLOCK]),
+        ("one_sided", "voiding", [STALE]),
+        ("one_sided", "stream_order", [STALE, OVERWRITTEN]),
+        ("lanes", "waiter_limit", [DEADLOCK]),
+        ("lanes", "late_launch", [DEADLOCK]),
         ("two_sided", "arrived", [STALE]),
         ("two_sided", "ready", [OVERWRITTEN]),
         ("two_sided", "posted", [STALE]),
@@ -97,9 +110,9 @@ def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
     ],
 )
 def test_a_protocol_fails_without_a_safeguard(model, safeguard, failures, tmp_path):
-    flags = [f"without_{safeguard}", *["refusals"] * (safeguard == "farewell")]
-    sizes = one_sided(2, 2, (0, 2), 2, flags) if model == "one_sided" else two_sided(2, 2, (0, 4), flags=flags)
-    result = search(tmp_path, **sizes)
+    flags = [f"without_{safeguard}", *{"farewell": ["refusals"], "voiding": ["timeouts"]}.get(safeguard, [])]
+    models = one_sided(2, 2, (0, 2), 2, flags), two_sided(2, 2, (0, 4), flags=flags), lanes(2, flags)
+    result = search(tmp_path, **next(sizes for sizes in models if sizes["model"] == model))
     assert any(failure in (result.error or "") for failure in failures), result.output
 
 

@@ -1,6 +1,7 @@
 /* The two-sided protocol: ring_dispatch_kernel, then ring_return_kernel. A chunk is one token.
  *
  * Set with -D: RING_DEPTH, CHANNELS, and the programs of a launch: FIRST_PROGRAMS on rank 0, OTHER_PROGRAMS elsewhere.
+ * WINDOW is the rounds that one launch of a return takes; with several such launches, a rank has one program.
  * A slot access and the flag behind it are one step: a later flag only holds the peer back, as the scheduler may too.
  */
 
@@ -61,8 +62,10 @@ inline post_what_fits() {
     od
 }
 
-#define MUST_SEND (pair < PAIRS && !sent && SENDS && FIRST_TOKEN(AHEAD) < OUTGOING)
-#define MUST_RECEIVE (pair < PAIRS && !MUST_SEND && FIRST_TOKEN(chunk) < INCOMING)
+#define IN_WINDOW (pair < PAIRS && (!returning || chunk < first_round + WINDOW))
+#define MORE_WINDOWS (returning && (first_round + WINDOW) * CHANNELS < MOST_TOKENS)
+#define MUST_SEND (IN_WINDOW && !sent && SENDS && FIRST_TOKEN(AHEAD) < OUTGOING)
+#define MUST_RECEIVE (IN_WINDOW && !MUST_SEND && FIRST_TOKEN(chunk) < INCOMING)
 
 /* A round sends a chunk, if there is one, and then receives one, if there is one. */
 inline move_the_rest() {
@@ -77,13 +80,15 @@ inline move_the_rest() {
     :: d_step { pair < PAIRS && !MUST_SEND && !MUST_RECEIVE ->
             sent = false;
             if
-            :: FIRST_TOKEN(chunk + 1) < OUTGOING -> chunk++
-            :: else -> chunk = 0; pair = pair + PROGRAMS(rank)
+            :: IN_WINDOW && FIRST_TOKEN(chunk + 1) < OUTGOING -> chunk++
+            :: else -> chunk = first_round; pair = pair + PROGRAMS(rank)
             fi
         }
     :: MUST_SEND && !HAS_CREDIT(AHEAD) && ENDS(false, TARGET) -> FAIL
     :: MUST_RECEIVE && !IS_POSTED(chunk) && ENDS(false, SOURCE) -> FAIL
-    :: atomic { pair >= PAIRS -> pair = 0; break }
+    :: TIME_OUT(!(MUST_SEND && !HAS_CREDIT(AHEAD) || MUST_RECEIVE && !IS_POSTED(chunk)))
+    :: d_step { pair >= PAIRS && MORE_WINDOWS -> first_round = first_round + WINDOW; chunk = first_round; pair = 0 }
+    :: atomic { pair >= PAIRS && !MORE_WINDOWS -> pair = 0; chunk = 0; first_round = 0; break }
     od;
     skip
 }
@@ -117,7 +122,7 @@ inline end_launch() {
 byte started[RANKS];
 
 proctype worker(byte rank, program) {
-    byte step = 1, pair, chunk, todo;
+    byte step = 1, pair, chunk, first_round, todo;
     bit returning, sent;
     do
     :: step <= ROUNDS ->
@@ -150,6 +155,9 @@ proctype worker(byte rank, program) {
         }
     :: else -> break
     od;
+    goto halted;
+failed:
+    farewell[rank] = true;
 halted:
     ended++
 }
@@ -164,7 +172,7 @@ init {
     /* In the end, every chunk that was written must have been read. */
     ended == FIRST_PROGRAMS + (RANKS - 1) * OTHER_PROGRAMS;
     d_step {
-        for (i : 0 .. RANKS * 2 * PAIRS * RING_DEPTH - 1) { assert(refused || slots[i] == EMPTY) };
+        for (i : 0 .. RANKS * 2 * PAIRS * RING_DEPTH - 1) { assert(faulted || slots[i] == EMPTY) };
         skip
     }
 }

@@ -6,7 +6,9 @@ import triton
 
 import ep_comm
 from ep_comm.testing import virtual_ranks
+from tests.comm.test_layouts import toy_results
 from tests.transports.common import (
+    assert_exact,
     assert_output,
     checked_round_trip,
     every_transport,
@@ -61,6 +63,47 @@ def replay_in_any_order(comm):
 @replayable
 def test_graphs_replay_with_new_routing_and_placement(transport):
     on_ranks(replay_in_any_order, 2, transport, "cuda", config=CONFIG)
+
+
+def replay_two_layers(comm):
+    """Each layer has its own layout, and its own placement with a copied expert."""
+    format, given = "fp8_block_ue8m0_packed", inputs(comm, 6)
+    layers = [
+        (comm.place([[0, 1, 2], [3, 0, 1]]), {"layout": "masked"}),
+        (comm.place([[3, 2], [1, 0]]), {"layout": "sorted", "alignment": 4}),
+    ]
+
+    def run():
+        for placement, options in layers:
+            batch = comm.prepare(*given, format, max_tokens=6, placement=placement, **options)
+            yield comm.finalize(toy_results(batch, False), batch, weighted=False)
+
+    list(run())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = list(run())
+    steps = comm.stats().steps
+    for seed in (1, 2, 3):
+        for static, new in zip(given, inputs(comm, 6, seed), strict=True):
+            static.copy_(new)
+        graph.replay()
+        comm.check()
+        x, ids, weights = given
+        expected = ep_comm.quantize(x, format).dequantize() * ((ids + 1) * weights).sum(1, keepdim=True)
+        for y in outputs:
+            assert_exact(y, expected)
+        layers[0][0].update([[3, 1, 2], [2, 0, 3]])
+    assert comm.stats().steps == steps + 6
+    with pytest.raises(ep_comm.ArgumentError, match="has captured a sorted or masked batch with room for 2"):
+        layers[1][0].update([[3, 2, 1], [1, 0]])
+    with pytest.raises(ep_comm.ArgumentError, match="can't capture it"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        given[0].zero_()
+        comm.prepare(*given, exact=True)
+    checked_round_trip(comm, [3, 2])
+
+
+@replayable
+def test_layouts_replicas_and_counters_in_replays(transport):
+    on_ranks(replay_two_layers, 2, transport, "cuda", config=small(dtype=torch.float32))
 
 
 def capture_all_to_all(comm):

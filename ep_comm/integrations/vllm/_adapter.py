@@ -24,7 +24,7 @@ from ep_comm.integrations.vllm._log import log_once
 from ep_comm.integrations.vllm._quantization import UNQUANTIZED, Wire, choose_wire
 from ep_comm.integrations.vllm._rebind import wrap
 from ep_comm.ranks.group import Group
-from ep_kernels.numerics.encoding import round_up
+from ep_kernels.numerics.sizes import round_up
 
 # vLLM makes one adapter per layer. Layers of one shape share their buffers.
 _COMMUNICATORS: dict[tuple[Any, ...], Communicator] = {}

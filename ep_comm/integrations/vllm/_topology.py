@@ -6,7 +6,7 @@ from vllm import distributed, forward_context
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
 from ep_comm.data.errors import ArgumentError
-from ep_kernels.numerics.encoding import ceil_div
+from ep_kernels.numerics.sizes import ceil_div
 
 
 def token_group(moe: FusedMoEConfig) -> dist.ProcessGroup:

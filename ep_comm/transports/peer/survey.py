@@ -13,7 +13,7 @@ from ep_comm.ranks.group import Group
 from ep_comm.transports.peer.memory import outcome_of, provider_for
 from ep_comm.transports.peer.memory.base import PeerMemory
 from ep_kernels.comm.greeting import LANES, greeting_kernel
-from ep_kernels.numerics.encoding import ceil_div
+from ep_kernels.numerics.sizes import ceil_div
 from ep_kernels.runtime.launch import load
 
 _BY_NAME = "EP_COMM_ISLAND puts the ranks in different islands"

@@ -5,7 +5,8 @@ import dataclasses
 import torch
 import triton.language as tl
 
-from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding, ceil_div, power_of_two_above, round_up
+from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
+from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
 
 # The int64 words that open a lane's local memory. A launch never reads a step word that it also writes.
 SENDING_STEP = tl.constexpr(0)

@@ -6,9 +6,8 @@ from typing import Literal
 import torch
 import triton.language as tl
 
-from ep_kernels.numerics.scale_layout import ROW_MAJOR, SWIZZLED, ScaleLayout
+from ep_kernels.numerics.scale_layout import ROW_MAJOR, ScaleLayout
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above
-from ep_kernels.numerics.sizes import round_up as round_up
 
 Element = Literal["bf16", "fp16", "fp32", "e4m3", "int8", "e2m1"]
 Scale = Literal["none", "fp32", "fp32_pow2", "exponent", "e8m0", "e4m3"]
@@ -51,10 +50,6 @@ class Encoding:
     @property
     def has_exponent_scales(self) -> bool:
         return self.scale in ("exponent", "e8m0")
-
-    @property
-    def swizzled(self) -> bool:
-        return self.scale_layout == SWIZZLED
 
     @property
     def largest(self) -> float:

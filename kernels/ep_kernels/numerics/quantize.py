@@ -6,7 +6,8 @@ import triton.language as tl
 
 from ep_kernels.numerics import narrow
 from ep_kernels.numerics.dequantize import decode_e8m0_torch
-from ep_kernels.numerics.encoding import TRITON_TYPES, WHOLE_ROW, Encoding, ceil_div, round_up
+from ep_kernels.numerics.encoding import TRITON_TYPES, WHOLE_ROW, Encoding
+from ep_kernels.numerics.sizes import ceil_div, round_up
 from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture, load
 from ep_kernels.runtime.target import follow_previous_kernel, pointer, row_pointers, sm
 

@@ -186,10 +186,3 @@ class Packed(ColumnMajor):
 
 ROW_MAJOR, SWIZZLED, COLUMN_MAJOR, PACKED = RowMajor(), Swizzled(), ColumnMajor(), Packed()
 SCALE_LAYOUTS = (ROW_MAJOR, SWIZZLED, COLUMN_MAJOR, PACKED)
-
-swizzle_torch, unswizzle_torch = SWIZZLED.arrange, SWIZZLED.restore
-
-
-@triton.jit
-def scale_offsets(rows: tl.tensor, columns: tl.tensor, COLUMNS: tl.constexpr, ENCODING: tl.constexpr) -> tl.tensor:
-    return ENCODING.scale_layout.offsets(rows, columns, 0, COLUMNS)

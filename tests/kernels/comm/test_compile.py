@@ -71,9 +71,22 @@ def test_kernels_compile_and_keep_the_rules(transport, sm, every_format):
 
 @pytest.mark.sample(1)
 @peer_transports
-def test_the_largest_group_compiles(transport):
+@pytest.mark.parametrize("sm", GENERATIONS)
+def test_the_kernels_of_other_layouts_compile(transport, sm):
+    with compile_only(sm) as kernels:
+        comm = connect_alone(ep_comm.Config(2880, 32, 4, 4, max_in_flight=2), 2, transport)
+        comm.warm_up(["fp8_block_ue8m0_packed"], layouts=["masked"], quantized=True)
+    assert "arrange_kernel" in {kernel.name for kernel in kernels}
+    for kernel in kernels:
+        assert_protocol_rules(kernel)
+
+
+@pytest.mark.sample(1)
+@peer_transports
+@pytest.mark.parametrize(("ranks", "top_k"), [(512, 8), (72, 32)])
+def test_the_largest_groups_compile(transport, ranks, top_k):
     with compile_only(90) as kernels:
-        connect_alone(ep_comm.Config(16384, 1024, 32, 1), 72, transport).warm_up(["none"])
+        connect_alone(ep_comm.Config(16384, 1024, top_k, 1), ranks, transport).warm_up(["none"])
     for kernel in kernels:
         assert_protocol_rules(kernel)
 
@@ -92,7 +105,7 @@ def test_warm_up_covers_the_kernels_of_long_batches():
 
 
 @pytest.mark.parametrize("format", ["none", "mxfp8_swizzled", "nvfp4_swizzled", "fp8_block"])
-def test_a_one_sided_round_trip_takes_at_most_three_launches(format, monkeypatch):
+def test_the_launches_of_a_one_sided_round_trip(format, monkeypatch):
     from ep_kernels.runtime import interpreter
 
     launches, run = [], interpreter.run
@@ -105,6 +118,11 @@ def test_a_one_sided_round_trip_takes_at_most_three_launches(format, monkeypatch
             batch = comm.prepare(*inputs(comm, 3), format, scale_for(format))
             comm.finalize(batch.expert_output.float() if foreign else batch.expert_output, batch)
             assert launches == ["dispatch_kernel", *["stage_kernel"] * foreign, "combine_kernel"]
+        for layout in ("sorted", "masked"):
+            launches.clear()
+            batch = comm.prepare(*inputs(comm, 3), format, scale_for(format), layout=layout)
+            comm.finalize(batch.expert_output.zero_(), batch, weighted=False)
+            assert launches == ["dispatch_kernel", "arrange_kernel", "stage_kernel", "combine_kernel"]
 
 
 @peer_transports

@@ -18,7 +18,7 @@ import torch
 
 from ep_comm.transports.peer.memory.base import PeerMemory
 from ep_comm.transports.peer.memory.descriptors import Offer, fetch
-from ep_kernels.numerics.encoding import round_up
+from ep_kernels.numerics.sizes import round_up
 
 _FABRIC_HANDLE_BYTES = 64
 _unused: list[tuple[torch.device, int, int]] = []
