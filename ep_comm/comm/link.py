@@ -1,15 +1,14 @@
 """All that a layer may ask of a communicator beyond its public calls."""
 
 from collections.abc import Hashable
-from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
 from ep_comm.comm.communicator import Communicator
 from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, Error
-from ep_comm.data.placement import Placement, PlacementSpec, Table
+from ep_comm.data.placement import Placement
 from ep_comm.ranks.group import Group
 
 
@@ -26,32 +25,15 @@ class LayerLink:
     def process_group(self) -> dist.ProcessGroup | None:
         return self._comm._group.process_group
 
-    @property
-    def default_placement(self) -> Placement:
-        return self._comm._placement
-
-    @property
-    def lock(self) -> AbstractContextManager[Any]:
-        """Held through every call of the communicator. A thread may take it again."""
-        return self._comm._lock
-
-    @property
-    def has_open_batch(self) -> bool:
-        return any(self._comm._lanes)
-
     def placement(self, placement: object) -> Placement:
         """`placement` if it is one of this communicator's, and the default one for None."""
         return self._comm._requests.placement(placement)
 
-    def table_of(self, placement: Placement) -> Table:
-        """The same object until the placement is updated."""
-        return placement._table
+    def check_between_steps(self) -> None:
+        if any(self._comm._lanes):
+            raise ArgumentError("this must be done between steps, but a batch is open")
 
-    def check_update(self, placement: Placement, table: PlacementSpec) -> Table:
-        """What `placement.update(table)` would set, or its error."""
-        return placement._checked(table)
-
-    def kill(self, error: BaseException) -> None:
+    def abort(self, error: BaseException) -> None:
         """Between steps: no step may run again, and the peers' next one raises."""
         if self._comm._death is None and not self._comm._closed:
             self._comm._abort(error, None, between_halves=True)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from ep_comm.comm.communicator import Communicator
+from ep_comm.comm.link import LayerLink
+from ep_comm.comm.requests import check_layout
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.quantized import describe
 from ep_comm.experts import Experts
@@ -42,6 +44,14 @@ def check_counts(
     for name, value in (("num_experts", num_experts), ("zero_experts", zero_experts)):
         if value not in (None, getattr(comm.config, name)):
             raise ArgumentError(f"{name} is {value}, but the communicator's is {getattr(comm.config, name)}")
+
+
+def check_batch_options(comm: Communicator | None, placement: object, layout: object, alignment: object) -> None:
+    check_layout(layout, alignment)
+    if comm is not None:
+        LayerLink(comm).placement(placement)
+    elif placement is not None or layout != "rows":
+        raise ArgumentError("placement and layout go to a communicator's prepare, but comm is None")
 
 
 def check_whole(experts: object) -> None:

@@ -53,12 +53,16 @@ class MoE(torch.nn.Module):
         *,
         num_experts: int | None = None,
         zero_experts: int | None = None,
+        placement: Placement | None = None,
+        layout: str = "rows",
+        alignment: int = 1,
     ) -> None:
         super().__init__()
         if comm is not None and not isinstance(comm, Communicator):
             raise ArgumentError(f"comm must come from ep_comm.connect, or be None, not {describe(comm)}")
         self.comm, self.experts, self.shared_expert, self.tag = comm, experts, shared_expert, tag
-        self._quantizing = Quantizing(format, global_scale)
+        self._quantizing, self._placement = Quantizing(format, global_scale), placement
+        self._batch_options: dict[str, Any] = {"placement": placement, "layout": layout, "alignment": alignment}
         self._shard, self._slots = _shard_of(experts), experts.expert_ids if isinstance(experts, Experts) else None
         self._tensor_parallel = TensorParallel(tp_group, comm.config.timeout_s if comm else _SETUP_TIMEOUT_S)
         try:
@@ -66,6 +70,7 @@ class MoE(torch.nn.Module):
             self.routed_scaling_factor = checks.checked_scaling(routed_scaling_factor)
             steps.encode_tag(tag)
             checks.check_counts(comm, self._slots, num_experts, zero_experts)
+            checks.check_batch_options(comm, **self._batch_options)
             self._check_experts()
             if comm is not None:
                 self._tensor_parallel.check_apart_from(LayerLink(comm).process_group)
@@ -126,12 +131,12 @@ class MoE(torch.nn.Module):
 
     def warm_up(self) -> None:
         """Compile the kernels of the communicator and of the experts for this layer's format."""
-        sizes = {}
+        sizes, layout = {}, self._batch_options["layout"]
         if self.comm is not None:
-            self.comm.warm_up([self.format])
+            self.comm.warm_up([self.format], layouts=[layout])
             sizes = {name: getattr(self.comm.config, name) for name in ("top_k", "padded_size", "output_size")}
         if isinstance(self.experts, Experts):
-            self.experts.warm_up(self.format, **sizes)
+            self.experts.warm_up(self.format, layout=layout, **sizes)
 
     def check(self) -> None:
         """Wait for the current stream, and raise any fault that the device has found, in a graph replay too."""
@@ -164,7 +169,7 @@ class MoE(torch.nn.Module):
         Rebalancing(comm, placement, self._tensor_parallel.meet()).run(table, take_experts)
 
     def _placement_on(self, comm: Communicator) -> Placement:
-        return LayerLink(comm).default_placement
+        return LayerLink(comm).placement(self._placement)
 
     def _check_experts(self) -> None:
         comm, experts, format = self.comm, self.experts, self.format
@@ -240,9 +245,9 @@ class MoE(torch.nn.Module):
         arguments = (x, ids, weights, *self._step_format, self.tag)
         shared = None
         if self.shared_expert is None:
-            batch = comm.prepare(*arguments, max_tokens=max_tokens)
+            batch = comm.prepare(*arguments, max_tokens=max_tokens, **self._batch_options)
         else:
-            pending = comm.prepare_async(*arguments, max_tokens=max_tokens)
+            pending = comm.prepare_async(*arguments, max_tokens=max_tokens, **self._batch_options)
             try:
                 shared = self._shared(x, comm.config.output_size)
             except BaseException as error:

@@ -84,12 +84,12 @@ def two_nodes():
 
 
 @pytest.mark.network_namespaces
-def test_auto_picks_all_to_all_between_two_nodes(two_nodes):
+def test_auto_picks_two_level_between_two_nodes(two_nodes):
     first, second = two_nodes(f"{SMALL} --transport auto", ranks_per_node=2)
     report = report_of(first)
     assert (second.returncode, second.stdout) == (0, "")
-    assert (report["world"]["ranks"], report["world"]["hosts"], passed(report)) == (4, 2, CASES[:1])
-    assert report["cases"][0]["transport_reason"] == "the ranks are on different hosts"
+    assert (report["world"]["ranks"], report["world"]["hosts"], passed(report)) == (4, 2, [("two_level", CASES[0][1])])
+    assert report["cases"][0]["transport_reason"].startswith("the ranks are on different hosts")
 
 
 @pytest.mark.slow

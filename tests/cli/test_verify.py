@@ -18,7 +18,7 @@ def test_every_transport_passes_across_processes():
     report = invoke_json("verify --device cpu --format nvfp4_swizzled")
     assert passed(report) == [(transport, "nvfp4_swizzled") for transport in TRANSPORTS]
     assert report["world"]["description"] == "2 ranks on the CPU, started by ep-comm"
-    assert [case["engine"] for case in report["cases"]] == ["gloo"] * 2 + ["interpreted kernels"] * 2
+    assert [case["engine"] for case in report["cases"]] == ["gloo"] * 2 + ["interpreted kernels"] * 2 + ["gloo"]
     assert (report["ok"], report["backend"], report["not_run"]) == (True, "torch", [])
     for case in report["cases"]:
         assert 0.05 < case["quantization_error"] < 0.3
@@ -121,7 +121,7 @@ def test_experts_that_quantize_between_their_gemms_get_a_wider_limit_and_say_so(
         ("--backend cutlass", "backend 'cutlass' can't run on cpu"),
         ("--dtype int8", "--dtype can't be 'int8'"),
         ("--device tpu", "--device must be cpu or cuda"),
-        ("--ranks 0", "between 1 and 128"),
+        ("--ranks 0", "between 1 and 512"),
         ("--ranks 3 --tp 2", "--tp 2 must divide the number of ranks, which is 3"),
         ("--tp 2", "leave out --virtual"),
         ("--hidden 33 --format nvfp4", "the width must be even"),

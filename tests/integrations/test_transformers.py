@@ -49,6 +49,15 @@ def test_expert_and_tensor_parallelism_together(on_ranks):
     assert loads[0] == loads[1] > 0 and loads[2] == loads[3] > 0
 
 
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_rebalance_evens_each_layers_load(on_ranks, tp_size):
+    """Each layer sends every token to two experts of one rank."""
+    even = 32 * tp_size
+    before, after = zip(*on_ranks(2 * tp_size, "rebalance_between_passes", tp_size), strict=True)
+    assert all(max(layer) >= 1.5 * even for layer in zip(*before, strict=True))
+    assert after == ([even] * 3,) * 2 * tp_size
+
+
 def test_a_rank_with_no_experts(on_ranks):
     assert on_ranks(2, "generate_unevenly", "gpt_oss", {"placement": [[], [3, 1, 0, 2]]})[0] == ([], 0)
 

@@ -40,10 +40,10 @@ def test_expert_maps(h):
     rank = dist.get_rank()
     inputs = h.Shape().tokens(9, rank)
     round_robin, shuffled = ([0, -1, 1, -1, 2], [-1, 0, -1, 1, -1]), ([-1, 1, -1, -1, 0], [2, -1, 0, 1, -1])
-    for maps in (round_robin, shuffled, ([0, 1, 2, 3, 4], [-1] * 5)):
+    copied = [0, 1, 2, -1, -1], [1, -1, 0, 2, 3]
+    for maps in (round_robin, shuffled, ([0, 1, 2, 3, 4], [-1] * 5), copied):
         check(h, h.Layer("naive", expert_map=maps[rank]), *inputs)
     for bad, message in (
-        ([0, 1, 2, 3, 4], "expert 0 twice"),
         ([0, 0, -1, -1, -1], "each once"),
         ([0] * 6, "6 entries"),
     ):

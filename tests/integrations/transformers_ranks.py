@@ -123,6 +123,24 @@ def call_forward_unevenly():
     parallel.close()
 
 
+def rebalance_between_passes(tp_size):
+    reference, model = build("gpt_oss", num_local_experts=6), build("gpt_oss", num_local_experts=6)
+    for each in (reference, model):
+        for number, layer in enumerate(each.model.layers):
+            layer.mlp.router.bias.data[[3 * (number % 2), 1 + 3 * (number % 2)]] += 50
+    with pytest.raises(ep_comm.ArgumentError, match="spare_slots must be None or an int from 0 to 3, not 4"):
+        expert_parallel(model, tp_size=tp_size, spare_slots=4)
+    with expert_parallel(build(), timeout_s=60) as fixed, pytest.raises(ep_comm.ArgumentError, match="spare_slots"):
+        fixed.rebalance()
+    served = []
+    with expert_parallel(model, timeout_s=60, tp_size=tp_size, spare_slots=1) as parallel:
+        for _ in range(2):
+            assert distance(model, reference, 16) < 1e-5
+            served.append([int(placed.load.sum()) for placed in parallel.placements])
+            parallel.rebalance()
+    return served
+
+
 def distance_with(settings):
     reference, model = build(), build()
     with expert_parallel(model, timeout_s=120, **settings):

@@ -70,13 +70,13 @@ def test_moved_experts_have_the_bytes_of_a_fresh_load_at_the_old_addresses(backe
 
 
 @pytest.mark.parametrize("transport", ep_comm.TRANSPORTS)
-@pytest.mark.parametrize("layout, alignment", [("rows", 1)])
+@pytest.mark.parametrize("layout, alignment", [("rows", 1), ("sorted", 4), ("masked", 1)])
 @pytest.mark.diagonal
 def test_the_layer_is_right_before_and_after(transport, layout, alignment):
     weights = whole("int4_zeros")
 
     def move(comm):
-        layer = build(comm, weights)
+        layer = build(comm, weights, layout=layout, alignment=alignment)
         assert_right(layer, weights)
         layer.rebalance(AFTER)
         assert_right(layer, weights)
@@ -135,6 +135,8 @@ def test_an_impossible_table_is_refused_on_all_ranks_and_the_old_one_stays():
     on_two_ranks(refuse)
     with pytest.raises(ArgumentError, match="needs a communicator"):
         MoE(None, Experts(weights)).rebalance([range(5)])
+    with pytest.raises(ArgumentError, match="but comm is None"):
+        MoE(None, Experts(weights), layout="masked")
 
 
 def test_layers_that_share_a_placement_refuse_to_run_until_each_has_moved():

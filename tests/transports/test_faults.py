@@ -237,8 +237,8 @@ def lose_a_rank(transport, signal_number, mid_step):
     meet(comm)
     if comm.rank == 1:
         os.kill(os.getpid(), signal_number)
-    y, named = None, transport in PEER_TRANSPORTS
-    with pytest.raises(ep_comm.FaultError, match="timed out: rank 1 " if named else "a collective") as raised:
+    y, named = None, transport in (*PEER_TRANSPORTS, "two_level")
+    with pytest.raises(ep_comm.FaultError, match="(timed out:|from) rank 1 " if named else "a collective") as raised:
         batch = batch or comm.prepare(*arguments)
         y = comm.finalize(toy_experts(batch), batch)
         comm.check()

@@ -28,6 +28,7 @@ from ep_comm.integrations.transformers._parallel import ExpertParallel
 from ep_comm.integrations.transformers._probe import Probe
 from ep_comm.integrations.transformers._shards import Shards
 from ep_comm.layer.moe import MoE
+from ep_comm.planner.balance import balance
 from ep_comm.ranks.group import Group
 from ep_comm.ranks.launchers import detect_launcher, init
 
@@ -49,6 +50,7 @@ def expert_parallel(
     timeout_s: float = 300.0,
     placement: placements.PlacementSpec = None,
     combine_format: str = "none",
+    spare_slots: int | None = None,
     **hub: Unpack[HubOptions],
 ) -> ExpertParallel:
     """Spread the routed experts of `model` over the ranks of `group`, in place. Collective.
@@ -56,7 +58,7 @@ def expert_parallel(
     Every rank then runs its own inputs. `tp_size` neighbouring ranks split each expert's channels, and `placement`
     has one row for each such set of ranks. With `checkpoint`, experts are read from there, quantized or not, and `hub`
     is as in `load_experts`. `global_scale` is one number, or one for each MoE layer. `device`, if given, is where the
-    model is moved to.
+    model is moved to. With `spare_slots`, even 0, each layer gets a placement of its own, and `rebalance` works.
     """
     config = Config(1, 1, 1, max_tokens_per_rank, timeout_s=timeout_s, combine_format=combine_format)
     if group is None and detect_launcher():
@@ -66,7 +68,7 @@ def expert_parallel(
         host = _transformers_model(model)
         modules = find_experts(host)
         scales, shape = _per_layer(global_scale, len(modules)), modules[0].shape
-        table = _expert_table(placement, shape.num_experts, ranks.size, tp_size)
+        table = _expert_table(placement, shape.num_experts, ranks.size, tp_size, spare_slots)
         where = resolve_device(host.device if device is None else device)
         shards = Shards(shape.num_experts, ranks.rank % tp_size, tp_size, where)
         sizes = dataclasses.asdict(shape) | {"padded_size": None, "output_size": None}
@@ -82,11 +84,13 @@ def expert_parallel(
 
     def convert(index: int) -> Layer:
         module, activation = modules[index], activations[index]
-        moe = MoE(comm, Experts(read(module, activation), backend), format, scales[index], tag=module.name)
+        experts = Experts(read(module, activation), backend)
+        moe = MoE(comm, experts, format, scales[index], tag=module.name, placement=placed[index])
         return Layer(module, moe, activation, shards)
 
     with contextlib.ExitStack() as on_failure:
         comm = on_failure.enter_context(connect(config, group, transport, device=where))
+        placed = [None if spare_slots is None else comm.place(comm.placement) for _ in modules]
         # The first layer alone, so that a refused format or backend leaves the model as it was.
         with _on_every_rank(ranks):
             layers = [convert(0)]
@@ -172,14 +176,23 @@ def _per_layer(global_scale: float | Sequence[float] | None, layers: int) -> Seq
     return global_scale
 
 
-def _expert_table(placement: placements.PlacementSpec, num_experts: int, ranks: int, tp_size: int) -> placements.Table:
+def _expert_table(
+    placement: placements.PlacementSpec, num_experts: int, ranks: int, tp_size: int, spare_slots: int | None
+) -> placements.Table:
     """The experts of each set of `tp_size` ranks."""
     if type(tp_size) is not int or tp_size < 1 or ranks % tp_size:
         raise ArgumentError(f"tp_size must be a positive int that divides the {ranks} ranks, not {tp_size!r}")
     table = placements.resolve(placement, num_experts, ranks // tp_size)
     if unserved := set(range(num_experts)).difference(*table):
         raise ArgumentError(f"placement leaves out experts {sorted(unserved)}, which the model needs")
-    return table
+    if spare_slots is None:
+        return table
+    fullest = max(map(len, table))
+    if type(spare_slots) is not int or not 0 <= spare_slots <= num_experts - fullest:
+        raise ArgumentError(
+            f"spare_slots must be None or an int from 0 to {num_experts - fullest}, not {spare_slots!r}"
+        )
+    return tuple(map(tuple, balance([0] * num_experts, len(table), fullest + spare_slots, table)))
 
 
 def _serve_after_generate(model: Any, parallel: ExpertParallel) -> None:

@@ -45,6 +45,11 @@ class Layer:
                 f"together; load {' and '.join(lacking)} too"
             )
 
+    def rebalance(self, table: list[list[int]]) -> None:
+        # The tensors that have arrived were cut for the experts that this rank has now.
+        self.check_weights()
+        self.moe.rebalance(table)
+
     def close(self) -> None:
         self._moe, self._arrived = None, {}
 

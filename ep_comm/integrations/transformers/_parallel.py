@@ -7,10 +7,13 @@ from types import TracebackType
 import torch
 
 from ep_comm.comm.communicator import Communicator
+from ep_comm.comm.link import LayerLink
 from ep_comm.data.errors import ArgumentError, FaultError
+from ep_comm.data.placement import Placement
 from ep_comm.integrations.transformers._layer import Layer
 from ep_comm.integrations.transformers._lockstep import Idle, Lockstep
 from ep_comm.integrations.transformers._shards import Shards
+from ep_comm.planner.balance import balance
 from ep_comm.ranks.group import Group
 
 
@@ -30,6 +33,27 @@ class ExpertParallel:
         self._check_open()
         self._lockstep.serve(Idle.FOR_NOW)
         self.comm.check()
+
+    @property
+    def placements(self) -> list[Placement]:
+        """Of each MoE layer. Without `spare_slots` they are all the communicator's."""
+        return [LayerLink(self.comm).placement(layer.moe.placement) for layer in self._layers]
+
+    def rebalance(self) -> None:
+        """Move each layer's experts to suit its load since the last call. Collective; it begins with `serve`."""
+        placements, shards = self.placements, self._shards
+        if placements[0] is LayerLink(self.comm).placement(None):
+            raise ArgumentError("rebalance needs a placement for each layer; pass spare_slots to expert_parallel")
+        self.serve()
+        # Each of an expert's shards gets all its picks, so the first one's load is the expert's.
+        own = torch.stack([placed.load[: shards.num_experts] for placed in placements]).tolist()
+        loads = torch.tensor(self._group.exchange(own, "rebalance"), device="cpu").sum(0)
+        islands = self.comm.islands if shards.tp_size == 1 else None
+        for layer, placed, load in zip(self._layers, placements, loads, strict=True):
+            current = placed.table[:: shards.tp_size]
+            table = balance(load, len(current), len(current[0]), current, islands=islands)
+            layer.rebalance(shards.table(table))
+            placed.load.zero_()
 
     def close(self) -> None:
         """Serve the other ranks until all have called this, then free the experts. The model is unusable afterwards."""
