@@ -2,8 +2,8 @@
 
     python -m benchmarks.experts --peers DIR --json experts.json
 
-DIR holds vLLM 0.26, humming-kernels 0.1.21, the `deep_gemm` of vLLM 0.35 and what they import, unless they are installed.
-A peer that is missing or wrong is skipped by name.
+DIR holds vLLM 0.26, humming-kernels 0.1.21, the `deep_gemm` of vLLM 0.35 and what they import, unless they are
+installed. A peer that is missing or wrong is skipped by name.
 """
 
 import argparse

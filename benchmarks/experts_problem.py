@@ -77,7 +77,7 @@ def make_weights(model: Model, format: str, device: torch.device) -> ExpertWeigh
 
 
 def _popularity(model: Model, spread: float, on: dict[str, Any]) -> torch.Tensor:
-    """Log-normal, and the same on every rank, so that skew changes how this rank's picks spread but not their number."""
+    """Log-normal, and the same on every rank, so skew changes how this rank's picks spread but not their number."""
     own = (spread * torch.randn(model.local_experts, **on)).exp()
     return (own / own.mean()).repeat(model.experts // model.local_experts)
 

@@ -28,7 +28,7 @@ MODELS = {"deepseek-v3": Model(7168, 2048, 256, 32, 8), "tiny": Model(128, 128, 
 
 
 def skewed_routing(model: Model, tokens: int, table: Rows) -> torch.Tensor:
-    """[ranks, tokens, top_k]: log-normal popularity, with rank 0's experts favoured until it has twice the mean load."""
+    """[ranks, tokens, top_k]: log-normal popularity, with rank 0's experts favoured until it has twice the mean."""
     generator = torch.Generator().manual_seed(0)
     noise = -torch.empty(RANKS * tokens, model.experts).exponential_(generator=generator).log()
     scores = noise + 0.5 * torch.randn(model.experts, generator=generator)

@@ -61,7 +61,8 @@ def auto_round(settings: Settings) -> Rule:
     def rule(linear: Linear) -> Settings:
         if linear.stem in extra.values:
             return entry(linear.stem)
-        named = by_place.get(place) if (place := locate(linear.stem)) else None
+        place = locate(linear.stem)
+        named = by_place.get(place) if place else None
         return entry(named or next((key for pattern, key in patterns if pattern.search(linear.stem)), None))
 
     return rule

@@ -102,7 +102,7 @@ def _examine(world: World) -> dict[str, Any]:
         with world.connect(config, "auto") as connection:
             comm = connection.comms[0]
             auto = {"transport": comm.transport, "reason": comm.transport_reason}
-            islands = {"islands": comm.islands, "islands_reason": comm._transport.islands.reason}
+            islands: dict[str, Any] = {"islands": comm.islands, "islands_reason": comm._transport.islands.reason}
     except Error as error:
         auto = {"transport": "nothing", "reason": str(error)}
         islands = {"islands": None, "islands_reason": "no transport could connect"}

@@ -92,7 +92,8 @@ def _show(found: dict[str, Any], console: Console) -> None:
         shape = found["shape"]
         say(f"{found['model']} loads, as far as its config and headers show.", style="green")
         say(
-            f"  {shape['num_experts']} experts, top-{shape['top_k']}, hidden size {shape['hidden_size']}, {shape['dtype']}"
+            f"  {shape['num_experts']} experts, top-{shape['top_k']}, "
+            f"hidden size {shape['hidden_size']}, {shape['dtype']}"
         )
     else:
         say(f"{found['model']} does not load.", style="red")

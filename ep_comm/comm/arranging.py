@@ -48,7 +48,7 @@ class Arranger:
             config, sm = self._config, architecture(self._device)
             sizes = (config.padded_size, config.extra_bytes, config.top_k, sm)
             jobs = [Arranging.plan(encoding, *sizes, is_long) for is_long in self._lengths]
-            options = {"device": self._device, "overlap": True, "maxnreg": 128}
+            options: dict[str, Any] = {"device": self._device, "overlap": True, "maxnreg": 128}
             self._kernels[encoding] = [(load(arrange_kernel, num_warps=j.warps, JOB=j, **options), j) for j in jobs]
         return self._kernels[encoding]
 
@@ -83,7 +83,7 @@ class Arranger:
     def _live_rows(
         self, step: Step, arrival: Arrival, count: int, counts: torch.Tensor, host_counts: list[int] | None
     ) -> Batch:
-        tensors = [arrival.values, arrival.scales, arrival.topk_ids, arrival.topk_weights, arrival.local_ids]
+        tensors: list[Any] = [arrival.values, arrival.scales, arrival.topk_ids, arrival.topk_weights, arrival.local_ids]
         tensors += [arrival.source, None if step.extras is None else arrival.extras]
         if not arrival.is_exact:
             total = len(arrival.source)
@@ -95,12 +95,15 @@ class Arranger:
             positions[rows, 0] = torch.arange(count, dtype=torch.int32, device=self._device)
             step.gather = Gather(positions)
             tensors = [None if tensor is None else _select(tensor, rows) for tensor in tensors]
-        values, scales, *picks, extras = tensors
+        values, scales, ids, weights, slots, source, extras = tensors
         scales = None if scales is None else step.batch_encoding.scale_layout.arrange(scales)
         global_scale = None if arrival.global_scale is None else arrival.global_scale.clone()
         return Batch(
-            Quantized(step.format, values, scales, global_scale),  # type: ignore[arg-type]
-            *picks,  # type: ignore[arg-type]
+            Quantized(step.format, values, scales, global_scale),
+            ids,
+            weights,
+            slots,
+            source,
             OnDemand(self._output, count),  # type: ignore[arg-type]
             {} if extras is None else unpack_extras(extras, step.extras_layout),
             counts=counts,
@@ -151,7 +154,7 @@ class Arranger:
         share = round_up(max(1, ceil_div(arrived, resident)), job.copy_rows)
         runs = max(1, ceil_div(arrived, share))
         parts = max(1, min(job.copy_tiles, resident // runs))
-        tables = map(address, (positions, batch.counts, batch.offsets))
+        tables = address(positions), address(batch.counts), address(batch.offsets)
         kernel(
             # Every program takes a part in clearing dead rows, of which there may be many more than live ones.
             resident if step.zero_dead_rows else runs * parts,

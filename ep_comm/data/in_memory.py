@@ -179,6 +179,7 @@ def _projection(
         raise ArgumentError(f"{role}'s zeros must be uint8 like its unsigned integers, one for each row or group")
     if scales is not None and scales.shape == shape[:1]:
         whole = _floats(f"{role}'s scales", scales, shape[:1])
+        assert whole is not None
         scales, multiplier = None, whole if multiplier is None else multiplier * whole
     if multiplier is not None and not ((multiplier > 0) & multiplier.isfinite()).all():
         raise ArgumentError(f"{role}'s scale for a whole expert must be positive and finite: {multiplier.tolist()}")

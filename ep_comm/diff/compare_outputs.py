@@ -47,8 +47,8 @@ class Outputs:
         for suspect in suspects:
             does, explain = suspect.does, functools.partial(self._explain, suspect)
             served = does.rows >= 0
-            parts = (part[served] for part in (does.rows, does.share, suspect.should_be, errors, suspect.bad))
-            verdict = Verdict("experts", does.rank.rank, *parts, symptom, explain, culprit=self._culprit(suspect, bad))
+            rows = does.rows[served], does.share[served], suspect.should_be[served], errors[served], suspect.bad[served]
+            verdict = Verdict("experts", does.rank.rank, *rows, symptom, explain, culprit=self._culprit(suspect, bad))
             yield does.shares, verdict
 
     def _culprit(self, suspect: _Suspect, bad: torch.Tensor) -> Culprit | None:

@@ -18,7 +18,7 @@ def _end_to_end(activations: Quantized) -> Quantized:
 
 
 def as_rows(batch: Batch) -> Batch:
-    """It shares `expert_output`. A sorted batch's fillers are dead rows already; a masked one's spare rows become so."""
+    """It shares `expert_output`. A sorted batch's fillers are dead already; a masked one's spare rows become so."""
     if batch.layout != "masked":
         return batch
     assert batch.counts is not None
@@ -26,4 +26,5 @@ def as_rows(batch: Batch) -> Batch:
     dead = (rows >= batch.counts[:, None])[:, :, None]
     ids, local_ids = batch.topk_ids.masked_fill(dead, -1), torch.where(dead, -1, slots[:, None, None])
     fields = ids, batch.topk_weights.masked_fill(dead, 0), local_ids, batch.source, batch.expert_output
-    return Batch(_end_to_end(batch.activations), *(field.flatten(0, 1) for field in fields))
+    ids, weights, local_ids, source, output = (field.flatten(0, 1) for field in fields)
+    return Batch(_end_to_end(batch.activations), ids, weights, local_ids, source, output)

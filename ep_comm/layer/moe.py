@@ -27,7 +27,8 @@ from ep_comm.protocol import step as steps
 from ep_kernels.numerics.encoding import PLAIN_ELEMENTS
 
 _SETUP_TIMEOUT_S = 60.0
-_UNCHECKED = (None, None)
+_UNCHECKED: tuple[object, object] = (None, None)
+_CPU = torch.device("cpu")
 _CAPTURED: "weakref.WeakSet[MoE]" = weakref.WeakSet()
 
 
@@ -189,7 +190,7 @@ class MoE(torch.nn.Module):
             device = experts.device
         if comm is not None:
             check_format(format, comm.config.padded_size, comm.device)
-        self._step_format = format, check_global_scale(scale, format, device or getattr(scale, "device", None))
+        self._step_format = format, check_global_scale(scale, format, device or getattr(scale, "device", _CPU))
         # A tuple, so that a module isn't registered twice.
         self._checked = (experts, self._placement_on(comm)._table if comm else None)
 

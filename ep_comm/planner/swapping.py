@@ -120,7 +120,7 @@ class Plan:
         while True:
             rank = int(self.loads.argmax())
             peak = self.loads[rank]
-            ties = np.count_nonzero(self.loads > peak - NOTHING)
+            ties = int(np.count_nonzero(self.loads > peak - NOTHING))
             if peak < best_peak - NOTHING or (peak < best_peak + NOTHING and ties < best_ties):
                 best, best_peak, best_ties, failures = self._experts.copy(), peak, ties, 0
             if peak <= goal:

@@ -112,7 +112,7 @@ class Group:
         meeting, line = dist.PrefixStore(str(self._exchanges), self.store), json.dumps([self.rank, value]) + "\n"
 
         def come() -> None:
-            meeting.append("values", line)
+            meeting.append("values", line)  # type: ignore[attr-defined]
             if meeting.add("count", 1) % _GONE == self.size:
                 meeting.set("complete", "yes")
 
@@ -161,7 +161,7 @@ class Group:
 
     def answer_roll(self) -> None:
         """Say that this rank is alive, after a fault."""
-        self._tell(lambda: self.store.append("roll", f"{self.rank} "))
+        self._tell(lambda: self.store.append("roll", f"{self.rank} "))  # type: ignore[attr-defined]
 
     def call_roll(self) -> list[int]:
         """The ranks that don't answer soon. A failed collective doesn't say whom it waited for."""

@@ -127,7 +127,7 @@ def rebalance_between_passes(tp_size):
     reference, model = build("gpt_oss", num_local_experts=6), build("gpt_oss", num_local_experts=6)
     for each in (reference, model):
         for number, layer in enumerate(each.model.layers):
-            layer.mlp.router.bias.data[[3 * (number % 2), 1 + 3 * (number % 2)]] += 50
+            layer.mlp.router.bias.data[[0, 2] if number % 2 else [3, 4]] += 50
     with pytest.raises(ep_comm.ArgumentError, match="spare_slots must be None or an int from 0 to 3, not 4"):
         expert_parallel(model, tp_size=tp_size, spare_slots=4)
     with expert_parallel(build(), timeout_s=60) as fixed, pytest.raises(ep_comm.ArgumentError, match="spare_slots"):

@@ -22,6 +22,7 @@ from ep_comm.cli.verify.options import Options, build_problem
 from ep_comm.cli.verify.reference import Reference, first_alike, quantization_error
 from ep_comm.cli.verify.tokens import Step
 from ep_comm.comm.communicator import Communicator
+from ep_comm.comm.observers import Watched
 from ep_comm.data import placement as placements
 from ep_comm.data.batch import Batch
 from ep_comm.data.config import TRANSPORTS
@@ -39,16 +40,16 @@ class _Watcher:
 
     arrived: Arrived
 
-    def serving(self, comm: Communicator, layer: Any, experts: object) -> None:
+    def serving(self, comm: Watched, layer: Any, experts: object) -> None:
         pass
 
-    def prepared(self, comm: Communicator, step: Any, batch: Batch) -> None:
+    def prepared(self, comm: Watched, step: Any, batch: Batch) -> None:
         pass
 
-    def finalizing(self, comm: Communicator, step: Any, batch: Batch, partial: torch.Tensor) -> None:
+    def finalizing(self, comm: Watched, step: Any, batch: Batch, partial: torch.Tensor) -> None:
         self.arrived = Arrived.copy(batch, partial)
 
-    def finalized(self, comm: Communicator, step: Any, output: torch.Tensor) -> None:
+    def finalized(self, comm: Watched, step: Any, output: torch.Tensor) -> None:
         pass
 
 

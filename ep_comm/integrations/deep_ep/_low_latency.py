@@ -101,6 +101,7 @@ def dispatch(
         trip = channel.prepare(x, topk_idx, _unset_weights(topk_idx), format, layout="masked")
         batch = trip.batch()
     counts = batch.counts
+    assert counts is not None
 
     def receive() -> None:
         nonlocal totals

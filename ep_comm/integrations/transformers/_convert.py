@@ -71,7 +71,7 @@ def expert_parallel(
         table = _expert_table(placement, shape.num_experts, ranks.size, tp_size, spare_slots)
         where = resolve_device(host.device if device is None else device)
         shards = Shards(shape.num_experts, ranks.rank % tp_size, tp_size, where)
-        sizes = dataclasses.asdict(shape) | {"padded_size": None, "output_size": None}
+        sizes: dict[str, Any] = dataclasses.asdict(shape) | {"padded_size": None, "output_size": None}
         config = dataclasses.replace(config, **sizes, top_k=max(one.top_k for one in modules), dtype=host.dtype)
         config, own = shards.config(config, table), table[ranks.rank // tp_size]
         stored = _open_checkpoint(checkpoint, hub, modules)

@@ -179,8 +179,8 @@ class ExpertsModule:
 
         functions: Any = ("silu", "gelu", "gelu_tanh", "relu2")
         choices = (False, True), functions, [None, *numbers("limit|clamp")], [1.0, *numbers("alpha")], (0.0, 1.0)
-        for after, *arguments in itertools.product(*choices):
-            candidate = Activation(*arguments, limit_after_function=after)
+        for after, function, limit, alpha, offset in itertools.product(*choices):
+            candidate = Activation(function, limit, alpha, offset, limit_after_function=after)
             if torch.allclose(activate(gate, up, candidate), expected, rtol=1e-5, atol=1e-4):
                 return dataclasses.replace(candidate, router_weight_on_input=self.router_weight_on_input)
         raise ArgumentError(f"{self.name} has an activation that is no SwiGLU, GeGLU or squared ReLU known to ep_comm")

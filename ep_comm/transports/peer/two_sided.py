@@ -79,20 +79,20 @@ class TwoSided(PeerTransport):
         else:
             self.stage_kernel(dtype, 0)
 
-    def _chunks(self, ring: _Ring, step: Step) -> tuple[int, int, int]:
+    def _chunks(self, ring: _Ring, step: Step) -> tuple[int, tuple[int, int]]:
         """The programs, a chunk's tokens and the pairs. The last two depend only on what ranks agree on."""
         channels = self.layout.channels
         # A small batch is spread over all channels.
         chunk_tokens = max(1, min(ring.slot_tokens, ceil_div(step.max_tokens, channels)))
         pairs = self.size * max(1, min(channels, ceil_div(step.max_tokens, chunk_tokens)))
-        return min(pairs + 1, ring.resident), chunk_tokens, pairs
+        return min(pairs + 1, ring.resident), (chunk_tokens, pairs)
 
     def _new_rows(self, run_rows: int, stride: int) -> torch.Tensor:
         return torch.empty((self.size * run_rows, stride), dtype=torch.uint8, device=self.device)
 
     def send(self, step: Step) -> None:
         ring, _ = self.dispatch_kernels(step.encoding, step.is_quantized)
-        programs, *chunks = self._chunks(ring, step)
+        programs, chunks = self._chunks(ring, step)
         ring.kernel(programs, *self.dispatch_arguments(step), 0, 0, Schedule(*chunks, 1, 0, 0))
 
     def wait(self, step: Step) -> Arrival:
@@ -105,7 +105,7 @@ class TwoSided(PeerTransport):
         ring, unpack = self.dispatch_kernels(step.encoding, step.is_quantized)
         side = self._new_rows(step.max_tokens, self.rows.side_stride)
         values = self._new_rows(step.max_tokens, self.rows.value_stride(step.encoding))
-        inbox, (programs, *chunks) = (side.data_ptr(), values.data_ptr()), self._chunks(ring, step)
+        inbox, (programs, chunks) = (side.data_ptr(), values.data_ptr()), self._chunks(ring, step)
         ring.kernel(programs, *self.dispatch_arguments(step), *inbox, Schedule(*chunks, int(send), 0, _ALL_ROUNDS))
         rows = self.size * step.max_tokens
         programs = max(1, min(unpack.tiles.count(step.encoding, rows), unpack.resident))
@@ -125,7 +125,7 @@ class TwoSided(PeerTransport):
 
     def _collect(self, step: Step, out: torch.Tensor, send: bool) -> None:
         (ring, partials, memory), lane, stride = step.transit, self.lanes[step.lane].addresses, self.rows.return_stride
-        programs, chunk_tokens, pairs = self._chunks(ring, step)
+        programs, (chunk_tokens, pairs) = self._chunks(ring, step)
         rounds, window, target = _ALL_ROUNDS, step.max_tokens, out
         if self.size * window * stride > 2 * WINDOW_BYTES:
             round_tokens = self.layout.channels * chunk_tokens
@@ -148,7 +148,7 @@ class TwoSided(PeerTransport):
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
         self._take_sums(step, partial)
         (ring, partials, _), lane = step.transit, self.lanes[step.lane].addresses
-        programs, *chunks = self._chunks(ring, step)
+        programs, chunks = self._chunks(ring, step)
         schedule = Schedule(*chunks, 1, 0, 0)
         ring.kernel(programs, lane, partials, Returned(0, 0, 0, 0), step.token_count, step.max_tokens, schedule)
 

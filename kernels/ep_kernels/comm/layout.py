@@ -218,7 +218,7 @@ def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_
         rings=rings * RING_DEPTH.value * slot_bytes,
     )
     sizes = {"local_bytes": local_bytes, "peer_bytes": peer_bytes, "channels": channels, "slot_bytes": slot_bytes}
-    return LaneMap(rows, **local, **peer, **sizes)
+    return LaneMap(rows, **local, **peer, **sizes)  # type: ignore[arg-type]
 
 
 def plan_inbox(rows: Rows, capacity: int) -> LaneMap:

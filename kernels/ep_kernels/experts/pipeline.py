@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -97,7 +97,7 @@ class Pipeline:
         self.device = device = projections[0].tensors["elements"].device
         sm, plain, source = architecture(device), Encoding(PLAIN_ELEMENTS[up.dtype]), kind.source
         grouping = Grouping(kind.layout, max(32, power_of_two_above(self.slots)))
-        kernel = functools.partial(load, device=device, overlap=True)
+        kernel: Callable[..., Bound] = functools.partial(load, device=device, overlap=True)
         self.rows_per_program = 64 if sm == INTERPRETER else 1 if kind.layout == "rows" else 4
         shape = {"ROWS": self.rows_per_program, "COLUMNS": _COLUMNS}
 
@@ -186,7 +186,11 @@ class Launches:
         counts, order, self._gate, self._hidden, values, scales, self._shared = (start + offset for offset in offsets)
         self._requantized = RowMemory(values, scales, 0, positions)
         self._values = self.scratch[offsets[4] : offsets[4] + sizes[4]]
-        self._groups = Groups(counts, picks.slots, picks.router_weights, order, picks.top_k) if self._picks else picks
+        self._groups = (
+            picks
+            if isinstance(picks, Groups)
+            else Groups(counts, picks.slots, picks.router_weights, order, picks.top_k)
+        )
 
     def _programs(self, width: int) -> int:
         return ceil_div(self._rows, self._pipeline.rows_per_program) * ceil_div(width, _COLUMNS)

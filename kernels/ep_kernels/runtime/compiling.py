@@ -64,7 +64,9 @@ class _KeyedBySource:
 def _source_class(is_gluon: bool) -> type[ASTSource]:
     base = ASTSource
     if is_gluon:
-        from triton.experimental.gluon._runtime import GluonASTSource as base
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        base = GluonASTSource
     return type(base.__name__, (_KeyedBySource, base), {})
 
 

@@ -6,7 +6,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _HAS_NVTX = torch.version.cuda is not None
 # The public `record_function` costs microseconds even when nothing profiles.
 _ProfilerRange = torch._C._profiler._RecordFunctionFast
