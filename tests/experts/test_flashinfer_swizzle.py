@@ -5,11 +5,12 @@ import torch
 
 from ep_comm import FORMATS, quantize
 from ep_comm.data.formats import encoding_of
+from ep_kernels.numerics.scale_layout import SWIZZLED
 
 
 @pytest.mark.gpu
 @pytest.mark.flashinfer
-@pytest.mark.parametrize("format", [name for name in FORMATS if encoding_of(name).swizzled])
+@pytest.mark.parametrize("format", [name for name in FORMATS if encoding_of(name).scale_layout == SWIZZLED])
 @pytest.mark.parametrize("hidden", [160, 2880])
 def test_equals_block_scale_interleave(format, hidden):
     from flashinfer import block_scale_interleave

@@ -23,7 +23,7 @@ _FLAGS = """
     --max-model-len 512 --max-num-seqs 8 --max-num-batched-tokens 512 --no-enable-prefix-caching
     --gpu-memory-utilization 0.05 --kv-cache-memory-bytes 268435456
 """
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "NCCL_P2P_DISABLE": "1",
     "NCCL_SHM_DISABLE": "1",
     "NCCL_IB_DISABLE": "1",
@@ -59,7 +59,7 @@ class Server:
 
     def __enter__(self):
         case, folder = self.case, self.folder
-        _declare_plugins(folder)
+        declare_plugins(folder)
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.model_folder)]
         command += f"{_FLAGS} --port {self.port} {case.flags}".split()
         if case.replicas > 1:
@@ -78,7 +78,7 @@ class Server:
             settings["EP_COMM_RECORD_START_FILE"] = str(folder / "record_now")
             settings["EP_COMM_RECORD_STEPS"] = "0-71"
         with self.log.open("w") as log:
-            environment = inherited | _ENVIRONMENT | settings | case.environment
+            environment = inherited | ENVIRONMENT | settings | case.environment
             self._process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         return self
 
@@ -158,8 +158,8 @@ class Server:
             yield link.getresponse()
 
 
-def _declare_plugins(folder):
-    """vLLM finds plugins by their entry points. ep_comm's are repeated here, so that it needn't be installed."""
+def declare_plugins(folder):
+    """Servers find plugins by their entry points. ep_comm's are repeated here, so that it needn't be installed."""
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     groups["vllm.general_plugins"]["server_check"] = f"{plugin.__name__}:register"
     lines = [line for group, points in groups.items() for line in (f"[{group}]", *map(" = ".join, points.items()))]
