@@ -279,3 +279,25 @@ def leave_early(transport):
 @peer_transports
 def test_an_exception_on_one_rank_reaches_the_others_in_words(device, transport):
     assert run_ranks(leave_early, 2, transport, device=device) == [ep_comm.FaultError, KeyError]
+
+
+def take_garbled_headers(transport, garbage):
+    """What NCCL may leave behind when it aborts: anything, with no error of its own."""
+    comm = warm(transport, 4)
+    headers = comm._transport._headers
+    gather = headers.gather
+
+    def garbled(message):
+        messages, work = gather(message)
+        return messages, lambda: (work(), messages[1].fill_(garbage))
+
+    headers.gather = garbled
+    with pytest.raises(ep_comm.FaultError, match="a collective.*aborted") as raised:
+        comm.prepare(*inputs(comm, 3))
+    comm.close()
+    return raised.value.rank
+
+
+@pytest.mark.parametrize(("transport", "garbage"), [("naive", 0), ("all_to_all", 7)])
+def test_garbage_from_an_aborted_collective_blames_no_rank(transport, garbage):
+    assert run_ranks(take_garbled_headers, 2, transport, garbage, device="cpu") == [None, None]

@@ -13,13 +13,16 @@ from ep_kernels.comm.layout import HEADER_FIELDS
 
 # A message is the header, these words, and the transport's counts of the rows that the sender has for the receiver.
 TOKENS = HEADER_FIELDS.index("tokens")
-FAULT, ISLAND_FAULT, BAD_ID, FIXED, ROW_COUNTS = range(len(HEADER_FIELDS), len(HEADER_FIELDS) + 5)
+FAULT, ISLAND_FAULT, BAD_ID, FIXED, _SEAL, ROW_COUNTS = range(len(HEADER_FIELDS), len(HEADER_FIELDS) + 6)
 _STEP, _SCALE = HEADER_FIELDS.index("step"), HEADER_FIELDS.index("global_scale")
-_NEVER_ARRIVED = -2
 
 
 def _bits(value: float) -> int:
     return struct.unpack("<i", struct.pack("<f", value))[0]
+
+
+def _is_sealed(message: list[int]) -> bool:
+    return (sum(message) + 1) % 2**64 == 0
 
 
 class Headers:
@@ -54,7 +57,7 @@ class Headers:
             0,
             step.token_count,
         )
-        message = self._constants(is_fixed, *fields, 0, 0, -1, is_fixed)
+        message = self._constants(is_fixed, *fields, 0, 0, -1, is_fixed, 0)
         message[_STEP : _STEP + 1] = self._step.add_(1)
         message[TOKENS - 1 : TOKENS] = step.placement._fingerprint
         message[BAD_ID : BAD_ID + 1] = bad_id
@@ -71,7 +74,9 @@ class Headers:
         return torch.tensor([words] * self._copies, device=self._device)
 
     def gather(self, message: torch.Tensor) -> tuple[torch.Tensor, Work]:
-        messages = message.new_full(self._shape, _NEVER_ARRIVED)
+        """An aborted collective delivers anything, so each message is *sealed*: its words add up to -1."""
+        message[:, _SEAL] += ~message.sum(dim=1)
+        messages = message.new_zeros(self._shape)
         if self._copies > 1:
             return messages, self._engine.all_to_all(messages, message, [], [])
         return messages, self._engine.all_gather(messages, message)
@@ -89,6 +94,7 @@ class Headers:
         scales = messages[:, _SCALE]
         wrong = (messages[:, :TOKENS] != messages[self._rank, :TOKENS]).any(dim=1)
         wrong |= (messages[:, FAULT : ISLAND_FAULT + 1] != 0).any(dim=1) | (messages[:, BAD_ID] != -1)
+        wrong |= messages.sum(dim=1) != -1
         wrong |= (scales < _bits(SMALLEST_GLOBAL_SCALE)) | (scales > _bits(LARGEST_GLOBAL_SCALE))
         evidence = torch.cat((messages.view(-1), wrong.any().view(1) * (1 + returning)))
         torch.where(self._evidence[-1] != 0, self._evidence, evidence, out=self._evidence)
@@ -103,9 +109,9 @@ class Headers:
 
     def _first_fault(self, messages: list[list[int]], returning: bool) -> Fault | None:
         rank, ours = self._rank, messages[self._rank]
-        step = max(ours[_STEP], 0)
+        step = ours[_STEP] if _is_sealed(ours) else 0
         for sender, theirs in enumerate(messages):
-            if theirs[FAULT] == _NEVER_ARRIVED:
+            if not _is_sealed(theirs):
                 return Fault(Kind.COLLECTIVE_FAILED, None, rank, returning, step=step, cause="it was aborted")
             if theirs[FAULT]:
                 return Fault.decode(theirs[FAULT], step)
