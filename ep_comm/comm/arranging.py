@@ -120,7 +120,8 @@ class Arranger:
 
     def masked_batch(self, step: Step) -> Batch:
         """Not filled yet. Its shape is known before anything arrives."""
-        return self._empty_batch(step, (len(step.slot_experts), self._ranks * step.max_tokens), None)
+        slot_rows = round_up(self._ranks * step.max_tokens, step.alignment)
+        return self._empty_batch(step, (len(step.slot_experts), slot_rows), None)
 
     def _empty_batch(self, step: Step, shape: tuple[int, ...], host_counts: list[int] | None) -> Batch:
         encoding, width, slots = step.batch_encoding, self._config.padded_size, len(step.slot_experts)

@@ -61,8 +61,8 @@ def check_layout(layout: Any, alignment: Any = 1, exact: Any = False) -> None:
         raise ArgumentError(f"unknown layout {layout!r}; the layouts are {', '.join(LAYOUTS)}")
     if not isinstance(alignment, numbers.Integral) or not 1 <= int(alignment) <= MOST_ALIGNMENT:
         raise ArgumentError(f"alignment must be an integer from 1 to {MOST_ALIGNMENT}, not {alignment!r}")
-    if alignment != 1 and layout != "sorted":
-        raise ArgumentError(f"alignment is for layout='sorted', not {layout!r}")
+    if alignment != 1 and layout == "rows":
+        raise ArgumentError("alignment is for layout='sorted' and 'masked', not 'rows'")
     if check_bool("exact", exact) and layout == "masked":
         raise ArgumentError("exact=True is for layout='rows' and 'sorted'; max_tokens sizes a masked batch")
 

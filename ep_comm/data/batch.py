@@ -55,7 +55,7 @@ class Batch:
     _: dataclasses.KW_ONLY
     layout: str = "rows"
     alignment: int = 1
-    """In a sorted batch, each slot's rows start at a multiple of this."""
+    """In a sorted or masked batch, each slot's rows start at a multiple of this."""
     counts: torch.Tensor | None = None
     """int32 [slots]: each slot's picks. None in "rows", unless it is exact."""
     offsets: torch.Tensor | None = None

@@ -25,6 +25,7 @@ from tests.transports.common import (
 KINDS = {
     "masked": {"layout": "masked"},
     "masked, zeroed": {"layout": "masked", "zero_dead_rows": True},
+    "masked, aligned": {"layout": "masked", "alignment": 7, "zero_dead_rows": True},
     "sorted": {"layout": "sorted"},
     "aligned": {"layout": "sorted", "alignment": 4, "zero_dead_rows": True},
     "exact sorted": {"layout": "sorted", "alignment": 3, "exact": True},
@@ -82,6 +83,7 @@ def assert_layout(comm, batch, sent, format, options):
     groups = [[(slot, *pick) for pick in own] for slot, own in enumerate(picks)]
     if layout == "masked":
         length = comm.size * options.get("max_tokens", comm.config.max_tokens_per_rank)
+        length += -length % options.get("alignment", 1)
         assert batch.expert_output.shape == (len(picks), length, comm.config.output_size)
         for slot, rows in enumerate(groups):
             rows = rows + [None] * (length - len(rows)) * zeroed
@@ -227,7 +229,7 @@ def test_two_sided_returns_a_long_batch_in_windows(device, monkeypatch):
     [
         ({"layout": "grouped"}, "unknown layout 'grouped'"),
         ({"layout": "sorted", "alignment": 0}, "alignment must be"),
-        ({"layout": "masked", "alignment": 8}, "alignment is for layout='sorted'"),
+        ({"layout": "rows", "alignment": 8}, "alignment is for layout='sorted'"),
         ({"layout": "masked", "exact": True}, "exact=True is for"),
         ({"exact": "yes"}, "exact must be a bool"),
         ({"placement": [[0, 1, 2, 3]]}, "must come from comm.place"),
