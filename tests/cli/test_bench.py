@@ -131,4 +131,5 @@ def test_times_virtual_ranks_on_a_gpu():
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     methods = {row["transport"]: row["method"] for row in json.loads(done.stdout)["results"]}
-    assert methods == dict(zip(ep_comm.TRANSPORTS, ["eager calls"] * 2 + ["CUDA graphs"] * 2, strict=True))
+    in_graphs = dict.fromkeys(("one_sided", "two_sided"), "CUDA graphs")
+    assert methods == dict.fromkeys(ep_comm.TRANSPORTS, "eager calls") | in_graphs

@@ -149,7 +149,7 @@ class ExpertsModule:
         self, selected: Tensors, expert_ids: Sequence[int], activation: Activation, dtype: torch.dtype
     ) -> ExpertWeights:
         """From what `select` gave for each role."""
-        parts: dict[str, Any] = dict(selected)
+        parts: dict[str, Any] = {r: t.float() if t.dtype == torch.float64 else t for r, t in selected.items()}
         for ending in ("", "_bias"):
             if f"gate_up{ending}" in parts:
                 parts[f"gate{ending}"], parts[f"up{ending}"] = self._split(parts[f"gate_up{ending}"])

@@ -18,6 +18,8 @@ from ep_comm.integrations.transformers._modules import ExpertsModule
 # Roughly the size of each token's gate and up values. The last is beyond any clamp that fp16 could need.
 _SIZES = (0.25, 1.0, 4.0, 16.0, 64.0, 1024.0, 65536.0)
 _TOLERANCE = 1e-3
+# A process-wide TF32 setting would make fp32 too coarse on a GPU.
+_DTYPE = torch.float64
 _MOST_PARAMETERS = 4
 # Aligned, and no small multiple of it is a row's length, which would make one expert another's shifted rows.
 _SHIFT = 4 * 131
@@ -27,8 +29,6 @@ class Probe:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._generator = torch.Generator(device).manual_seed(0)
-        # A process-wide TF32 setting would make fp32 too coarse on a GPU.
-        self._dtype = torch.float64 if device.type == "cuda" else torch.float32
         self._pool = self._random(0)
 
     @torch.no_grad()
@@ -41,9 +41,7 @@ class Probe:
         attributes |= {path: buffer.to(self._device) for path, buffer in module.buffers().items()}
         shape = module.shape
         sizes = torch.tensor(_SIZES, device=self._device)[:, None]
-        x = (self._random(len(sizes), shape.hidden_size) * sizes / 2 ** (shape.hidden_size.bit_length() // 2)).to(
-            self._dtype
-        )
+        x = self._random(len(sizes), shape.hidden_size) * sizes / 2 ** (shape.hidden_size.bit_length() // 2)
         weights = x.new_zeros(len(x), module.top_k)
         weights[:, 0] = torch.arange(1, len(x) + 1, device=self._device) / 8
         with module.shadowed(attributes), torch.autocast(self._device.type, enabled=False):
@@ -52,7 +50,7 @@ class Probe:
                 ours = weights[:, :1] * x
                 if expert < shape.num_experts:
                     record = module.read([expert], activation, torch.float32)
-                    ours = reference_layer(x, ids[:, :1], weights[:, :1], record, self._dtype)
+                    ours = reference_layer(x, ids[:, :1], weights[:, :1], record, _DTYPE)
                 errors = (_run_own(module, x, ids, weights) - ours).norm(dim=1) / ours.norm(dim=1).clamp(min=1e-6)
                 if not (errors <= _TOLERANCE).all():
                     token = int(errors.nan_to_num(math.inf).argmax())
@@ -66,11 +64,11 @@ class Probe:
         """Every parameter of every expert is a window on one pool, so all differ, in the memory of one."""
         start, step = number * _SHIFT, _MOST_PARAMETERS * _SHIFT
         if len(self._pool) < (needed := math.prod(shape[1:]) + shape[0] * step):
-            self._pool = self._random(needed).to(self._dtype)
+            self._pool = self._random(needed)
         return self._pool.as_strided(shape, (step, *torch.empty(shape[1:], device="meta").stride()), start)
 
     def _random(self, *shape: int) -> torch.Tensor:
-        return torch.randint(-7, 8, shape, dtype=torch.float32, generator=self._generator, device=self._device).div_(4)
+        return torch.randint(-7, 8, shape, dtype=_DTYPE, generator=self._generator, device=self._device).div_(4)
 
 
 def _run_own(module: ExpertsModule, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

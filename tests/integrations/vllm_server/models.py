@@ -28,6 +28,8 @@ class Model:
                 "fmt": "e4m3",
                 "activation_scheme": "dynamic",
                 "weight_block_size": [BLOCK, BLOCK],
+                # Otherwise vLLM takes the routers for fp8 with no scales, and every router weight is zero.
+                "modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(LAYERS)],
             }
         folder.mkdir(parents=True)
         save_file(tensors, folder / "model.safetensors")

@@ -71,6 +71,7 @@ class Server:
             plugin.FOLDER_VARIABLE: str(folder),
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "VLLM_CACHE_ROOT": str(folder / "cache"),
+            "DG_JIT_CACHE_DIR": str(folder.parent / "cache"),
             "EP_COMM_TIMEOUT_S": str(self.timeout_s),
         }
         if case.recorded:
