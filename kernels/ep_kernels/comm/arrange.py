@@ -14,7 +14,7 @@ import triton.language as tl
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
 from ep_kernels.runtime.launch import INTERPRETER
-from ep_kernels.runtime.target import follow_previous_kernel, or_columns, pointer
+from ep_kernels.runtime.target import follow_previous_kernel, or_columns, padded, pointer
 
 SLOTS_AT_ONCE = tl.constexpr(32)
 
@@ -205,19 +205,28 @@ def _scale_pointers(
 
 
 @triton.jit
+def _first_positions(
+    order: Order, groups: Groups, start: tl.tensor, end: tl.tensor, JOB: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rows from `start` on, and the first position of each, which is -1 for a dead one."""
+    indices = start + tl.arange(0, JOB.copy_rows)
+    rows = _arrived_rows(order, indices, indices < end)
+    return rows, tl.load(pointer(groups.positions, tl.int32) + rows * JOB.top_k, indices < end, other=-1)
+
+
+@triton.jit
 def _copy(
     arrived: Fields,
     batch: Fields,
     groups: Groups,
     rows: tl.tensor,
-    exists: tl.tensor,
+    positions: tl.tensor,
     tile: tl.tensor,
     JOB: tl.constexpr,
 ) -> None:
-    """Read one tile of each live row, and write it to each of the row's positions. Tile 0 takes the rest along."""
-    listed = pointer(groups.positions, tl.int32) + rows * JOB.top_k
-    positions = tl.load(listed, exists, other=-1)
-    live = (positions >= 0)[:, None]
+    """Copy one tile of each live row to `positions`, and then to its further ones. Tile 0 takes the rest along."""
+    listed, exists = pointer(groups.positions, tl.int32) + rows * JOB.top_k, positions >= 0
+    live = exists[:, None]
     columns = (tile * JOB.copy_bytes + tl.arange(0, JOB.copy_bytes))[None, :]
     sources = pointer(arrived.value_rows, tl.uint8) + rows[:, None] * JOB.value_bytes + columns
     values = tl.load(sources, live & (columns < JOB.value_bytes))
@@ -244,7 +253,7 @@ def _copy(
                 back = _scale_pointers(batch, groups, group, row, further, JOB)
                 tl.store(back, rest, wanted & (further < JOB.stored_columns))
         if JOB.extra_words > 0:
-            words = tl.arange(0, triton.next_power_of_2(JOB.extra_words))[None, :]
+            words = tl.arange(0, padded(JOB.extra_words))[None, :]
             wanted = wanted & (words < JOB.extra_words) & (batch.extras != 0)
             extras = tl.load(pointer(arrived.extras, tl.int32) + rows[:, None] * JOB.extra_words + words, wanted)
             tl.store(pointer(batch.extras, tl.int32) + here.to(tl.int64) * JOB.extra_words + words, extras, wanted)
@@ -338,12 +347,14 @@ def arrange_kernel(
     # From here on a thread reads what others of its program have written.
     tl.debug_barrier()
 
+    # Positions are fetched one turn ahead, so that the values needn't wait for them.
+    next_rows, next_positions = _first_positions(order, groups, start, end, JOB)
     while start < end:
-        copied = start + tl.arange(0, JOB.copy_rows)
-        tile = tl.program_id(0) % shares.parts
-        while tile < JOB.copy_tiles:
-            _copy(arrived, batch, groups, _arrived_rows(order, copied, copied < end), copied < end, tile, JOB)
-            tile += shares.parts
+        copied, positions, tile = next_rows, next_positions, tl.program_id(0) % shares.parts
         start += JOB.copy_rows
+        next_rows, next_positions = _first_positions(order, groups, start, end, JOB)
+        while tile < JOB.copy_tiles:
+            _copy(arrived, batch, groups, copied, positions, tile, JOB)
+            tile += shares.parts
     if is_sorted | (groups.zero_dead_rows != 0):
         _kill_spare_rows(batch, groups, used, JOB)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ep_kernels.runtime.target import row_pointers, threads
+from ep_kernels.runtime.target import padded, row_pointers, threads
 
 
 @triton.jit
@@ -31,6 +31,6 @@ def load_rows(
 @triton.jit
 def copy_rows(sources: tl.tensor, targets: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr, TILE: tl.constexpr) -> None:
     """Copy `BYTES` of each masked row, at most `TILE` at a time."""
-    WORDS: tl.constexpr = triton.next_power_of_2(BYTES if BYTES < TILE else TILE) // 4
+    WORDS: tl.constexpr = padded(BYTES if BYTES < TILE else TILE) // 4
     for first in range(0, BYTES // 4, WORDS):
         store_wide(targets, mask, load_rows(sources, mask, tl.int32, first, WORDS, BYTES // 4), first, BYTES // 4)

@@ -7,7 +7,7 @@ from ep_kernels.comm.arguments import Inputs
 from ep_kernels.comm.copy import load_rows, store_wide
 from ep_kernels.comm.routing import route_bits, route_pointers
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
-from ep_kernels.runtime.target import pointer
+from ep_kernels.runtime.target import padded, pointer
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def store_picks(
     WORDS: tl.constexpr = (LANE.rows.side_scales - LANE.rows.side_extras) // 4
     if WORDS > 0:
         if extras != 0:
-            words = load_rows(extras + tokens * (4 * WORDS), present, tl.int32, 0, triton.next_power_of_2(WORDS), WORDS)
+            words = load_rows(extras + tokens * (4 * WORDS), present, tl.int32, 0, padded(WORDS), WORDS)
             store_wide(side_rows + LANE.rows.side_extras, mask, _repeat_rows(words, TIMES), 0, WORDS)
 
 

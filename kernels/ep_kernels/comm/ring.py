@@ -71,7 +71,8 @@ def _send_tokens(
     tokens: tl.tensor,
     present: tl.tensor,
     JOB: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """Returns which of them went."""
     local, rank, inputs = link.lane.local, link.lane.rank, cargo.inputs
     LANE: tl.constexpr = JOB.lane
     ENCODING: tl.constexpr = JOB.encoding
@@ -84,10 +85,10 @@ def _send_tokens(
         values, scales = encode_tokens(x, x_scales, cargo.global_scale, ENCODING, JOB.quantized)
         store_quantized(slots, side_rows + LANE.rows.side_scales, hit, values, scales, tile, LANE.rows.padded, ENCODING)
     store_picks(side_rows, present, places, weight_rows, inputs.extras, tokens, present, LANE)
-    count_sent(local, peer + tl.zeros(hit.shape, tl.int32), hit, ENCODING, LANE)
     if peer == rank:
         keep_routes(local, places, tokens, present, LANE)
         check_picks(local, rank, link.step, experts, LANE)
+    return hit
 
 
 @triton.jit
@@ -175,7 +176,7 @@ def _move_chunk(
     slot = (base if SENDING else own) + LANE.rings + (ring * RING_DEPTH + chunk % RING_DEPTH) * LANE.slot_bytes
     first = _first_token(link, pair, chunk, JOB)
     size = tl.where(healthy, tl.minimum(chunk_tokens, count - first), 0)
-    moved = size * 0
+    moved, sent = size * 0, tl.zeros((JOB.rows,), tl.int32)
     while moved < size:
         index = (moved + tl.arange(0, JOB.rows)).to(tl.int64)
         slots, tokens, present = slot + index * JOB.row_bytes, first + index, index < size
@@ -184,7 +185,7 @@ def _move_chunk(
         elif JOB.returning:
             _receive_sums(link, cargo, peer, slots, tokens, present, JOB)
         elif SENDING:
-            _send_tokens(link, cargo, peer, slots, tokens, present, JOB)
+            sent += _send_tokens(link, cargo, peer, slots, tokens, present, JOB).to(tl.int32)
         else:
             _receive_tokens(link, cargo, peer, slots, tokens, present, JOB)
         moved += JOB.rows
@@ -193,6 +194,9 @@ def _move_chunk(
     if SENDING or _first_token(link, pair, chunk + RING_DEPTH, JOB) < count:
         flags = base + (LANE.posted if SENDING else LANE.credits) + 8 * ring + 0 * peers
         raise_flags(flags, done, (peers == 0) & healthy)
+    if SENDING and not JOB.returning:
+        ENCODING: tl.constexpr = JOB.encoding
+        count_sent(local, peer + 0 * sent, sent, ENCODING, LANE)
     return healthy
 
 

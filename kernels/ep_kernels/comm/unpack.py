@@ -17,7 +17,7 @@ from ep_kernels.comm.layout import (
     TOKENS_FIELD,
 )
 from ep_kernels.comm.stats import count_received
-from ep_kernels.runtime.target import follow_previous_kernel, pointer
+from ep_kernels.runtime.target import follow_previous_kernel, padded, pointer
 
 
 class Inbox(NamedTuple):
@@ -113,7 +113,7 @@ def _unpack_picks(
     tl.store(pointer(local + LANE.live, tl.int8) + rows, live.to(tl.int8), exists)
     WORDS: tl.constexpr = (LANE.rows.side_scales - LANE.rows.side_extras) // 4
     if WORDS > 0:
-        extras = load_rows(side_rows + LANE.rows.side_extras, live, tl.int32, 0, triton.next_power_of_2(WORDS), WORDS)
+        extras = load_rows(side_rows + LANE.rows.side_extras, live, tl.int32, 0, padded(WORDS), WORDS)
         words = tl.arange(0, extras.shape[1])[None, :]
         targets = pointer(local + LANE.extras, tl.int32) + rows[:, None] * WORDS + words
         tl.store(targets, extras, exists[:, None] & (words < WORDS))

@@ -30,6 +30,12 @@ def threads(_semantic: Any = None) -> tl.constexpr:
     return tl.constexpr(32 * _semantic.builder.options.num_warps if _semantic else 1)
 
 
+@python_function
+def padded(count: Any, _semantic: Any = None) -> tl.constexpr:
+    """A constant, rounded up to a power of two. Not Triton's own function: SGLang replaces that with plain Python."""
+    return tl.constexpr(1 << max(int(getattr(count, "value", count)) - 1, 0).bit_length())
+
+
 @triton.jit
 def pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """A pointer from an address that is a multiple of 16. Without the hint every access would be narrow."""

@@ -1,12 +1,14 @@
 """The transport kernels as GPUs get them, checked without one."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ep_comm
+import ep_kernels
 from ep_comm.comm.connecting import connect_group
 from ep_comm.data.formats import encoding_of
 from ep_comm.ranks.group import Group
@@ -137,3 +139,9 @@ def test_nothing_compiles_after_warm_up(transport):
                 batch = comm.prepare_async(x, ids.to(id_type), weights, "mxfp8_swizzled", max_tokens=count).wait()
                 comm.finalize_async(batch.expert_output.to(partial_type, copy=True), batch).wait()
     assert len(kernels) == warm > 0
+
+
+def test_no_kernel_names_a_helper_that_a_host_may_replace():
+    """SGLang puts plain Python in their place, and Triton refuses a kernel that so much as names such a function."""
+    sources = [path.read_text() for path in Path(ep_kernels.__file__).parent.rglob("*.py")]
+    assert not [name for source in sources for name in re.findall(r"\btriton\.(next_power_of_2|cdiv)\b", source)]
