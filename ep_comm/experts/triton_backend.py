@@ -1,5 +1,8 @@
 """The fused Triton experts. They never read the routing on the host, and run on the CPU under the interpreter."""
 
+import logging
+import math
+
 import torch
 
 from ep_comm.data.batch import Batch
@@ -12,12 +15,21 @@ from ep_kernels.experts.pipeline import BatchKind, Pipeline, address, use_fp8_co
 from ep_kernels.numerics.quantize import aligned
 from ep_kernels.runtime.launch import INTERPRETER, architecture
 
+_log = logging.getLogger("ep_comm.experts")
+
 MOST_ROWS = 16384
 """Longer batches run in pieces, which bounds the scratch memory. A multiple of the 128 rows that a swizzle mixes."""
 
 
 def _row_address(tensor: torch.Tensor, row: int) -> int:
     return tensor.data_ptr() + row * tensor.shape[1] * tensor.element_size()
+
+
+def _loops(pipeline: Pipeline) -> str:
+    if pipeline.hopper_from == math.inf:
+        return "the plain Triton loop"
+    below = f" from {pipeline.hopper_from:g} picks an expert on, and on the plain Triton loop below"
+    return "the Hopper loop" + below * (pipeline.hopper_from > 0)
 
 
 class Implementation(Backend):
@@ -64,6 +76,7 @@ class Implementation(Backend):
             intermediate = self.intermediate_format(format)
             requantized = None if intermediate == "none" else encoding_of(intermediate)
             self._pipelines[key] = Pipeline(self._packed, self._activation, kind, requantized, self.batch_invariant)
+            _log.info("%s batches in format %r run on %s", layout, format, _loops(self._pipelines[key]))
         return self._pipelines[key]
 
     def warm_up(self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str) -> None:

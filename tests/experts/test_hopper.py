@@ -1,5 +1,7 @@
 """The Gluon kernels for Hopper, against the plain Triton loop and against fp32."""
 
+import math
+
 import pytest
 import torch
 
@@ -17,9 +19,11 @@ from tests.experts.test_layouts import grouped_result
 COUNTS = [1, 64, 0, 65, 128, 129, 2500, 191]
 
 
-def on_hopper(weights, layout, format):
+def on_one_loop(weights, layout, format, hopper_from):
     experts = Experts(weights, "triton")
-    experts._backend.pipeline(layout, format, weights.hidden_size, weights.dtype, weights.hidden_size).hopper_from = 0
+    pipeline = experts._backend.pipeline(layout, format, weights.hidden_size, weights.dtype, weights.hidden_size)
+    assert pipeline.hopper_from < math.inf, "the Hopper loop doesn't take this layer"
+    pipeline.hopper_from = hopper_from
     return experts
 
 
@@ -43,16 +47,11 @@ def ragged_batch(weights, format):
 )
 def test_it_agrees_with_the_plain_loop(layout, format, dtype, activation):
     weights = random_weights("fp8_block", len(COUNTS), 1792, 1152, device="cuda", dtype=dtype, activation=activation)
-    batch, experts = ragged_batch(weights, format), on_hopper(weights, layout, format)
+    batch, experts = ragged_batch(weights, format), on_one_loop(weights, layout, format, 0)
     live = live_rows(batch)
-    expected = Experts(weights, "triton")(batch)[live].float()
+    expected = on_one_loop(weights, "rows", format, math.inf)(batch)[live].float()
     batch.expert_output.fill_(torch.nan)
     results = [(experts(batch) if layout == "rows" else grouped_result(experts, batch, layout))[live] for _ in range(3)]
-    print(
-        "DIFFERENCE",
-        (results[0] - expected).norm() / expected.norm(),
-        ((results[0] - expected).norm(dim=1) / expected.norm(dim=1)).max(),
-    )
     # Both round the intermediate to e4m3, and a value on the edge between two codes may go either way.
     assert (results[0] - expected).norm() < 1e-2 * expected.norm()
     assert ((results[0] - expected).norm(dim=1) < 3e-2 * expected.norm(dim=1)).all()
@@ -62,9 +61,20 @@ def test_it_agrees_with_the_plain_loop(layout, format, dtype, activation):
 @pytest.mark.gpu
 def test_it_agrees_with_fp32_and_keeps_a_nan_in_its_row():
     weights = random_weights("fp8_block", len(COUNTS), 1792, 1152, device="cuda")
-    batch, experts = ragged_batch(weights, "fp8_block"), on_hopper(weights, "rows", "fp8_block")
+    batch, experts = ragged_batch(weights, "fp8_block"), on_one_loop(weights, "rows", "fp8_block", 0)
     clean, others = assert_matches(weights, batch, experts).clone(), live_rows(batch)
     row = others.nonzero()[5, 0]
     batch.activations.values.view(torch.uint8)[row, 7] = 0x7F
     output, others[row] = experts(batch), False
     assert output[row].isnan().all() and torch.equal(output[others], clean[others])
+
+
+@pytest.mark.gpu
+def test_a_row_has_the_same_bits_alone_as_in_a_long_batch():
+    weights = random_weights("fp8_block", len(COUNTS), 1792, 1152, device="cuda")
+    experts, whole = Experts(weights, batch_invariant=True), random_batch(weights, 600, served=1)
+    results = []
+    for rows in (600, 1):
+        parts = whole.activations.values[:rows], whole.local_ids[:rows], whole.topk_weights[:rows]
+        results.append(experts(make_batch(*parts, "fp8_block"))[0])
+    assert results[0].any() and torch.equal(*results)

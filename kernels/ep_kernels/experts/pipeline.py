@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -119,7 +120,10 @@ class Pipeline:
         if batch_invariant:
             self.tables = [tilings.one_for_all(table) for table in self.tables]
         self._loaded: dict[int, list[Bound]] = {}
-        self.hopper_from = float("inf")
+        self.hopper_from: float = math.inf
+        """The Hopper loop runs from this many picks for each slot on, and the plain one below."""
+        if hopper.takes(self.gemms, sm):
+            self.hopper_from = 0 if batch_invariant else hopper.FEWEST_PICKS
 
         self.output = kind.output
         if kind.layout == "rows":
@@ -141,16 +145,18 @@ class Pipeline:
         return hopper.HopperGemms(self.gemms, [projection.tensors["elements"] for projection in self.projections])
 
     def warm_up(self) -> None:
-        for bucket in range(len(tilings.BUCKETS) + 1):
-            self._kernels(bucket)
+        if self.hopper_from < math.inf:
+            _ = self.hopper
+        if self.hopper_from > 0:
+            for bucket in range(tilings.bucket_of(self.hopper_from) + 1):
+                self._kernels(bucket)
 
     def __call__(self, source: RowMemory, picks: Picks | Groups, rows: int, output: int, picks_per_slot: float) -> None:
         """`picks_per_slot` is a guess, by which the tiling is chosen."""
         launches = Launches(self, source, picks, rows, output)
         launches.prepare()
-        if picks_per_slot > self.hopper_from:
-            launches.multiply_on_hopper(0)
-            launches.multiply_on_hopper(1)
+        if picks_per_slot >= self.hopper_from:
+            launches.multiply_on_hopper()
         else:
             *first, down = self._kernels(tilings.bucket_of(picks_per_slot))
             for index, kernel in enumerate(first):
@@ -217,10 +223,10 @@ class Launches:
             result = ResultMemory(self._gate if role == "gate" else self._hidden, self._gate)
         kernel(self._resident(kernel), source, pipeline.projections[index].memory, self._groups, result)
 
-    def multiply_on_hopper(self, index: int) -> None:
-        ends = self._source, self._requantized, RowMemory(self._shared if self._picks else self._output)
-        weights = self._pipeline.projections[index].memory
-        self._pipeline.hopper.multiply(index, ends[index], weights, self._groups, ends[index + 1], self._values)
+    def multiply_on_hopper(self) -> None:
+        rows = self._source, self._requantized, RowMemory(self._shared if self._picks else self._output)
+        weights = [projection.memory for projection in self._pipeline.projections]
+        self._pipeline.hopper(rows, weights, self._groups, self._values)
 
     def requantize(self) -> None:
         if kernel := self._pipeline.requantize:

@@ -1,8 +1,13 @@
-"""The descriptors with which Gluon kernels copy boxes of e4m3 values by TMA, in rows of 128 swizzled bytes."""
+"""How Gluon kernels load into shared memory: by a gather, or by TMA as boxes of e4m3 in rows of 128 swizzled bytes."""
 
 import torch
 from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+# Triton 3.8 renamed both.
+_NAME = "async_load" if hasattr(tma, "async_load") else "async_copy_global_to_shared"
+load_box, gather = getattr(tma, _NAME), getattr(async_copy, _NAME)
 
 
 def tensor_map(tensor: torch.Tensor, box: tuple[int, ...]) -> TensorDescriptor:

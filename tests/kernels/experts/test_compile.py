@@ -30,7 +30,7 @@ def compiled_gemms(sm, format, activations, rows):
         (86, "int4_zeros", "none", r"mma\.sync.*bf16"),
         (86, "nvfp4", "none", r"mma\.sync.*bf16"),
         (90, "float", "none", r"wgmma\.mma_async.*bf16"),
-        (90, "fp8_block", "fp8_block", r"wgmma\.mma_async.*e4m3"),
+        (90, "fp8_channel", "fp8_token", r"wgmma\.mma_async.*e4m3"),
         (100, "fp8_block", "fp8_block", r"tcgen05\.mma"),
         (100, "mxfp4", "mxfp8_swizzled", r"tcgen05\.mma"),
     ],
@@ -39,6 +39,22 @@ def test_tall_tiles_use_tensor_cores_and_wide_asynchronous_loads(sm, format, act
     for ptx in compiled_gemms(sm, format, activations, rows=400):
         assert re.search(instruction, ptx)
         assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "rows", "kernel", "logged"),
+    [(1024, 400, "hopper_gemm_kernel", "Hopper loop from 20"), (1024, 1, "gemm_kernel", "Hopper loop from 20")]
+    + [(1152, 400, "gemm_kernel", "run on the plain Triton loop")],
+)
+def test_the_hopper_loop_takes_long_batches_of_whole_tiles(hidden, rows, kernel, logged, caplog):
+    weights = random_weights("fp8_block", 1, hidden, 512)
+    batch = random_batch(weights, rows, 1, "fp8_block")
+    with compile_only(90) as kernels, caplog.at_level("INFO", "ep_comm.experts"):
+        Experts(weights, "triton")(batch)
+    gemms = [compiled for compiled in kernels if "gemm" in compiled.name]
+    assert [gemm.name for gemm in gemms] == [kernel] * 2 and logged in caplog.text
+    assert all(gemm.metadata.shared <= SHARED_BYTES[90] for gemm in gemms)
+    assert all(("cp.async.bulk.tensor" in gemm.asm["ptx"]) == ("hopper" in kernel) for gemm in gemms)
 
 
 def test_4_bit_weights_stay_in_registers_until_hopper_has_read_them():

@@ -1,7 +1,8 @@
 """A warp-specialized GEMM: one warpgroup loads a ring of stages, and two multiply 64 rows each of a 128 x 256 tile.
 
 The tile's outputs come as two halves of 128, each with one scale for every 128 inputs: gate and up of the same
-channels, or two runs of down's. Weights arrive by TMA. Rows are gathered by `cp.async`, so no batch is copied first.
+channels, or two runs of down's. Weights and the intermediate arrive by TMA. A batch's rows are gathered by
+`cp.async`, so it is never copied first.
 """
 
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from ep_kernels.experts.hopper.epilogues import HALF_ROWS, PRODUCTS, SIDE, store
 from ep_kernels.experts.scheduler import GemmTile
 from ep_kernels.experts.sources import scale_pointers, scale_steps
 from ep_kernels.numerics.dequantize import decode_scales
+from ep_kernels.runtime.async_loads import gather, load_box
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 STAGES = gl.constexpr(4)
@@ -67,25 +69,22 @@ def _load(
     groups: Groups,
     tiles: gl.tensor,
     GEMM: gl.constexpr,
-    V: gl.constexpr,
 ) -> None:
     LINES: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0])
     SOURCE: gl.constexpr = GEMM.source
     MASKED: gl.constexpr = GEMM.role != "down" and GEMM.grouping.batch_layout == "masked"
-    TMA: gl.constexpr = V.tma and GEMM.role == "down"
+    TMA: gl.constexpr = GEMM.role == "down"
     turn = 0
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
         tile = scheduler.tile_at(_plan(groups, GEMM), index, SIDE)
         stripe = tile.slot * (GEMM.weights.outputs // 16) + tile.block * 16
         steps, inputs = gl.arange(0, HALF_ROWS, gl.SliceLayout(1, LINES)), gl.arange(0, SIDE, gl.SliceLayout(0, LINES))
         origin = pointer(source.elements, gl.float8e4nv)
-        upper = (origin + _source_rows(groups, tile, steps, GEMM) * GEMM.source.width)[:, None] + inputs[None, :]
-        lower = (origin + _source_rows(groups, tile, steps + HALF_ROWS, GEMM) * GEMM.source.width)[:, None] + inputs[
-            None, :
-        ]
-        if V.shared:
-            rows = _source_rows(groups, tile, gl.arange(0, SIDE, gl.BlockedLayout([1], [32], [4], [0])), GEMM)
-            scales = scale_pointers(source, tile.slot, rows, SOURCE, MASKED)
+        upper = origin + _source_rows(groups, tile, steps, GEMM) * GEMM.source.width
+        lower = origin + _source_rows(groups, tile, steps + HALF_ROWS, GEMM) * GEMM.source.width
+        upper, lower = upper[:, None] + inputs[None, :], lower[:, None] + inputs[None, :]
+        rows = _source_rows(groups, tile, gl.arange(0, SIDE, gl.BlockedLayout([1], [32], [4], [0])), GEMM)
+        scales = scale_pointers(source, tile.slot, rows, SOURCE, MASKED)
         for chunk in range(GEMM.weights.inputs // SIDE):
             stage = turn & (STAGES - 1)
             full = ring.full.index(stage)
@@ -94,30 +93,21 @@ def _load(
             for half in gl.static_range(2):
                 target = ring.weights.index(2 * stage + half)
                 if GEMM.weights.gated:
-                    tma.async_copy_global_to_shared(weight_map, [stripe, 16 * chunk + 8 * half, 0], full, target)
+                    load_box(weight_map, [stripe, 16 * chunk + 8 * half, 0], full, target)
                 else:
-                    tma.async_copy_global_to_shared(weight_map, [stripe + 8 * half, 16 * chunk, 0], full, target)
+                    load_box(weight_map, [stripe + 8 * half, 16 * chunk, 0], full, target)
             if TMA:
                 for half in gl.static_range(2):
-                    tma.async_copy_global_to_shared(
-                        row_map,
-                        [tile.first_position + 64 * half, chunk * SIDE],
-                        full,
-                        ring.rows.index(2 * stage + half),
-                    )
+                    room = ring.rows.index(2 * stage + half)
+                    load_box(row_map, [tile.first_position + HALF_ROWS * half, chunk * SIDE], full, room)
             else:
-                async_copy.async_copy_global_to_shared(
-                    ring.rows.index(2 * stage), upper + chunk * SIDE, (steps < tile.left)[:, None]
-                )
+                gather(ring.rows.index(2 * stage), upper + chunk * SIDE, (steps < tile.left)[:, None])
                 if tile.left > HALF_ROWS:
-                    async_copy.async_copy_global_to_shared(
+                    gather(
                         ring.rows.index(2 * stage + 1), lower + chunk * SIDE, (steps + HALF_ROWS < tile.left)[:, None]
                     )
-            if V.shared:
-                words = scales + scale_steps(source, chunk & -SOURCE.encoding.scale_layout.group, SOURCE)
-                async_copy.async_copy_global_to_shared(
-                    ring.row_scales.index(stage), words.to(gl.pointer_type(gl.int32))
-                )
+            words = scales + scale_steps(source, chunk & -SOURCE.encoding.scale_layout.group, SOURCE)
+            gather(ring.row_scales.index(stage), words.to(gl.pointer_type(gl.int32)))
             async_copy.mbarrier_arrive(full, increment_count=False)
             turn += 1
 
@@ -142,25 +132,18 @@ def _release(ring: Ring, stage: gl.tensor) -> None:
 @gluon.jit
 def _main_loop(
     ring: Ring,
-    source: RowMemory,
     weights: WeightMemory,
-    groups: Groups,
     tile: GemmTile,
     first_turn: gl.tensor,
     HALF: gl.constexpr,
     GEMM: gl.constexpr,
-    V: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    SOURCE: gl.constexpr = GEMM.source
-    ENCODING: gl.constexpr = SOURCE.encoding
+    ENCODING: gl.constexpr = GEMM.source.encoding
     CHUNKS: gl.constexpr = GEMM.weights.inputs // SIDE
-    MASKED: gl.constexpr = GEMM.role != "down" and GEMM.grouping.batch_layout == "masked"
     APART: gl.constexpr = 8 if GEMM.weights.gated else SIDE
-    steps = HALF * HALF_ROWS + gl.arange(0, HALF_ROWS, gl.SliceLayout(1, PRODUCTS))
-    row_table = scale_pointers(source, tile.slot, _source_rows(groups, tile, steps, GEMM), SOURCE, MASKED)
     first_output = tile.slot * GEMM.weights.outputs + tile.block * (2 * SIDE)
     table = pointer(weights.scales, gl.float32) + (first_output // 8).to(gl.int64) * CHUNKS
-    row_scales, left_scale, right_scale = gl.load(row_table), gl.load(table), gl.load(table + APART // 8 * CHUNKS)
+    left_scale, right_scale = gl.load(table), gl.load(table + APART // 8 * CHUNKS)
     # The outputs of a block share their multiplier too.
     multipliers = pointer(weights.multipliers, gl.float32) + first_output
     left_unit, right_unit = gl.load(multipliers), gl.load(multipliers + APART)
@@ -171,25 +154,18 @@ def _main_loop(
         turn = first_turn + chunk
         stage = turn & (STAGES - 1)
         mbarrier.wait(ring.full.index(stage), (turn & STAGES != 0).to(gl.int32))
-        if V.fence:
-            hopper.fence_async_shared()
+        hopper.fence_async_shared()
         x = ring.rows.index(2 * stage + HALF)
-        if V.registers:
-            x = x.load(gl.DotOperandLayout(0, PRODUCTS, 4))
         pending = _start_product(x, ring.weights.index(2 * stage), products)
 
-        if V.shared:
-            words = ring.row_scales.index(stage).slice(HALF * HALF_ROWS, HALF_ROWS).load(gl.SliceLayout(1, PRODUCTS))
-            if ENCODING.has_exponent_scales:
-                decoded = decode_scales(words >> (chunk % 4 * 8) & 255, ENCODING)
-            else:
-                decoded = words.to(gl.float32, bitcast=True)
+        words = ring.row_scales.index(stage).slice(HALF * HALF_ROWS, HALF_ROWS).load(gl.SliceLayout(1, PRODUCTS))
+        if ENCODING.has_exponent_scales:
+            decoded = decode_scales(words >> (chunk % 4 * 8) & 255, ENCODING)
         else:
-            decoded = decode_scales(row_scales, ENCODING)
+            decoded = words.to(gl.float32, bitcast=True)
         left_factors, right_factors = decoded * (left_scale * left_unit), decoded * (right_scale * right_unit)
         # A turn ahead, since a load takes longer than a product.
         ahead = gl.minimum(chunk + 1, CHUNKS - 1)
-        row_scales = gl.load(row_table + scale_steps(source, ahead, SOURCE))
         left_scale, right_scale = gl.load(table + ahead), gl.load(table + APART // 8 * CHUNKS + ahead)
 
         products = hopper.warpgroup_mma_wait(0, (pending,))
@@ -203,7 +179,6 @@ def _main_loop(
 @gluon.jit
 def _multiply(
     ring: Ring,
-    source: RowMemory,
     weights: WeightMemory,
     groups: Groups,
     result: RowMemory,
@@ -211,14 +186,13 @@ def _multiply(
     HALF: gl.constexpr,
     GEMM: gl.constexpr,
     RESULT: gl.constexpr,
-    V: gl.constexpr,
 ) -> None:
     CHUNKS: gl.constexpr = GEMM.weights.inputs // SIDE
     first_turn = 0
     for index in range(gl.program_id(0), _uniform(tiles), gl.num_programs(0)):
         tile = scheduler.tile_at(_plan(groups, GEMM), index, SIDE)
         if _uniform(tile.left) > HALF * HALF_ROWS:
-            left, right = _main_loop(ring, source, weights, groups, tile, first_turn, HALF, GEMM, V)
+            left, right = _main_loop(ring, weights, tile, first_turn, HALF, GEMM)
             if GEMM.role == "down":
                 store_down(left, right, result, groups, tile, HALF, GEMM)
             else:
@@ -240,7 +214,6 @@ def hopper_gemm_kernel(
     result: RowMemory,
     GEMM: gl.constexpr,
     RESULT: gl.constexpr,
-    V: gl.constexpr,
 ) -> None:
     """Up writes the intermediate already quantized, as `RESULT` says."""
     BOX: gl.constexpr = weight_map.block_shape
@@ -260,9 +233,9 @@ def hopper_gemm_kernel(
     tiles = _plan(groups, GEMM).total
     gl.warp_specialize(
         [
-            (_multiply, (ring, source, weights, groups, result, tiles, 0, GEMM, RESULT, V)),
-            (_multiply, (ring, source, weights, groups, result, tiles, 1, GEMM, RESULT, V)),
-            (_load, (ring, weight_map, row_map, source, groups, tiles, GEMM, V)),
+            (_multiply, (ring, weights, groups, result, tiles, 0, GEMM, RESULT)),
+            (_multiply, (ring, weights, groups, result, tiles, 1, GEMM, RESULT)),
+            (_load, (ring, weight_map, row_map, source, groups, tiles, GEMM)),
         ],
         [4, 4],
         [232, 40],
