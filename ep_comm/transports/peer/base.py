@@ -68,6 +68,8 @@ class PeerTransport(Transport):
         self._memory: Any = memory.allocate(site.group, lanes * self.layout.peer_bytes, self.device)
         self._record = torch.zeros((lanes, RECORD_WORDS), dtype=torch.int64, pin_memory=self.device.type == "cuda")
         self._record_words = self._record.numpy().reshape(-1).data
+        # Made now, because making one waits for the very kernel that `interrupt` is to end.
+        self._side_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self.batch_views = functools.lru_cache(maxsize=256)(self._batch_views)
         self.is_wire_form = self.rows.return_stride == self.rows.plain.value_bytes(self.rows.output)
         self.is_wire_form &= self.rows.returned.is_plain
@@ -219,11 +221,7 @@ class PeerTransport(Transport):
     def interrupt(self, fault: Fault) -> None:
         """Forge every peer's farewell. On a GPU that is a copy on a stream of its own, which needs no kernel."""
         farewells = torch.full((self.size,), fault.word, device="cpu")
-        with (
-            torch.cuda.stream(torch.cuda.Stream(self.device))
-            if self.device.type == "cuda"
-            else contextlib.nullcontext()
-        ):
+        with torch.cuda.stream(self._side_stream) if self._side_stream else contextlib.nullcontext():
             for lane in self.lanes:
                 typed_view(lane.shared, self.layout.farewells, (self.size,), torch.int64).copy_(farewells)
 

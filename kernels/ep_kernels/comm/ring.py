@@ -176,7 +176,8 @@ def _move_chunk(
     slot = (base if SENDING else own) + LANE.rings + (ring * RING_DEPTH + chunk % RING_DEPTH) * LANE.slot_bytes
     first = _first_token(link, pair, chunk, JOB)
     size = tl.where(healthy, tl.minimum(chunk_tokens, count - first), 0)
-    moved, sent = size * 0, tl.zeros((JOB.rows,), tl.int32)
+    ROWS: tl.constexpr = JOB.rows
+    moved, sent = size * 0, tl.zeros((ROWS,), tl.int32)
     while moved < size:
         index = (moved + tl.arange(0, JOB.rows)).to(tl.int64)
         slots, tokens, present = slot + index * JOB.row_bytes, first + index, index < size
