@@ -1,5 +1,6 @@
 """Lets SGLang see a fault. It decodes by replaying graphs, during which none of our Python runs."""
 
+import functools
 import logging
 import os
 from typing import Any
@@ -18,12 +19,18 @@ def register() -> None:
     install()
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    logging.getLogger("ep_comm.deep_ep").info("ep_comm checks each batch for faults before SGLang sends its tokens")
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.process_batch_result", _check, HookType.BEFORE)
+
+
+@functools.cache
+def _announce() -> None:
+    """Not from `register`, which runs before SGLang has set up its log."""
+    logging.getLogger("ep_comm.deep_ep").info("ep_comm checks each batch for faults before SGLang sends its tokens")
 
 
 def _check(scheduler: Any, batch: Any, result: Any) -> None:
     """Waits only for what the scheduler is about to wait for: this batch, and not the one that overlaps it."""
+    _announce()
     if getattr(result, "copy_done", None) is not None:
         result.copy_done.synchronize()
     elif torch.cuda.is_initialized():

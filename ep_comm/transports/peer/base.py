@@ -22,7 +22,7 @@ from ep_kernels.comm.arguments import Header, Inputs, Lane, Unpack
 from ep_kernels.comm.combine import combine_kernel
 from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel
 from ep_kernels.comm.partials import PartialKind, stage_kernel
-from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, row_tile
+from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, stage_tile
 from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
 from ep_kernels.runtime.launch import Bound, address, architecture, load
 
@@ -167,8 +167,9 @@ class PeerTransport(Transport):
 
     def stage_kernel(self, dtype: torch.dtype, picks: int) -> Tiled:
         if (dtype, picks) not in self._stages:
-            tile = row_tile(self.rows.returned, self.rows.output, self.sm, stores_per_thread=2)
-            self._stages[dtype, picks] = self.tiled(stage_kernel, tile, KIND=PartialKind(TRITON_TYPES[dtype], picks))
+            kind = PartialKind(TRITON_TYPES[dtype], picks)
+            tile = stage_tile(self.rows.returned, self.rows.output, self.sm, kind)
+            self._stages[dtype, picks] = self.tiled(stage_kernel, tile, KIND=kind)
         return self._stages[dtype, picks]
 
     def stage(self, step: Step, partial: torch.Tensor, outbox: int) -> None:

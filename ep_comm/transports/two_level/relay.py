@@ -54,6 +54,7 @@ class Relay:
             where if index == home else -1 for index, where in zip(islands.index_of, islands.position_of, strict=True)
         ]
         self._positions = torch.tensor([*positions, -1], dtype=torch.int32, device=self._device)
+        self._warm: set[Encoding] = set()
         self._scatter_rows = 256 if self.transport.sm == INTERPRETER else 4
         tile = {"ROWS": self._scatter_rows, "COLUMNS": 2048}
         self._scatters = {unit: load(scatter_kernel, self._device, UNIT=unit, **tile) for unit in (1, 16)}
@@ -64,6 +65,10 @@ class Relay:
 
     def _dispatch(self, step: Step, rows: Columns, max_tokens: int) -> tuple[Step, Arrival]:
         encoding, top_k = step.encoding.row_major, self.transport.config.top_k
+        if encoding not in self._warm:
+            # Otherwise the first step of the other plan would compile.
+            self.warm_up(encoding, 0)
+            self._warm.add(encoding)
         places = from_bytes(rows.front[:, _SOURCE_BYTES : _SOURCE_BYTES + 4 * top_k], torch.int32)
         ids = self._positions[(places >> rank_shift(self._ranks)).clamp(-1, self._ranks)]
         extras = rows.front.new_zeros((len(ids), self.transport.config.extra_bytes))

@@ -32,6 +32,7 @@ from ep_kernels.comm.routing import (
     next_destination,
     prefetch_bases,
     route_bits,
+    route_pointers,
     row_addresses,
     segment,
 )
@@ -141,7 +142,6 @@ def _send_picks(
     JOB: tl.constexpr,
 ) -> None:
     """Every rank gets every token's picks: that is how it learns which rows are dead."""
-    ENCODING: tl.constexpr = JOB.encoding
     local, rank = lane.local, lane.rank
     while item < end:
         tokens = item * JOB.pick_rows + tl.arange(0, JOB.pick_rows)
@@ -153,11 +153,22 @@ def _send_picks(
         mask = tl.ravel(present[:, None] & (ranks < LANE.rows.ranks) & healthy)
         store_picks(side_rows, mask, places, weights, inputs.extras, tokens, present, LANE)
         keep_routes(local, places, tokens, present, LANE)
-        hits = tl.zeros((tokens.shape[0], ranks.shape[1]), tl.int1)
-        for word in range(LANE.rows.rank_words):
-            hits |= _is_on_route(route_bits(places, word, LANE), word, ranks)
-        count_sent(local, tl.ravel(ranks), tl.sum((hits & (inputs.x != 0)).to(tl.int32), axis=0), ENCODING, LANE)
         check_picks(local, rank, step, experts, LANE)
+        item += 1
+
+
+@triton.jit
+def _count_rows(
+    local: tl.tensor, header: Header, item: tl.tensor, end: tl.tensor, LANE: tl.constexpr, JOB: tl.constexpr
+) -> None:
+    """Of the tokens whose picks this program has sent, from the routes that it kept."""
+    ENCODING: tl.constexpr = JOB.encoding
+    ranks = tl.arange(0, LANE.rows.padded_ranks)
+    while item < end:
+        tokens = (item * JOB.pick_rows + tl.arange(0, JOB.pick_rows))[:, None]
+        wanted = (tokens < header.token_count) & (ranks < LANE.rows.ranks)[None, :]
+        bits = tl.load(route_pointers(local, tokens, ranks[None, :] >> 5, LANE), wanted, other=0)
+        count_sent(local, ranks, tl.sum((bits >> (ranks[None, :] & 31)) & 1, axis=0), ENCODING, LANE)
         item += 1
 
 
@@ -183,8 +194,8 @@ def dispatch_kernel(
         values_start = 1 + tl.cdiv(header.token_count, JOB.pick_rows)
         if program == 0:
             post_header(lane, healthy, step, header, global_scale, placement, LANE)
-        item, last = tl.maximum(first, 1) - 1, tl.minimum(end, values_start) - 1
-        _send_picks(lane, healthy, step, inputs, header, item, last, LANE, JOB)
+        first_picks, end_picks = tl.maximum(first, 1) - 1, tl.minimum(end, values_start) - 1
+        _send_picks(lane, healthy, step, inputs, header, first_picks, end_picks, LANE, JOB)
         if (end > values_start) & (inputs.x != 0):
             item, last = tl.maximum(first - values_start, 0), end - values_start
             _send_values(lane, healthy, inputs, header, global_scale, item, last, LANE, JOB)
@@ -193,6 +204,9 @@ def dispatch_kernel(
         if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope="gpu") == senders.programs - 1:
             raise_flags(flags, step, (peers < LANE.rows.ranks) & healthy)
             tl.store(state + ARRIVALS, 0)
+        # Last, so that no flag waits for it.
+        if inputs.x != 0:
+            _count_rows(local, header, first_picks, end_picks, LANE, JOB)
     else:
         is_last = program == tl.num_programs(0) - 1
         arrived = wait_for_all_ranks(lane, step, healthy, is_last, 0, LANE)

@@ -50,6 +50,13 @@ def _dispatch_tile(encoding: Encoding, rows: Rows, sm: int, is_long: bool) -> Ti
     return Tile(1, encoding.tile_columns(rows.padded, 1024 * warps), warps, registers=128)
 
 
+def stage_tile(encoding: Encoding, width: int, sm: int, kind: PartialKind) -> Tile:
+    tile = row_tile(encoding, width, sm, stores_per_thread=2)
+    if kind.picks and encoding.is_plain:
+        return dataclasses.replace(tile, registers=64 if kind.dtype.primitive_bitwidth == 16 else 96)
+    return tile
+
+
 def combine_tile(encoding: Encoding, width: int, sm: int, is_long: bool) -> Tile:
     """With room for a token's partial sums from eight ranks to be on their way at once."""
     tile = row_tile(encoding, width, sm)

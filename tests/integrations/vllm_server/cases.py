@@ -56,7 +56,10 @@ _DEEP_GEMM = "--moe-backend deep_gemm"
 _DEEP_EP = {"EP_COMM_DEEP_EP": "1"}
 _LOW_LATENCY = f"{_DEEP_GEMM} --all2all-backend deepep_low_latency"
 _HIGH_THROUGHPUT = f"{_DEEP_GEMM} --all2all-backend deepep_high_throughput"
-_MICROBATCHES = "--enable-dbo --dbo-decode-token-threshold 4 --dbo-prefill-token-threshold 16"
+# With FlashAttention, vLLM 0.26 gives the second microbatch the first one's attention metadata.
+_MICROBATCHES = (
+    "--enable-dbo --dbo-decode-token-threshold 4 --dbo-prefill-token-threshold 16 --attention-backend TRITON_ATTN"
+)
 _TENSOR_PARALLEL = "--tensor-parallel-size 2 --distributed-executor-backend mp --disable-custom-all-reduce"
 
 REFERENCES = _references(BF16) | _references(FP8) | _references(WIDE_FP8)
