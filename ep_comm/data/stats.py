@@ -10,7 +10,6 @@ class Stats:
     steps: int
     rows_sent: list[int]
     """This rank's tokens that each rank served."""
-    rows_received: int
     bytes_sent: list[int]
     """Of the rows that went to each rank: values, scales, picks and extras."""
     bytes_returned: list[int]

@@ -21,8 +21,8 @@ def two_steps(comm):
 def test_steps_rows_and_bytes(device, transport):
     with virtual_ranks(SMALL, 2, transport, device=device) as ranks:
         first, second = ranks.run(two_steps)
-    assert (first.steps, first.rows_sent, first.rows_received) == (2, [4, 2], 8)
-    assert (second.steps, second.rows_sent, second.rows_received) == (2, [4, 0], 2)
+    assert (first.steps, first.rows_sent) == (2, [4, 2])
+    assert (second.steps, second.rows_sent) == (2, [4, 0])
     assert (first.wait_s is None) == (transport not in PEER_TRANSPORTS)
     # A row is 256 bytes of bf16, or 128 of fp8 and a scale, and then its picks.
     if transport in PEER_TRANSPORTS:

@@ -49,7 +49,7 @@ class CollectiveTransport(Transport):
         self.engine = Engine(site.group, self.device, self.config.timeout_s)
         self._headers = Headers(site, self.engine, self.counts_in_header)
         self._last_words: list[Work] = []
-        self._counters = torch.zeros((4, self.size), dtype=torch.int64, device=self.device)
+        self._counters = torch.zeros((3, self.size), dtype=torch.int64, device=self.device)
         # gloo ends the process if ranks return different batches. On NCCL, asking first would cost a second sync.
         self._asks_before_sums = self.config.max_in_flight > 1 and not self.engine.can_be_captured
 
@@ -113,8 +113,8 @@ class CollectiveTransport(Transport):
         self._counters[2].add_(rows * sum_bytes)
 
     def stats(self) -> Stats:
-        rows_sent, bytes_sent, bytes_returned, (rows_received, *_) = self._counters.tolist()
-        return Stats(self._headers.steps(), rows_sent, rows_received, bytes_sent, bytes_returned)
+        rows_sent, bytes_sent, bytes_returned = self._counters.tolist()
+        return Stats(self._headers.steps(), rows_sent, bytes_sent, bytes_returned)
 
     @contextlib.contextmanager
     def collectives(self, returning: bool) -> Iterator[None]:
@@ -206,7 +206,6 @@ class CollectiveTransport(Transport):
             scales = encoding.scale_layout.arrange(from_bytes(scale_bytes, encoding.scale_dtype))
         ids = (places & ID_MASK.value) * served
         step.placement.load.index_add_(0, ids.view(-1), served.view(-1).long())
-        self._counters[3].add_(live.sum())
         if expert_output is None and not step.is_arranged:
             expert_output = self.new_partial(len(places))
         values = values.view(-1).view(encoding.value_dtype).view(len(values), self.rows.padded // encoding.packing)

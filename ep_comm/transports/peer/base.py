@@ -202,7 +202,6 @@ class PeerTransport(Transport):
         return Stats(
             steps=totals[words.SENDING_STEP.value] - len(self.lanes) * self._first_step,
             rows_sent=sent[:size],
-            rows_received=totals[words.ROWS_RECEIVED.value],
             bytes_sent=sent[size : 2 * size],
             bytes_returned=[rows * self.rows.return_stride for rows in sent[:size]],
             wait_s=[nanoseconds / 1e9 for nanoseconds in waited[:size]],

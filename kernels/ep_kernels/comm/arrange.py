@@ -73,6 +73,8 @@ class Arranging:
     copy_bytes: int
     fill_rows: int
     warps: int
+    is_long: bool = False
+    """Then values leave the cache first, so that scattered scales stay until their lines are whole."""
 
     @classmethod
     def plan(cls, encoding: Encoding, width: int, extra_bytes: int, top_k: int, sm: int, is_long: bool) -> "Arranging":
@@ -85,7 +87,7 @@ class Arranging:
             return cls(*sizes, max(32, 1024 // picks), max(2, 32 // picks), 2, min(widest, 8192), 32, warps=4)
         copy_bytes = min(widest, 8192)
         return cls(
-            *sizes, max(32, 4096 // picks), max(1, 256 // picks), min(32, 32768 // copy_bytes), copy_bytes, 256, 8
+            *sizes, max(32, 4096 // picks), max(1, 256 // picks), min(32, 32768 // copy_bytes), copy_bytes, 256, 8, True
         )
 
     @property
@@ -227,9 +229,10 @@ def _copy(
     """Copy one tile of each live row to `positions`, and then to its further ones. Tile 0 takes the rest along."""
     listed, exists = pointer(groups.positions, tl.int32) + rows * JOB.top_k, positions >= 0
     live = exists[:, None]
+    EVICTION: tl.constexpr = "evict_first" if JOB.is_long else ""
     columns = (tile * JOB.copy_bytes + tl.arange(0, JOB.copy_bytes))[None, :]
     sources = pointer(arrived.value_rows, tl.uint8) + rows[:, None] * JOB.value_bytes + columns
-    values = tl.load(sources, live & (columns < JOB.value_bytes))
+    values = tl.load(sources, live & (columns < JOB.value_bytes), eviction_policy=EVICTION)
     if JOB.scale_columns > 0:
         scale_rows = pointer(arrived.scales, JOB.encoding.scale_type) + rows[:, None] * JOB.scale_columns
         scale_columns = tl.arange(0, JOB.scale_tile)[None, :]
@@ -240,7 +243,7 @@ def _copy(
         positions = tl.load(listed + pick, exists & (pick < JOB.top_k), other=-1)
         pick += 1
         targets = pointer(batch.value_rows, tl.uint8) + here.to(tl.int64) * JOB.value_bytes + columns
-        tl.store(targets, values, wanted & (columns < JOB.value_bytes))
+        tl.store(targets, values, wanted & (columns < JOB.value_bytes), eviction_policy=EVICTION)
         wanted = wanted & (tile == 0)
         if JOB.scale_columns > 0:
             group = (here.to(tl.uint32) // groups.group_rows.to(tl.uint32)).to(tl.int32)

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from ep_kernels.comm.layout import ROWS_RECEIVED
 from ep_kernels.runtime.target import pointer
 
 
@@ -13,12 +12,6 @@ def count_sent(local: tl.tensor, peers: tl.tensor, rows: tl.tensor, ENCODING: tl
     counters, rows = pointer(local + LANE.sent, tl.int64) + peers, rows.to(tl.int64)
     tl.atomic_add(counters, rows, rows > 0, sem="relaxed")
     tl.atomic_add(counters + LANE.rows.ranks, rows * LANE.rows.wire_bytes(ENCODING), rows > 0, sem="relaxed")
-
-
-@triton.jit
-def count_received(local: tl.tensor, live: tl.tensor) -> None:
-    rows = tl.sum(live.to(tl.int32), axis=0).to(tl.int64)
-    tl.atomic_add(pointer(local, tl.int64) + ROWS_RECEIVED + tl.arange(0, 1), rows, sem="relaxed")
 
 
 @triton.jit

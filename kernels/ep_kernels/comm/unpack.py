@@ -16,7 +16,6 @@ from ep_kernels.comm.layout import (
     SLOT_SHIFT,
     TOKENS_FIELD,
 )
-from ep_kernels.comm.stats import count_received
 from ep_kernels.runtime.target import follow_previous_kernel, padded, pointer
 
 
@@ -117,7 +116,6 @@ def _unpack_picks(
         words = tl.arange(0, extras.shape[1])[None, :]
         targets = pointer(local + LANE.extras, tl.int32) + rows[:, None] * WORDS + words
         tl.store(targets, extras, exists[:, None] & (words < WORDS))
-    count_received(local, live)
     if options.zero_dead_rows != 0:
         _zero_rows(inbox.value_rows, rows, exists & ~live, LANE.rows.value_stride(ENCODING))
 
