@@ -17,7 +17,6 @@ FAULT_RECORD = tl.constexpr(4)
 GLOBAL_SCALE = tl.constexpr(6)
 FAULT = tl.constexpr(16)
 ARRIVALS = tl.constexpr(32)
-ROWS_RECEIVED = tl.constexpr(48)
 STATE_WORDS = 64
 
 # A header is these int64 fields. Ranks must agree on all but the last.
