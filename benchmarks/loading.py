@@ -81,7 +81,7 @@ def main() -> None:
                 write(Path(folder), kind, experts, hidden, inner)
                 write(Path(small), kind, 1, hidden, inner)
                 for share in shares:
-                    with multiprocessing.get_context("fork").Pool(1) as fresh:
+                    with multiprocessing.get_context("spawn").Pool(1, torch.set_num_threads, (1,)) as fresh:
                         figures = fresh.apply(measure, (Path(folder), Path(small), share))
                     rows.append([kind, f"{hidden} × {inner}", f"{share} of {experts}", *figures])
     headers = ["weights", "expert", "share", "its size, MB", "peak growth, MB", "first load, ms", "again, ms"]

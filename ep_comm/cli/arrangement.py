@@ -22,7 +22,7 @@ LayoutOption = Annotated[
     ),
 ]
 AlignmentOption = Annotated[
-    int, typer.Option("--alignment", help="Start each sorted slot at a multiple of this.", rich_help_panel=_PANEL)
+    int, typer.Option("--alignment", help="Start each slot at a multiple of this row.", rich_help_panel=_PANEL)
 ]
 ExactOption = Annotated[
     bool, typer.Option("--exact", help="Size rows and sorted batches to what arrives.", rich_help_panel=_PANEL)
@@ -73,7 +73,7 @@ def arrangements(given: Sequence[str] | None, alignment: int, exact: bool, unwei
     layouts = choices("--layout", given, LAYOUTS) or ("rows",)
     check_layout("sorted", alignment)
     for flag, is_given, takers in (
-        ("--alignment", alignment != 1, ["sorted"]),
+        ("--alignment", alignment != 1, ["sorted", "masked"]),
         ("--exact", exact, ["rows", "sorted"]),
         ("--unweighted", unweighted, ["sorted", "masked"]),
     ):
@@ -81,7 +81,7 @@ def arrangements(given: Sequence[str] | None, alignment: int, exact: bool, unwei
             raise ArgumentError(f"{flag} needs --layout {' or '.join(takers)}")
     return tuple(
         Arrangement(
-            name, alignment if name == "sorted" else 1, exact and name != "masked", not unweighted or name == "rows"
+            name, 1 if name == "rows" else alignment, exact and name != "masked", not unweighted or name == "rows"
         )
         for name in layouts
     )

@@ -85,7 +85,7 @@ def test_tensor_parallel_shards_that_cut_a_group_pass(ranks, tp):
         ),
         (
             "--layout rows,sorted,masked --alignment 8 --exact --unweighted --format fp8_block_ue8m0_packed",
-            [("rows", 1, True, True), ("sorted", 8, True, False), ("masked", 1, False, False)],
+            [("rows", 1, True, True), ("sorted", 8, True, False), ("masked", 8, False, False)],
         ),
         ("--layout masked --format fp8_block_column_major --ranks 3 --experts 2", [("masked", 1, False, True)]),
     ],
