@@ -86,7 +86,9 @@ def test_the_kernels_of_other_layouts_compile(transport, sm):
 @pytest.mark.sample(1)
 @peer_transports
 @pytest.mark.parametrize(("ranks", "top_k"), [(512, 8), (72, 32)])
-def test_the_largest_groups_compile(transport, ranks, top_k):
+def test_the_largest_groups_compile(transport, ranks, top_k, monkeypatch):
+    # Only one rank is real, but `connect` counts them all against this machine's memory.
+    monkeypatch.setattr("ep_comm.ranks.machine.free_bytes", lambda device: 2**50)
     with compile_only(90) as kernels:
         connect_alone(ep_comm.Config(16384, 1024, top_k, 1), ranks, transport).warm_up(["none"])
     for kernel in kernels:
