@@ -12,7 +12,7 @@ from ep_comm.data.quantized import describe
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.as_rows import as_rows
 from ep_comm.experts.backend import Backend
-from ep_comm.experts.checks import check_batch, check_layout
+from ep_comm.experts.checks import check_layout
 from ep_comm.experts.link import ExpertsLink
 from ep_comm.experts.mixed import Mixed
 from ep_kernels.runtime.ranges import named_range
@@ -99,8 +99,7 @@ class Experts:
         """Write the live rows of `batch.expert_output`, and return it."""
         if not isinstance(batch, Batch):
             raise ArgumentError(f"experts take the Batch that prepare returned, not {describe(batch)}")
-        self.link.check_format(batch.activations.format)
-        check_batch(batch, self.expert_ids, self.hidden_size, self.dtype, self.device)
+        self.link.check(batch)
         if not self.expert_ids:
             batch.expert_output.zero_()
         elif batch.expert_output.numel():

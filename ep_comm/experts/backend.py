@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch
 
-from ep_comm.data.batch import Batch
+from ep_comm.data.batch import Batch, PickResults
 from ep_comm.data.formats import FORMATS
 from ep_comm.data.weights import ExpertWeights
 
@@ -43,6 +43,14 @@ class Backend(abc.ABC):
         `Experts` has checked the batch: it has rows, one of `formats`, the weights' device, and activations and
         an output at least as wide as the hidden size. The weights hold at least one expert.
         """
+
+    def leaves_picks_apart(self, output_size: int) -> bool:
+        """Whether `run_by_pick` can serve a layer with such outputs."""
+        return False
+
+    def run_by_pick(self, batch: Batch, also_sum: bool) -> PickResults:
+        """For a batch that was grouped as it arrived. Only with `also_sum` is `batch.expert_output` written."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def tensors(self) -> dict[str, torch.Tensor]:

@@ -2,10 +2,13 @@
 
 import torch
 
+from ep_comm.data.batch import Batch, PickResults
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.backend import Backend
+from ep_comm.experts.checks import check_batch
+from ep_kernels.runtime.ranges import named_range
 
 
 class ExpertsLink:
@@ -15,7 +18,7 @@ class ExpertsLink:
             f"{name}, {weights.dtype}, hidden size {weights.hidden_size}, "
             f"shard {weights.tp_rank} of {weights.tp_size}, {weights._activation}"
         )
-        self.expert_ids = weights.expert_ids
+        self.expert_ids, self._takes = weights.expert_ids, (weights.hidden_size, weights.dtype, weights.device)
         self.global_scale: torch.Tensor | None = None
         """fp32 [1] on the device. `Experts.update` overwrites it, so a graph that reads it follows."""
         if weights.global_scale is not None:
@@ -46,9 +49,23 @@ class ExpertsLink:
             encoding_of(format)
             raise ArgumentError(f"backend {self._name!r} takes {', '.join(formats)} with these weights, not {format!r}")
 
+    def check(self, batch: Batch) -> None:
+        self.check_format(batch.activations.format)
+        check_batch(batch, self.expert_ids, *self._takes)
+
     def expect_layer_of(self, num_experts: int) -> None:
         """Size tiles for batches whose picks spread over `num_experts`, not just over this rank's experts."""
         self._backend.live_share = len(self.expert_ids) / num_experts
+
+    def reads_grouped(self, output_size: int) -> bool:
+        """Whether the experts are fastest when the receive groups their picks, and the return adds them up."""
+        return bool(self.expert_ids) and self._backend.leaves_picks_apart(output_size)
+
+    @named_range("ep_comm.experts")
+    def run_by_pick(self, batch: Batch, also_sum: bool) -> PickResults:
+        """In place of the call, for a batch that came grouped."""
+        self.check(batch)
+        return self._backend.run_by_pick(batch, also_sum)
 
     def intermediate_format(self, format: str) -> str:
         """The format that the second GEMM's input is rounded to. "none" is the experts' dtype, or something wider."""

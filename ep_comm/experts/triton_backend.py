@@ -5,15 +5,16 @@ import math
 
 import torch
 
-from ep_comm.data.batch import Batch
+from ep_comm.data.batch import Batch, PickResults
 from ep_comm.data.formats import OLDEST_ARCHITECTURE, encoding_of
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.backend import Backend
 from ep_comm.experts.triton_packing import can_interleave, pack
 from ep_kernels.experts.arguments import Groups, Picks, RowMemory, Rows
-from ep_kernels.experts.pipeline import BatchKind, Pipeline, address, use_fp8_cores
+from ep_kernels.experts.pipeline import Grouped, Pipeline, use_fp8_cores
+from ep_kernels.experts.plans import BatchKind
 from ep_kernels.numerics.quantize import aligned
-from ep_kernels.runtime.launch import INTERPRETER, architecture
+from ep_kernels.runtime.launch import INTERPRETER, address, architecture
 
 _log = logging.getLogger("ep_comm.experts")
 
@@ -26,10 +27,12 @@ def _row_address(tensor: torch.Tensor, row: int) -> int:
 
 
 def _loops(pipeline: Pipeline) -> str:
-    if pipeline.hopper_from == math.inf:
-        return "the plain Triton loop"
     below = f" from {pipeline.hopper_from:g} picks an expert on, and on the plain Triton loop below"
-    return "the Hopper loop" + below * (pipeline.hopper_from > 0)
+    loops = "the Hopper loop" + below * (pipeline.hopper_from > 0)
+    folding = f", with MXFP4 on fp8 tensor cores from {pipeline.folds_from:g} picks an expert on"
+    if pipeline.hopper_from == math.inf:
+        loops = "the plain Triton loop"
+    return loops + folding * (pipeline.folds_from < math.inf)
 
 
 class Implementation(Backend):
@@ -82,18 +85,36 @@ class Implementation(Backend):
     def warm_up(self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
         self.pipeline(layout, format, width, *output).warm_up()
 
-    def run(self, batch: Batch) -> None:
-        x, output = batch.activations, aligned(batch.expert_output)
+    def _source(self, batch: Batch) -> tuple[Pipeline, RowMemory, object]:
+        """The last keeps any copy that the rows needed alive."""
+        x, output = batch.activations, batch.expert_output
         pipeline = self.pipeline(batch.layout, x.format, x._width, output.dtype, output.shape[-1])
         values, scales = aligned(x.values), x.scales
         if scales is not None and scales.data_ptr() % 16:
             scales = scales.new_empty_strided(scales.shape, scales.stride()).copy_(scales)
         source = RowMemory(values.data_ptr(), address(scales), address(x.global_scale), values.shape[-2])
+        if batch.layout == "masked" and scales is not None:
+            source = source._replace(slot_scale_bytes=scales.stride(0) * scales.element_size())
+        return pipeline, source, (values, scales)
+
+    def leaves_picks_apart(self, output_size: int) -> bool:
+        return self._packed[-1].layout.channels == self._packed[0].layout.inputs == output_size
+
+    def run_by_pick(self, batch: Batch, also_sum: bool) -> PickResults:
+        assert batch._grouped is not None
+        pipeline, source, _copies = self._source(batch)
+        ids, plan = batch.local_ids, pipeline.plan_for(self._picks_per_slot(batch, pipeline.slots), is_grouped=True)
+        picks = Picks(ids.data_ptr(), batch.topk_weights.data_ptr(), len(ids), ids.shape[1], pipeline.slots)
+        launches = pipeline.multiply_picks(plan, source, picks, Grouped(*batch._grouped))
+        if also_sum:
+            pipeline.add_picks(launches, picks, batch.expert_output.data_ptr())
+        return PickResults(launches.part("shared").view(self._dtype), weighted=not pipeline.leaves_router_weights)
+
+    def run(self, batch: Batch) -> None:
+        (pipeline, source, _copies), output = self._source(batch), aligned(batch.expert_output)
         if batch.layout == "rows":
             self._run_rows(pipeline, batch, source, output)
         else:
-            if batch.layout == "masked" and scales is not None:
-                source = source._replace(slot_scale_bytes=scales.stride(0) * scales.element_size())
             self._run_groups(pipeline, batch, source, output)
         if output is not batch.expert_output:
             batch.expert_output.copy_(output)
@@ -111,14 +132,14 @@ class Implementation(Backend):
                 )
             ids, router_weights = _row_address(batch.local_ids, first), _row_address(batch.topk_weights, first)
             picks = Picks(ids, router_weights, rows, top_k, pipeline.slots)
-            pipeline(own, picks, rows, _row_address(output, first), expected * rows / all_rows)
+            plan = pipeline.plan_for(expected * rows / all_rows)
+            pipeline.add_picks(pipeline.multiply_picks(plan, own, picks, None), picks, _row_address(output, first))
 
     def _run_groups(self, pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
         counts, router_weights = address(batch.counts), batch.topk_weights.data_ptr()
         groups = Groups(counts, pipeline.slots, router_weights, 0, 1, address(batch.offsets), output.shape[-2])
-        pipeline(
-            source, groups, batch.local_ids.numel(), output.data_ptr(), self._picks_per_slot(batch, pipeline.slots)
-        )
+        plan = pipeline.plan_for(self._picks_per_slot(batch, pipeline.slots))
+        pipeline.run_groups(plan, source, groups, batch.local_ids.numel(), output.data_ptr())
         if output.shape[-1] > (hidden_size := pipeline.gemms[-1].stored_channels):
             output[..., hidden_size:] = 0
 

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from ep_comm.data.projection import Projection
+from ep_kernels.experts.folding import MOST_WINDOWS, WINDOW
 from ep_kernels.experts.pipeline import Packed
 from ep_kernels.experts.weight_layout import CHUNK, STRIPE, WeightLayout
 from ep_kernels.numerics.dequantize import decode_e8m0_torch
@@ -136,6 +137,13 @@ def _fragment_scales(scales: torch.Tensor, layout: WeightLayout) -> torch.Tensor
     return codes.unflatten(2, (-1, 2)).permute(0, 1, 2, 4, 5, 3)
 
 
+def _windows(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """int32 [experts]: the passes that folding takes to reach the smallest scale of a block that isn't all zeros."""
+    matters = (values.unflatten(2, (scales.shape[2], -1)) & 0x77).any(dim=3).bool() & (scales > 0)
+    _, exponents = torch.frexp(scales.where(matters, 1).amin(dim=(1, 2)))
+    return ((1 - exponents) // WINDOW.value + 1).clamp(1, MOST_WINDOWS).int()
+
+
 def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch.Tensor]:
     stored = [p.values.to(layout.dtype) if p.element == "float" else p.values.view(torch.uint8) for p in parts]
     values = _merge(stored, layout.stored_inputs // layout.packing, layout)
@@ -149,6 +157,7 @@ def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch
         absent = multipliers.new_zeros(parts[0].shape[:2])
         biases = _merge([(absent if p.bias is None else p.bias.float())[:, :, None] for p in parts], 1, layout)
 
+    windows = _windows(values, scales) if layout.folds else None
     if layout.fragments:
         if layout.scale_base:  # Such a byte can't express a scale of zero.
             values = (values.unflatten(2, (layout.groups, -1)) * (scales != 0)[..., None]).flatten(2)
@@ -167,6 +176,7 @@ def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch
         "multipliers": multipliers if layout.has_multiplier else None,
         "input_multipliers": parts[0].input_multiplier,
         "biases": biases,
+        "windows": windows,
     }
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 

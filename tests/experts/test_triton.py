@@ -1,6 +1,7 @@
 """The Triton experts against fp32: every format, every tile and odd shapes."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -8,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ep_comm
-from benchmarks.tune_experts import CANDIDATES
 from ep_comm import Experts
 from ep_comm.experts import triton_backend
-from ep_kernels.experts import tilings, tuned
+from ep_kernels.experts import pipeline, tile_choice
 from ep_kernels.experts.tilings import Tiling
 from tests.experts.checks import assert_matches
 from tests.experts.generators import WEIGHT_FORMATS, WeightFormat, live_rows, make_batch, random_batch, random_weights
@@ -20,22 +20,23 @@ FORMAT_OF_KIND = {"float": "float", "fp8": "fp8_block", "fragments": "nvfp4", "d
 
 
 def force(monkeypatch, tile):
-    monkeypatch.setattr(tilings, "table_for", lambda *_: (tile,) * (len(tilings.BUCKETS) + 1))
+    monkeypatch.setattr(pipeline, "HOPPER_FROM", math.inf)
+    monkeypatch.setattr(tile_choice, "choose", lambda *_: tile)
 
 
 def shipped_tiles():
     """(kind, tile) for all that a GPU may be given."""
-    pairs = [(kind, tile) for kind, table in tilings._HOPPER.items() for tile in table]
-    pairs += [(key.split()[0], Tiling(*fields)) for key, table in tuned.HOPPER.items() for fields in table.values()]
+    pairs = [(kind, each.tiling) for kind, candidates in tile_choice.CANDIDATES.items() for each in candidates]
+    pairs += [("decoded", tile) for tile in tile_choice.BY_SIZE["decoded"]]
     for kind in FORMAT_OF_KIND:
-        pairs += [(kind, tile) for tile in (tilings._PORTABLE_FP8 if kind == "fp8" else tilings._PORTABLE)]
+        pairs += [(kind, tile) for tile in tile_choice.BY_SIZE["portable fp8" if kind == "fp8" else "portable"]]
     return list(dict.fromkeys(pairs))
 
 
 def tile_shapes():
-    """The shipped tiles and the tuner's candidates, less those that the interpreter can't tell apart."""
-    pairs = shipped_tiles() + [(kind, tile) for kind, candidates in CANDIDATES.items() for tile in candidates]
-    return list(dict.fromkeys((k, dataclasses.replace(t, warps=4, stages=1, registers=None)) for k, t in pairs))
+    """The shipped tiles, less those that the interpreter can't tell apart."""
+    shapes = [(kind, dataclasses.replace(tile, warps=4, stages=1, registers=None)) for kind, tile in shipped_tiles()]
+    return list(dict.fromkeys(shapes))
 
 
 def name(value):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ep_comm import Quantized
-from ep_kernels.experts import tilings
+from ep_kernels.experts import tile_choice
 from ep_kernels.experts.tilings import Tiling
 from tests.experts.checks import assert_matches
 from tests.experts.generators import GPT_OSS, WeightFormat, random_batch, random_weights
@@ -14,7 +14,7 @@ from tests.experts.generators import GPT_OSS, WeightFormat, random_batch, random
 
 @pytest.mark.parametrize(("inputs", "depth", "group"), [(96, 64, 32), (48, 32, 8), (48, 128, 16)])
 def test_int4_ends_inside_the_last_tile(monkeypatch, device, inputs, depth, group):
-    monkeypatch.setattr(tilings, "table_for", lambda *_: (Tiling(16, 128, depth),) * 5)
+    monkeypatch.setattr(tile_choice, "choose", lambda *_: Tiling(16, 128, depth))
     weights = random_weights(WeightFormat("int4", (1, group), "own", zeros=True), 1, inputs, inputs, device=device)
     assert_matches(weights, random_batch(weights))
 

@@ -8,5 +8,7 @@
 | input, output | a column and a row of the weights |
 | channel | a column of a GEMM's result. With a gate, two outputs make one |
 | tile | some picks of one slot by some outputs: what a program computes at once |
+| turn | a run of inputs: what a main loop multiplies at once |
+| piece | some of a tile's turns. Tiles that would leave programs idle are cut into pieces |
 | tiling | the size of the tiles, and how a program works on them |
 """

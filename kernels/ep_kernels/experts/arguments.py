@@ -40,7 +40,7 @@ class Gemm:
     """"up" includes the gate, unless that is stored in another way and has a GEMM of its own before."""
     grouping: Grouping
     source: Rows
-    """In the weights' dtype, or e4m3 for fp8 tensor cores."""
+    """In the weights' dtype, or e4m3 for fp8 tensor cores. For 4-bit weights, that is in `FOLDED_ROWS`."""
     weights: WeightLayout
     result_dtype: torch.dtype
     result_width: int
@@ -52,10 +52,16 @@ class Gemm:
     """From the result of a "gate"."""
     applies_router_weights: bool = False
     """As if to the rows that "gate" and "up" read, or to those that "down" writes."""
+    requantized: Rows | None = None
+    """For "up", if its tiles hold whole blocks of this: the form that it leaves the intermediate in."""
 
     @property
     def on_fp8_cores(self) -> bool:
         return not self.source.encoding.is_plain
+
+    @property
+    def is_folded(self) -> bool:
+        return self.on_fp8_cores and self.weights.fragments
 
     @property
     def result_type(self) -> tl.dtype:
@@ -80,11 +86,19 @@ class WeightMemory(NamedTuple):
     multipliers: tl.int64
     input_multipliers: tl.int64
     biases: tl.int64
+    windows: tl.int64
 
 
 class ResultMemory(NamedTuple):
-    elements: tl.int64
+    rows: RowMemory
     gate: tl.int64 = 0
+
+
+class PieceMemory(NamedTuple):
+    sums: tl.int64
+    """Room for two tiles in fp32 for each program."""
+    tickets: tl.int64
+    """Two int32 for each program. They are zero before a launch, and again after it."""
 
 
 class Groups(NamedTuple):
@@ -100,6 +114,18 @@ class Groups(NamedTuple):
     """For "sorted": each slot's first row."""
     slot_rows: tl.int32 = 0
     """For "masked": the rows that a slot has room for."""
+    last_pick: tl.int32 = 0
+    """For "rows". After a fault, an `order` that was made as the rows arrived may hold an earlier batch's picks."""
+
+
+class Operands(NamedTuple):
+    """All that a GEMM is launched with."""
+
+    source: RowMemory
+    weights: WeightMemory
+    groups: Groups
+    result: ResultMemory
+    waiting: PieceMemory
 
 
 class Picks(NamedTuple):

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ep_kernels.experts import scheduler
 from ep_kernels.experts.arguments import Groups, Picks, RowMemory
+from ep_kernels.experts.folding import fold_rows
 from ep_kernels.experts.routing import load_ids, own_rows
 from ep_kernels.experts.sources import load_decoded, scale_pointers, scale_steps
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
@@ -12,11 +13,27 @@ from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
 @triton.jit
-def _store_floats(
-    x: tl.tensor, result: tl.tensor, rows: tl.tensor, live: tl.tensor, first: tl.tensor, RESULT: tl.constexpr
+def _convert(
+    source: RowMemory,
+    result: RowMemory,
+    slot: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    SOURCE: tl.constexpr,
+    MASKED: tl.constexpr,
+    RESULT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    columns = first + tl.arange(0, x.shape[1])[None, :]
-    pointers = pointer(result, RESULT.encoding.value_type) + rows * RESULT.width + columns
+    """To floats, or else to `FOLDED_ROWS`."""
+    if RESULT.encoding.is_plain:
+        x = load_decoded(source, slot, rows, live, first, SOURCE, MASKED, RESULT.encoding.value_type, COLUMNS)
+    else:
+        x, scales = fold_rows(source, slot, rows, live, first, SOURCE, MASKED, INPUTS, COLUMNS)
+        tl.store(pointer(result.scales, tl.float32) + rows, scales, live & (first == 0))
+    columns = first + tl.arange(0, COLUMNS)[None, :]
+    pointers = pointer(result.elements, RESULT.encoding.value_type) + rows * RESULT.width + columns
     tl.store(pointers, x, live & (columns < RESULT.width))
 
 
@@ -24,9 +41,10 @@ def _store_floats(
 def decode_rows_kernel(
     source: RowMemory,
     picks: Picks,
-    result: tl.int64,
+    result: RowMemory,
     SOURCE: tl.constexpr,
     RESULT: tl.constexpr,
+    INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -40,18 +58,18 @@ def decode_rows_kernel(
             chosen = load_ids(picks, rows * picks.top_k + first_pick + k, first_pick + k < row_picks)
             live |= chosen.to(tl.int32, bitcast=True) >= 0
         first_pick += 8
-    x = load_decoded(source, 0, rows, live, first, SOURCE, False, RESULT.encoding.value_type, COLUMNS)
-    _store_floats(x, result, rows, live, first, RESULT)
+    _convert(source, result, 0, rows, live, first, SOURCE, False, RESULT, INPUTS, COLUMNS)
 
 
 @triton.jit
 def decode_groups_kernel(
     source: RowMemory,
     groups: Groups,
-    result: tl.int64,
+    result: RowMemory,
     GROUPING: tl.constexpr,
     SOURCE: tl.constexpr,
     RESULT: tl.constexpr,
+    INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -64,9 +82,23 @@ def decode_groups_kernel(
         tile = scheduler.tile_at(schedule, index, ROWS)
         steps, first = tl.arange(0, ROWS)[:, None], tile.block * COLUMNS
         rows, live = scheduler.batch_rows_of(groups, tile, steps, GROUPING), steps < tile.left
-        x = load_decoded(source, tile.slot, rows, live, first, SOURCE, MASKED, RESULT.encoding.value_type, COLUMNS)
-        _store_floats(x, result, rows, live, first, RESULT)
+        _convert(source, result, tile.slot, rows, live, first, SOURCE, MASKED, RESULT, INPUTS, COLUMNS)
         index += tl.num_programs(0)
+
+
+@triton.jit
+def store_requantized(
+    x: tl.tensor, result: RowMemory, positions: tl.tensor, live: tl.tensor, block: tl.tensor, RESULT: tl.constexpr
+) -> None:
+    """The `block`-th tile of the intermediate's rows at `positions`, which is of whole blocks of scales."""
+    ENCODING: tl.constexpr = RESULT.encoding
+    values, scales = quantize_tile(x, 1.0, ENCODING)
+    rows, columns = positions.to(tl.int64)[:, None], block * x.shape[1] + tl.arange(0, x.shape[1])[None, :]
+    mask = live[:, None] & (columns < RESULT.width)
+    tl.store(pointer(result.elements, tl.uint8) + rows * RESULT.width + columns, values, mask)
+    columns = block * scales.shape[1] + tl.arange(0, scales.shape[1])[None, :]
+    pointers = scale_pointers(result, 0, rows, RESULT, False) + scale_steps(result, columns, RESULT)
+    tl.store(pointers, scales, live[:, None] & (columns < RESULT.scale_columns))
 
 
 @triton.jit
@@ -85,18 +117,11 @@ def requantize_kernel(
     ENCODING: tl.constexpr = RESULT.encoding
     WIDTH: tl.constexpr = RESULT.width
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    SCALES: tl.constexpr = COLUMNS // ENCODING.block
     slots = tl.arange(0, GROUPING.most_slots)
     row_count = tl.sum(tl.load(groups.counts.to(tl.pointer_type(tl.int32)) + slots, slots < groups.slots, other=0), 0)
     index = tl.program_id(0)
     while index // BLOCKS * ROWS < row_count:
         positions, block = (index // BLOCKS * ROWS + tl.arange(0, ROWS)).to(tl.int64), index % BLOCKS
         x = load_tile(hidden, positions, positions < row_count, block, DTYPE, WIDTH, COLUMNS, ENCODING)
-        values, scales = quantize_tile(x, 1.0, ENCODING)
-        rows, columns = positions[:, None], block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        mask = (rows < row_count) & (columns < WIDTH)
-        tl.store(pointer(result.elements, tl.uint8) + rows * WIDTH + columns, values, mask)
-        scale_columns = block * SCALES + tl.arange(0, SCALES)[None, :]
-        pointers = scale_pointers(result, 0, rows, RESULT, False) + scale_steps(result, scale_columns, RESULT)
-        tl.store(pointers, scales, (rows < row_count) & (scale_columns < RESULT.scale_columns))
+        store_requantized(x, result, positions, positions < row_count, block, RESULT)
         index += tl.num_programs(0)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ep_kernels.experts.activations import activate, activate_gated
 from ep_kernels.experts.arguments import Groups, ResultMemory, WeightMemory
+from ep_kernels.experts.conversions import store_requantized
 from ep_kernels.experts.main_loops import per_output, per_row
 from ep_kernels.experts.scheduler import GemmTile, Span, picks_of
 from ep_kernels.numerics import narrow
@@ -55,7 +56,7 @@ def _store(
     x: tl.tensor, result: ResultMemory, tile: GemmTile, rows: tl.tensor, live: tl.tensor, GEMM: tl.constexpr
 ) -> None:
     starts, channels, mask = _place(tile, rows, live, x.shape[1], GEMM)
-    pointers = pointer(result.elements, GEMM.result_type) + starts + channels
+    pointers = pointer(result.rows.elements, GEMM.result_type) + starts + channels
     tl.store(pointers, narrow.round_to(x, GEMM.result_type), mask)
 
 
@@ -77,7 +78,14 @@ def store_by_position(
         x = activate_gated(gate, x, ACTIVATION)
     elif GEMM.role == "up":
         x = activate(x, ACTIVATION)
-    _store(x, result, tile, positions, live, GEMM)
+    if GEMM.requantized is None:
+        _store(x, result, tile, positions, live, GEMM)
+    else:
+        RESULT: tl.constexpr = GEMM.requantized
+        if tl.constexpr(RESULT.width) % x.shape[1] != 0:
+            # Channels that overhang repeat the last one, and would count towards its block's scale.
+            x = tl.where(tile.block * x.shape[1] + tl.arange(0, x.shape[1])[None, :] < RESULT.width, x, 0.0)
+        store_requantized(narrow.round_to(x, GEMM.result_type), result.rows, positions, live, tile.block, RESULT)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from ep_kernels.runtime.target import pointer, sm
 
 @triton.jit
 def _both(HALF: tl.constexpr) -> tl.tensor:
-    return tl.full((), HALF * 0x10001, tl.uint32)
+    return tl.cast(HALF * 0x10001, tl.uint32)
 
 
 @triton.jit
@@ -46,8 +46,8 @@ def _spread(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """a * b + c in each half."""
-    b, c = tl.broadcast_to(b, a.shape), tl.broadcast_to(c, a.shape)
     if sm() == 0:
+        b, c = tl.broadcast_to(b, a.shape), tl.broadcast_to(c, a.shape)
         exact = narrow.widen(_halves(a, DTYPE)) * narrow.widen(_halves(b, DTYPE)) + narrow.widen(_halves(c, DTYPE))
         low, high = tl.split(narrow.round_to(exact, DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32))
         result = low | (high << 16)
@@ -60,7 +60,7 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _insert(words: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> tl.tensor:
+def insert_bits(words: tl.tensor, MASK: tl.constexpr, others: tl.tensor) -> tl.tensor:
     """words & MASK | others, in each half. Left to itself, the assembler spends two instructions on two constants."""
     if sm() == 0:
         merged = words & _both(MASK) | others
@@ -87,7 +87,7 @@ def _pair(
 ) -> tl.tensor:
     bits = _both(WEIGHTS.integer_base if WEIGHTS.element == "int4" else 0)
     for move in tl.static_range(len(WEIGHTS.moves[PAIR])):
-        bits = _insert(_shift_left(words, WEIGHTS.moves[PAIR][move][0]), WEIGHTS.moves[PAIR][move][1], bits)
+        bits = insert_bits(_shift_left(words, WEIGHTS.moves[PAIR][move][0]), WEIGHTS.moves[PAIR][move][1], bits)
     if WEIGHTS.element == "int4":
         one = _both(0x3F80 if WEIGHTS.float_type == tl.bfloat16 else 0x3C00)
         bits = _fma(bits, one, _spread(offsets, PAIR % 2) if WEIGHTS.has_zeros else offsets, WEIGHTS.float_type)
@@ -110,34 +110,72 @@ def _load_words(
 
 
 @triton.jit
+def by_group(words: tl.tensor, DEPTH: tl.constexpr, GROUPS: tl.constexpr) -> tl.tensor:
+    """Each stripe's words, as [stripes, groups, steps of a group, 8 rows, 4 threads]."""
+    words = tl.permute(tl.reshape(words, (words.shape[0], DEPTH // 64, 32, 4)), (0, 1, 3, 2))
+    return tl.reshape(words, (words.shape[0], GROUPS, DEPTH // 16 // GROUPS, 8, 4))
+
+
+@triton.jit
+def load_fragments(
+    weights: WeightMemory, stripes: Span, first_input: tl.tensor, DEPTH: tl.constexpr, WEIGHTS: tl.constexpr
+) -> tl.tensor:
+    words = _load_words(weights.elements, stripes, first_input * 2, DEPTH * 2, WEIGHTS.padded_inputs * 2)
+    return by_group(words, DEPTH, (DEPTH + WEIGHTS.group - 1) // WEIGHTS.group)
+
+
+@triton.jit
+def load_scale_words(
+    address: tl.tensor, stripes: Span, first_input: tl.tensor, DEPTH: tl.constexpr, WEIGHTS: tl.constexpr
+) -> tl.tensor:
+    """[stripes, n, 8 rows]. One-byte scales have even groups in bytes 0 and 2 of a word, and odd ones in 1 and 3."""
+    WORDS: tl.constexpr = 8 if WEIGHTS.scale == "half" else 4
+    COUNT: tl.constexpr = (DEPTH + WEIGHTS.group - 1) // WEIGHTS.group * WORDS
+    start = first_input // WEIGHTS.group // (8 // WORDS) * 8
+    words = _load_words(address, stripes, start, COUNT, WEIGHTS.groups * WORDS)
+    return tl.reshape(words, (stripes.steps.shape[0], COUNT // 8, 8))
+
+
+@triton.jit
+def interleave_groups(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(even, odd), (0, 1, 3, 2)), (even.shape[0], 2 * even.shape[1], 8))
+
+
+@triton.jit
+def scale_pairs(words: tl.tensor, WEIGHTS: tl.constexpr) -> tl.tensor:
+    """[stripes, groups, 8 rows] of two floats each."""
+    if WEIGHTS.scale == "half":
+        pairs = words
+    else:
+        even = insert_bits(words << WEIGHTS.scale_shift, 0xFF << WEIGHTS.scale_shift, _both(WEIGHTS.scale_base))
+        odd = insert_bits(words >> (8 - WEIGHTS.scale_shift), 0xFF << WEIGHTS.scale_shift, _both(WEIGHTS.scale_base))
+        pairs = interleave_groups(even, odd)
+    return pairs
+
+
+@triton.jit
+def decode_words(words: tl.tensor, factors: tl.tensor, zeros: tl.tensor, WEIGHTS: tl.constexpr) -> tl.tensor:
+    """[16 * stripes, inputs] weights. The others broadcast with `words`, and `zeros` is read only if there are any."""
+    STRIPES: tl.constexpr = words.shape[0]
+    STEPS: tl.constexpr = words.shape[1] * words.shape[2]
+    offsets = zeros if WEIGHTS.has_zeros else _both(0x8000 + WEIGHTS.integer_base + 8)
+    near = tl.join(_pair(words, factors, offsets, 0, WEIGHTS), _pair(words, factors, offsets, 1, WEIGHTS))
+    far = tl.join(_pair(words, factors, offsets, 2, WEIGHTS), _pair(words, factors, offsets, 3, WEIGHTS))
+    pairs = tl.reshape(tl.join(near, far), (STRIPES, STEPS, 8, 4, 2, 2))
+    return tl.reshape(tl.permute(_halves(pairs, WEIGHTS.float_type), (0, 4, 2, 1, 5, 3, 6)), (16 * STRIPES, 16 * STEPS))
+
+
+@triton.jit
 def decode_fragments(
     weights: WeightMemory, stripes: Span, first_input: tl.tensor, DEPTH: tl.constexpr, WEIGHTS: tl.constexpr
 ) -> tl.tensor:
     """[16 * stripes, DEPTH] weights."""
-    STRIPES: tl.constexpr = stripes.steps.shape[0]
-    GROUPS: tl.constexpr = (DEPTH + WEIGHTS.group - 1) // WEIGHTS.group
-    words = _load_words(weights.elements, stripes, first_input * 2, DEPTH * 2, WEIGHTS.padded_inputs * 2)
-    words = tl.permute(tl.reshape(words, (STRIPES, DEPTH // 64, 32, 4)), (0, 1, 3, 2))
-    words = tl.reshape(words, (STRIPES, GROUPS, DEPTH // 16 // GROUPS, 8, 4))
-
-    first_group = first_input // WEIGHTS.group
-    if WEIGHTS.scale == "half":
-        factors = _load_words(weights.scales, stripes, first_group * 8, GROUPS * 8, WEIGHTS.groups * 8)
-    else:
-        # Even groups are in bytes 0 and 2, odd ones in bytes 1 and 3.
-        codes = _load_words(weights.scales, stripes, first_group // 2 * 8, GROUPS * 4, WEIGHTS.groups * 4)
-        codes = tl.reshape(codes, (STRIPES, GROUPS // 2, 8))
-        even = _insert(codes << WEIGHTS.scale_shift, 0xFF << WEIGHTS.scale_shift, _both(WEIGHTS.scale_base))
-        odd = _insert(codes >> (8 - WEIGHTS.scale_shift), 0xFF << WEIGHTS.scale_shift, _both(WEIGHTS.scale_base))
-        factors = tl.permute(tl.join(even, odd), (0, 1, 3, 2))
-    factors = tl.reshape(factors, (STRIPES, GROUPS, 1, 8, 1))
+    words = load_fragments(weights, stripes, first_input, DEPTH, WEIGHTS)
+    SHAPE: tl.constexpr = (words.shape[0], words.shape[1], 1, 8, 1)
+    factors = tl.reshape(
+        scale_pairs(load_scale_words(weights.scales, stripes, first_input, DEPTH, WEIGHTS), WEIGHTS), SHAPE
+    )
+    zeros = factors
     if WEIGHTS.has_zeros:
-        offsets = _load_words(weights.zeros, stripes, first_group * 8, GROUPS * 8, WEIGHTS.groups * 8)
-        offsets = tl.reshape(offsets, (STRIPES, GROUPS, 1, 8, 1))
-    else:
-        offsets = _both(0x8000 + WEIGHTS.integer_base + 8)
-
-    near = tl.join(_pair(words, factors, offsets, 0, WEIGHTS), _pair(words, factors, offsets, 1, WEIGHTS))
-    far = tl.join(_pair(words, factors, offsets, 2, WEIGHTS), _pair(words, factors, offsets, 3, WEIGHTS))
-    pairs = tl.reshape(tl.join(near, far), (STRIPES, DEPTH // 16, 8, 4, 2, 2))
-    return tl.reshape(tl.permute(_halves(pairs, WEIGHTS.float_type), (0, 4, 2, 1, 5, 3, 6)), (16 * STRIPES, DEPTH))
+        zeros = tl.reshape(load_scale_words(weights.zeros, stripes, first_input, DEPTH, WEIGHTS), SHAPE)
+    return decode_words(words, factors, zeros, WEIGHTS)

@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 
 from ep_kernels.experts import scheduler
-from ep_kernels.experts.arguments import Groups, ResultMemory, RowMemory, WeightMemory
+from ep_kernels.experts.arguments import Groups, PieceMemory, ResultMemory, RowMemory, WeightMemory
 from ep_kernels.experts.epilogues import complete_linear, store_by_pick, store_by_position
-from ep_kernels.experts.main_loops import multiply_floats, multiply_fp8, weight_span
-from ep_kernels.experts.scheduler import GemmTile
-from ep_kernels.runtime.target import follow_previous_kernel
+from ep_kernels.experts.main_loops import multiply_floats, multiply_folded, multiply_fp8, weight_span
+from ep_kernels.experts.pieces import add_pieces, hand_in
+from ep_kernels.experts.scheduler import GemmTile, Piece
+from ep_kernels.runtime.target import follow_previous_kernel, uniform
 
 
 @triton.jit
@@ -17,7 +18,9 @@ def _compute_tile(
     weights: WeightMemory,
     groups: Groups,
     result: ResultMemory,
+    waiting: PieceMemory,
     tile: GemmTile,
+    piece: Piece,
     ROWS: tl.constexpr,
     GEMM: tl.constexpr,
     TILING: tl.constexpr,
@@ -31,17 +34,32 @@ def _compute_tile(
     else:
         rows = scheduler.batch_rows_of(groups, tile, steps, GROUPING)
 
-    if GEMM.on_fp8_cores:
-        total = multiply_fp8(source, weights, tile, rows, live, SWAP, GEMM, TILING)
+    TURNS: tl.constexpr = (WEIGHTS.inputs + TILING.depth - 1) // TILING.depth
+    if TILING.least_saving > 0:
+        # The compiler must see that the loop runs. Otherwise ptxas waits for each product before it starts the next.
+        first, turns = piece.first, tl.maximum(uniform(piece.end - piece.first), 1)
     else:
-        total = multiply_floats(source, weights, tile, rows, live, SWAP, GEMM, TILING)
+        first, turns = 0, TURNS
+    if not GEMM.on_fp8_cores:
+        total = multiply_floats(source, weights, tile, rows, live, first, turns, SWAP, GEMM, TILING)
+    elif GEMM.is_folded:
+        total = multiply_folded(source, weights, tile, rows, live, first, turns, SWAP, GEMM, TILING)
+    else:
+        total = multiply_fp8(source, weights, tile, rows, live, first, turns, SWAP, GEMM, TILING)
 
-    outputs = weight_span(tile, 1, WEIGHTS, TILING)
-    total = complete_linear(total, weights, groups, tile, steps, outputs, SWAP, GEMM)
-    if GEMM.role == "down":
-        store_by_pick(total, result, groups, tile, steps, live, GEMM)
-    else:
-        store_by_position(total, result, tile, steps, live, GEMM)
+    ROOM: tl.constexpr = TILING.rows * TILING.outputs
+    is_complete = True
+    if TILING.least_saving > 0 and turns < TURNS:
+        is_complete = hand_in(total, waiting, piece, TURNS, ROOM)
+        if is_complete:
+            total = add_pieces(waiting, piece, total.shape[0], total.shape[1], TURNS, ROOM)
+    if is_complete:
+        outputs = weight_span(tile, 1, WEIGHTS, TILING)
+        linear = complete_linear(total, weights, groups, tile, steps, outputs, SWAP, GEMM)
+        if GEMM.role == "down":
+            store_by_pick(linear, result, groups, tile, steps, live, GEMM)
+        else:
+            store_by_position(linear, result, tile, steps, live, GEMM)
 
 
 @triton.jit
@@ -50,20 +68,25 @@ def gemm_kernel(
     weights: WeightMemory,
     groups: Groups,
     result: ResultMemory,
+    waiting: PieceMemory,
     GEMM: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     """Gate and up go from the batch's rows to a row for each position, and down from those to each pick."""
     follow_previous_kernel()
     BLOCKS: tl.constexpr = (GEMM.weights.outputs + TILING.outputs - 1) // TILING.outputs
+    TURNS: tl.constexpr = (GEMM.weights.inputs + TILING.depth - 1) // TILING.depth
+    SAVING: tl.constexpr = TILING.least_saving
     schedule = scheduler.plan(groups, tl.arange(0, GEMM.grouping.most_slots), TILING.rows, BLOCKS)
-    index = tl.program_id(0)
-    while index < schedule.total:
-        tile = scheduler.tile_at(schedule, index, TILING.rows)
+    item, tiles = 0 * schedule.total, uniform(schedule.total)
+    piece = scheduler.piece_at(item, tiles, TURNS, SAVING)
+    while piece.first < piece.end:
+        tile = scheduler.tile_at(schedule, piece.index, TILING.rows)
         if TILING.few_rows == 0:
-            _compute_tile(source, weights, groups, result, tile, TILING.rows, GEMM, TILING)
-        elif tile.left > TILING.few_rows:
-            _compute_tile(source, weights, groups, result, tile, TILING.rows, GEMM, TILING)
+            _compute_tile(source, weights, groups, result, waiting, tile, piece, TILING.rows, GEMM, TILING)
+        elif uniform(tile.left) > TILING.few_rows:
+            _compute_tile(source, weights, groups, result, waiting, tile, piece, TILING.rows, GEMM, TILING)
         else:
-            _compute_tile(source, weights, groups, result, tile, TILING.few_rows, GEMM, TILING)
-        index += tl.num_programs(0)
+            _compute_tile(source, weights, groups, result, waiting, tile, piece, TILING.few_rows, GEMM, TILING)
+        item += 1
+        piece = scheduler.piece_at(item, tiles, TURNS, SAVING)

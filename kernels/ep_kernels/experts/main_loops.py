@@ -1,4 +1,4 @@
-"""One tile's products, summed over all inputs in fp32: a loop for each kind of operand.
+"""One tile's products, summed over a run of turns in fp32: a loop for each kind of operand.
 
 `rows` are the source's, and `live` says which of them aren't spare. With `SWAP` the result is [outputs, rows], in
 which few rows waste little and decoded weights may stay in registers.
@@ -9,6 +9,7 @@ import triton.language as tl
 
 from ep_kernels.experts.arguments import RowMemory, WeightMemory
 from ep_kernels.experts.decoders import decode_rows, load_values, scale_index
+from ep_kernels.experts.folding import WINDOW, WINDOW_UNIT, fold_fragments
 from ep_kernels.experts.fragments import decode_fragments
 from ep_kernels.experts.scheduler import GemmTile, Span
 from ep_kernels.experts.sources import inverse_global_scale, scale_pointers, scale_steps
@@ -103,6 +104,8 @@ def multiply_floats(
     tile: GemmTile,
     rows: tl.tensor,
     live: tl.tensor,
+    first_turn: tl.tensor,
+    turns: tl.tensor,
     SWAP: tl.constexpr,
     GEMM: tl.constexpr,
     TILING: tl.constexpr,
@@ -113,7 +116,8 @@ def multiply_floats(
     span = weight_span(tile, 16 if WEIGHTS.fragments else 1, WEIGHTS, TILING)
     total = _zeros(rows.shape[0], TILING.outputs, SWAP)
     origins = pointer(source.elements, WEIGHTS.float_type) + rows * GEMM.source.width
-    for turn in tl.range(0, (WEIGHTS.inputs + DEPTH - 1) // DEPTH, num_stages=TILING.stages):
+    for taken in tl.range(0, turns, num_stages=TILING.stages):
+        turn = first_turn + taken
         first = turn * DEPTH
         x = _load_inputs(origins, live, first, DEPTH, WEIGHTS.inputs, WEIGHTS.inputs % DEPTH != 0)
         factors = 1.0
@@ -168,6 +172,8 @@ def multiply_fp8(
     tile: GemmTile,
     rows: tl.tensor,
     live: tl.tensor,
+    first_turn: tl.tensor,
+    turns: tl.tensor,
     SWAP: tl.constexpr,
     GEMM: tl.constexpr,
     TILING: tl.constexpr,
@@ -186,7 +192,8 @@ def multiply_fp8(
     total = _zeros(rows.shape[0], TILING.outputs, SWAP)
     origins = pointer(source.elements, FP8) + rows * SOURCE.width
     first_scales = scale_pointers(source, tile.slot, rows, SOURCE, MASKED)
-    for turn in tl.range(0, (WEIGHTS.inputs + DEPTH - 1) // DEPTH, num_stages=TILING.stages):
+    for taken in tl.range(0, turns, num_stages=TILING.stages):
+        turn = first_turn + taken
         for run in tl.static_range(DEPTH // RUN):
             first = turn * DEPTH + run * RUN
             if ENCODING.block > 0:
@@ -204,3 +211,38 @@ def multiply_fp8(
     if ENCODING.has_global_scale:
         total *= inverse_global_scale(source)
     return total
+
+
+@triton.jit
+def multiply_folded(
+    source: RowMemory,
+    weights: WeightMemory,
+    tile: GemmTile,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first_turn: tl.tensor,
+    turns: tl.tensor,
+    SWAP: tl.constexpr,
+    GEMM: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """e4m3 with one scale a row, by MXFP4 whose scales are folded into e4m3 values: one window of them at a time."""
+    WEIGHTS: tl.constexpr = GEMM.weights
+    WIDTH: tl.constexpr = GEMM.source.width
+    DEPTH: tl.constexpr = TILING.depth
+    stripes = weight_span(tile, 16, WEIGHTS, TILING)
+    total = _zeros(rows.shape[0], TILING.outputs, SWAP)
+    origins = pointer(source.elements, tl.uint8 if sm() == 0 else tl.float8e4nv) + rows * WIDTH
+    window = tl.load(pointer(weights.windows, tl.int32) + tile.slot)
+    while window > 0:
+        window -= 1
+        total *= 2.0**-WINDOW
+        for taken in tl.range(0, turns, num_stages=TILING.stages):
+            turn = first_turn + taken
+            x = _load_inputs(origins, live, turn * DEPTH, DEPTH, WIDTH, WIDTH % DEPTH != 0)
+            w = fold_fragments(weights, stripes, turn * DEPTH, window, DEPTH, WEIGHTS)
+            # Not a plain sum, which Triton would hand to the tensor cores: they add with few bits.
+            total = tl.fma(
+                _dot(x, w, tl.zeros(total.shape, tl.float32), SWAP), tl.full(total.shape, 1, tl.float32), total
+            )
+    return total * WINDOW_UNIT * per_row(tl.load(pointer(source.scales, tl.float32) + rows), SWAP)

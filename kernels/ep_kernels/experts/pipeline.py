@@ -1,27 +1,35 @@
-"""The launches of one layer: [decode,] [group,] GEMM with activation, [requantize,] GEMM, [sum]."""
+"""The launches of one layer: [group,] [decode,] GEMM with activation, [requantize,] GEMM, [sum]."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from ep_kernels.experts import tilings
-from ep_kernels.experts.arguments import Gemm, Grouping, Groups, Picks, ResultMemory, RowMemory, Rows, WeightMemory
-from ep_kernels.experts.conversions import decode_groups_kernel, decode_rows_kernel, requantize_kernel
-from ep_kernels.experts.gemm import gemm_kernel
+from ep_kernels.experts import tile_choice
+from ep_kernels.experts.arguments import Gemm, Grouping, Groups, Picks, RowMemory, Rows, WeightMemory
+from ep_kernels.experts.folding import FOLDED_ROWS
 from ep_kernels.experts.hopper import gemms as hopper
+from ep_kernels.experts.launches import Launches
+from ep_kernels.experts.plans import COLUMNS, BatchKind, PlainGemm, Plan, describe_gemms, rows_per_program
 from ep_kernels.experts.routing import group_kernel, sum_kernel
+from ep_kernels.experts.tile_model import Demand
 from ep_kernels.experts.weight_layout import WeightLayout
 from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
-from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture, load, multiprocessors
+from ep_kernels.runtime.launch import INTERPRETER, address, architecture, load, load_together, multiprocessors
 
 _FEW_PICKS = 2048
-_COLUMNS = 1024
+HOPPER_FROM = 16
+"""Picks for each slot. With fewer, reading the weights takes all the time, and the plain loop's tiles read faster."""
+FOLDS_FROM = 1024
+"""Picks for each slot. A folded tile costs the same however few rows it has, so it pays only if most tiles are full."""
+SIZES = (0.5, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)
+"""Picks for each slot. A batch is planned for as the largest of these that it is expected to reach."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,17 +45,14 @@ class Packed:
         return WeightMemory(*(address(self.tensors.get(name)) for name in WeightMemory._fields))
 
 
-@dataclasses.dataclass(frozen=True)
-class BatchKind:
-    """What a pipeline is compiled for, besides the weights."""
+class Grouped(NamedTuple):
+    """A batch's picks, as they were listed by slot while its rows arrived."""
 
-    layout: str
-    source: Rows
-    output: Rows
-
-
-def address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    counts: int
+    order: int
+    zeros: int
+    zero_count: int
+    """So many int32 at `zeros` may be used, if they are left as zeros."""
 
 
 def use_fp8_cores(projections: Sequence[Packed], encoding: Encoding, sm: int) -> bool:
@@ -56,30 +61,14 @@ def use_fp8_cores(projections: Sequence[Packed], encoding: Encoding, sm: int) ->
     return rows_fit and all(p.layout.fits_fp8_cores for p in projections) and (sm >= 89 or sm == INTERPRETER)
 
 
-def load_gemm(gemm: Gemm, tiling: tilings.Tiling, device: torch.device) -> Bound:
-    options = {"num_warps": tiling.warps, "maxnreg": tiling.registers}
-    return load(gemm_kernel, device, overlap=True, GEMM=gemm, TILING=tiling, **options)
-
-
-def _gemms(
-    layouts: Sequence[WeightLayout], activation: Any, kind: BatchKind, grouping: Grouping, source: Rows, hidden: Rows
-) -> list[Gemm]:
-    *gate, up, down = layouts
-    on_input = activation.router_weight_on_input
-    first = functools.partial(Gemm, grouping=grouping, source=source, applies_router_weights=on_input)
-    first = functools.partial(first, result_width=up.channels, stored_channels=up.channels)
-    gemms = [first("gate", weights=layout, result_dtype=torch.float32) for layout in gate]
-    gemms.append(first("up", weights=up, result_dtype=up.dtype, activation=activation, reads_gate=bool(gate)))
-    if kind.layout == "rows":
-        # Left to the sum, the router weight costs nothing. But a result may fit fp16 only once it is weighted.
-        result, weights_here = (down.dtype, down.channels, down.channels), down.dtype == torch.float16
-    else:
-        result, weights_here = (kind.output.encoding.value_dtype, kind.output.width, up.inputs), True
-    return [*gemms, Gemm("down", grouping, hidden, down, *result, applies_router_weights=weights_here and not on_input)]
+def _can_fold(gemms: Sequence[Gemm], encoding: Encoding, sm: int) -> bool:
+    """Bringing the rows under one scale must change no mantissa. The interpreter follows Hopper here too."""
+    rows_fit = encoding.element == "e4m3" and (encoding.block <= 0 or encoding.scale != "fp32")
+    return rows_fit and gemms[0].weights.folds and hopper.takes(gemms, 90 if sm == INTERPRETER else sm)
 
 
 class Pipeline:
-    """Runs the experts on batches of one kind. Making it compiles all but the GEMMs.
+    """Runs the experts on batches of one kind.
 
     `projections` are gate and up as one, or each on its own, and then down. `requantized` is what the intermediate is
     rounded to if down runs on fp8 tensor cores, and otherwise None.
@@ -95,143 +84,79 @@ class Pipeline:
     ) -> None:
         up = projections[-2].layout
         self.projections, self.slots = projections, len(projections[0].tensors["elements"])
-        self.device = device = projections[0].tensors["elements"].device
-        sm, plain, source = architecture(device), Encoding(PLAIN_ELEMENTS[up.dtype]), kind.source
-        grouping = Grouping(kind.layout, max(32, power_of_two_above(self.slots)))
-        kernel: Callable[..., Bound] = functools.partial(load, device=device, overlap=True)
-        self.rows_per_program = 64 if sm == INTERPRETER else 1 if kind.layout == "rows" else 4
-        shape = {"ROWS": self.rows_per_program, "COLUMNS": _COLUMNS}
-
-        self.decode = self.requantize = None
-        if not source.encoding.is_plain and not use_fp8_cores(projections[:-1], source.encoding, sm):
+        self.device = projections[0].tensors["elements"].device
+        self.kind, self._batch_invariant = kind, batch_invariant
+        self._weights = [projection.memory for projection in projections]
+        self._sm, plain, source = architecture(self.device), Encoding(PLAIN_ELEMENTS[up.dtype]), kind.source
+        if not source.encoding.is_plain and not use_fp8_cores(projections[:-1], source.encoding, self._sm):
             source = Rows(plain, up.padded_inputs)
-            forms = {"SOURCE": kind.source, "RESULT": source}
-            if kind.layout == "rows":
-                self.decode = kernel(decode_rows_kernel, num_warps=2, **forms, **shape)
-            else:
-                self.decode = kernel(decode_groups_kernel, GROUPING=grouping, **forms, **shape)
+        grouping = Grouping(kind.layout, max(32, power_of_two_above(self.slots)))
+        describe = functools.partial(describe_gemms, [p.layout for p in projections], activation, kind, grouping)
         hidden = Rows(requantized or plain, up.channels)
-        if requantized:
-            small = {"ROWS": 128 if sm == INTERPRETER else 8, "COLUMNS": 256}
-            self.requantize = kernel(requantize_kernel, GROUPING=grouping, DTYPE=up.float_type, RESULT=hidden, **small)
+        self.gemms = describe(source, hidden)
+        self.folded_gemms = describe(Rows(FOLDED_ROWS, round_up(up.inputs, 128)), hidden)
+        self.leaves_router_weights = not any(gemm.applies_router_weights for gemm in self.gemms)
+        self._plans: dict[tuple[float, bool], Plan] = {}
 
-        self.gemms = _gemms([p.layout for p in projections], activation, kind, grouping, source, hidden)
-        self.tables = [tilings.table_for(gemm.weights, gemm.on_fp8_cores, sm) for gemm in self.gemms]
-        if batch_invariant:
-            self.tables = [tilings.one_for_all(table) for table in self.tables]
-        self._loaded: dict[int, list[Bound]] = {}
-        self.hopper_from: float = math.inf
-        """The Hopper loop runs from this many picks for each slot on, and the plain one below."""
-        if hopper.takes(self.gemms, sm):
-            self.hopper_from = 0 if batch_invariant else hopper.FEWEST_PICKS
+        self.hopper_from = self.folds_from = math.inf
+        """From this many picks for each slot on, the Hopper loop runs, or MXFP4 goes to the fp8 tensor cores."""
+        if hopper.takes(self.gemms, self._sm):
+            self.hopper_from = 0 if batch_invariant else HOPPER_FROM
+        if _can_fold(self.folded_gemms, kind.source.encoding, self._sm) and not batch_invariant:
+            self.folds_from = FOLDS_FROM
 
-        self.output = kind.output
         if kind.layout == "rows":
-            self.group = kernel(group_kernel, AT_ONCE=512), kernel(group_kernel, num_warps=16, AT_ONCE=8192)
-            forms = {"PARTIALS": Rows(plain, self.gemms[-1].result_width), "RESULT": kind.output}
-            weights_here = not any(gemm.applies_router_weights for gemm in self.gemms)
-            self.sum = kernel(
-                sum_kernel, num_warps=2, HIDDEN=up.inputs, APPLIES_ROUTER_WEIGHTS=weights_here, **forms, **shape
-            )
+            kernel = functools.partial(load, device=self.device, overlap=True)
+            self._group = kernel(group_kernel, AT_ONCE=512), kernel(group_kernel, num_warps=16, AT_ONCE=8192)
+            options: dict[str, Any] = {"PARTIALS": Rows(plain, self.gemms[-1].result_width), "RESULT": kind.output}
+            options |= {"HIDDEN": up.inputs, "APPLIES_ROUTER_WEIGHTS": self.leaves_router_weights, "COLUMNS": COLUMNS}
+            self._sum_rows = rows_per_program(self.device)
+            self._sum = kernel(sum_kernel, num_warps=2, ROWS=self._sum_rows, **options)
 
-    def _kernels(self, bucket: int) -> list[Bound]:
-        if bucket not in self._loaded:
-            pairs = zip(self.gemms, self.tables, strict=True)
-            self._loaded[bucket] = [load_gemm(gemm, table[bucket], self.device) for gemm, table in pairs]
-        return self._loaded[bucket]
+    def _new_plan(self, demand: Demand) -> Plan:
+        gemms = self.folded_gemms if demand.picks >= self.folds_from else self.gemms
+        known = None if self._batch_invariant else demand
+        loaded: list[PlainGemm | hopper.HopperGemm] = []
+        if demand.picks < self.hopper_from:
+            for gemm in gemms:
+                loaded.append(PlainGemm(gemm, tile_choice.choose(gemm, known, self._sm), gemms[-1].source, self.device))
+        else:
+            for gemm, packed in zip(hopper.with_their_intermediate(gemms), self.projections, strict=True):
+                loaded.append(
+                    hopper.HopperGemm(gemm, packed.tensors["elements"], tile_choice.hopper_saving(gemm, known))
+                )
+        return Plan(loaded, self.kind, self.device)
 
-    @functools.cached_property
-    def hopper(self) -> hopper.HopperGemms:
-        return hopper.HopperGemms(self.gemms, [projection.tensors["elements"] for projection in self.projections])
+    def plan_for(self, picks_per_slot: float, is_grouped: bool = False) -> Plan:
+        key = SIZES[max(bisect.bisect_right(SIZES, picks_per_slot) - 1, 0)], is_grouped
+        if key not in self._plans:
+            self._plans[key] = self._new_plan(Demand(self.slots, key[0], multiprocessors(self.device), is_grouped))
+        return self._plans[key]
 
     def warm_up(self) -> None:
-        if self.hopper_from < math.inf:
-            _ = self.hopper
-        if self.hopper_from > 0:
-            for bucket in range(tilings.bucket_of(self.hopper_from) + 1):
-                self._kernels(bucket)
+        cases = itertools.product((False, True) if self.kind.layout == "rows" else (False,), SIZES)
+        load_together([functools.partial(self.plan_for, size, is_grouped) for is_grouped, size in cases], self.device)
 
-    def __call__(self, source: RowMemory, picks: Picks | Groups, rows: int, output: int, picks_per_slot: float) -> None:
-        """`picks_per_slot` is a guess, by which the tiling is chosen."""
-        launches = Launches(self, source, picks, rows, output)
-        launches.prepare()
-        if picks_per_slot >= self.hopper_from:
-            launches.multiply_on_hopper()
-        else:
-            *first, down = self._kernels(tilings.bucket_of(picks_per_slot))
-            for index, kernel in enumerate(first):
-                launches.multiply(index, kernel)
-            launches.requantize()
-            launches.multiply(-1, down)
-        launches.sum()
+    def multiply_picks(self, plan: Plan, source: RowMemory, picks: Picks, grouped: Grouped | None) -> Launches:
+        """For "rows": leaves each pick's result in the scratch memory's "shared"."""
+        launches, pick_count = Launches(plan, picks, picks.rows, self.device), picks.rows * picks.top_k
+        at = launches.addresses
+        if grouped and grouped.zero_count < plan.ticket_count:
+            grouped = None
+        counts, order, tickets, _ = grouped or (at["counts"], at["order"], at["tickets"], 0)
+        groups = Groups(counts, picks.slots, picks.router_weights, order, picks.top_k, 0, 0, pick_count - 1)
+        if grouped is None:
+            self._group[pick_count > _FEW_PICKS](self.slots, picks, groups, tickets, plan.ticket_count)
+        launches.multiply(launches.decode(source, groups), self._weights, groups, tickets, at["shared"])
+        return launches
 
+    def add_picks(self, launches: Launches, picks: Picks, output: int) -> None:
+        programs = ceil_div(picks.rows, self._sum_rows) * ceil_div(self.kind.output.width, COLUMNS)
+        self._sum(programs, launches.addresses["shared"], picks, output)
 
-class Launches:
-    """The scratch memory and the launches of one call. It is given `Picks` for "rows", and otherwise `Groups`."""
-
-    def __init__(self, pipeline: Pipeline, source: RowMemory, picks: Picks | Groups, rows: int, output: int) -> None:
-        self._pipeline, self._source, self._rows, self._output = pipeline, source, rows, output
-        self._picks = picks if isinstance(picks, Picks) else None
-        up, down = pipeline.gemms[-2:]
-        positions, itemsize = rows * picks.top_k, up.weights.dtype.itemsize
-        requantized = positions if pipeline.requantize else 0
-        decoded_bytes = rows * up.source.width * itemsize if pipeline.decode else 0
-        sizes = (
-            4 * pipeline.slots,
-            4 * positions if self._picks else 0,
-            4 * positions * up.result_width if up.reads_gate else 0,
-            positions * up.result_width * itemsize,
-            requantized * down.source.width,
-            round_up(requantized, 4) * down.source.scale_columns * 4,
-            # The decoded rows are dead before the partials are written.
-            max(decoded_bytes, positions * down.result_width * itemsize if self._picks else 0),
-        )
-        offsets = list(itertools.accumulate((round_up(size, 256) for size in sizes), initial=0))
-        self.scratch = torch.empty(offsets.pop(), dtype=torch.uint8, device=pipeline.device)
-        start = self.scratch.data_ptr()
-        counts, order, self._gate, self._hidden, values, scales, self._shared = (start + offset for offset in offsets)
-        self._requantized = RowMemory(values, scales, 0, positions)
-        self._values = self.scratch[offsets[4] : offsets[4] + sizes[4]]
-        self._groups = (
-            picks
-            if isinstance(picks, Groups)
-            else Groups(counts, picks.slots, picks.router_weights, order, picks.top_k)
-        )
-
-    def _programs(self, width: int) -> int:
-        return ceil_div(self._rows, self._pipeline.rows_per_program) * ceil_div(width, _COLUMNS)
-
-    def _resident(self, kernel: Bound) -> int:
-        return multiprocessors(self._pipeline.device) * kernel.programs_per_multiprocessor
-
-    def prepare(self) -> None:
-        pipeline, picks, decode = self._pipeline, self._picks, self._pipeline.decode
-        if picks:
-            if decode:
-                decode(self._programs(pipeline.gemms[0].source.width), self._source, picks, self._shared)
-            pipeline.group[picks.rows * picks.top_k > _FEW_PICKS](pipeline.slots, picks, self._groups)
-        elif decode:
-            decode(self._resident(decode), self._source, self._groups, self._shared)
-
-    def multiply(self, index: int, kernel: Bound) -> None:
-        pipeline, role = self._pipeline, self._pipeline.gemms[index].role
-        if role == "down":
-            source = self._requantized if pipeline.requantize else RowMemory(self._hidden)
-            result = ResultMemory(self._shared if self._picks else self._output)
-        else:
-            source = RowMemory(self._shared) if pipeline.decode else self._source
-            result = ResultMemory(self._gate if role == "gate" else self._hidden, self._gate)
-        kernel(self._resident(kernel), source, pipeline.projections[index].memory, self._groups, result)
-
-    def multiply_on_hopper(self) -> None:
-        rows = self._source, self._requantized, RowMemory(self._shared if self._picks else self._output)
-        weights = [projection.memory for projection in self._pipeline.projections]
-        self._pipeline.hopper(rows, weights, self._groups, self._values)
-
-    def requantize(self) -> None:
-        if kernel := self._pipeline.requantize:
-            kernel(self._resident(kernel), self._hidden, self._groups, self._requantized)
-
-    def sum(self) -> None:
-        if self._picks:
-            self._pipeline.sum(self._programs(self._pipeline.output.width), self._shared, self._picks, self._output)
+    def run_groups(self, plan: Plan, source: RowMemory, groups: Groups, rows: int, output: int) -> None:
+        launches = Launches(plan, None, rows, self.device)
+        if plan.ticket_count:
+            launches.part("tickets").zero_()
+        source = launches.decode(source, groups)
+        launches.multiply(source, self._weights, groups, launches.addresses["tickets"], output)

@@ -23,14 +23,22 @@ def own_rows(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> 
 
 
 @triton.jit
-def group_kernel(picks: Picks, groups: Groups, AT_ONCE: tl.constexpr) -> None:
+def group_kernel(
+    picks: Picks, groups: Groups, tickets: tl.int64, ticket_count: tl.int32, AT_ONCE: tl.constexpr
+) -> None:
     """Program s counts slot s's picks, and lists them in `order` after those of the slots before it.
 
-    Each element of a pass owns a run of the list, so there are no atomics and only one scan.
+    Each element of a pass owns a run of the list, so there are no atomics and only one scan. The GEMMs' tickets
+    are cleared on the way.
     """
     follow_previous_kernel()
     slot, pick_count = tl.program_id(0).to(tl.uint32), picks.rows * picks.top_k
     steps = tl.arange(0, AT_ONCE)
+    first = tl.program_id(0) * AT_ONCE
+    while first < ticket_count:
+        tl.store(pointer(tickets, tl.int32) + first + steps, 0, first + steps < ticket_count)
+        first += tl.num_programs(0) * AT_ONCE
+
     earlier, own = tl.zeros((AT_ONCE,), tl.int32), tl.zeros((AT_ONCE,), tl.int32)
     first = 0
     while first < pick_count:

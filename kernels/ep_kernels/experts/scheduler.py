@@ -3,6 +3,9 @@
 Programs are persistent: each reads the slots' counts and takes every n-th tile, so the time follows the live picks
 and the host never learns them. Tiles of one expert's weights are neighbours, so they meet in the L2 cache.
 
+The tiles of a last, short round are laid end to end and cut into equal shares of turns, one for each program. Where
+the cuts fall follows from the counts and the number of programs, and never from timing.
+
 Nothing here creates a tensor. Callers bring their own ranges, so Gluon kernels, whose tensors need layouts, can too.
 """
 
@@ -13,6 +16,9 @@ import triton.language as tl
 
 from ep_kernels.experts.arguments import Groups
 from ep_kernels.runtime.target import pointer
+
+MOST_PIECES = tl.constexpr(8)
+"""No share is less than this fraction of a tile, since one program has to add up all its pieces."""
 
 
 class Schedule(NamedTuple):
@@ -35,6 +41,18 @@ class GemmTile(NamedTuple):
     left: tl.tensor
     """The others, which may be more than the tile holds."""
     first_position: tl.tensor
+
+
+class Piece(NamedTuple):
+    """Turns `first` to `end` of the tile `index`. A program that has no more work gets an empty one."""
+
+    index: tl.tensor
+    first: tl.tensor
+    end: tl.tensor
+    place: tl.tensor
+    """Which of the last round's tiles it is."""
+    share: tl.tensor
+    """The turns that each program takes in the last round."""
 
 
 class Span(NamedTuple):
@@ -71,10 +89,41 @@ def tile_at(schedule: Schedule, index: tl.tensor, ROWS: tl.constexpr) -> GemmTil
 
 
 @triton.jit
+def most_items(tiles: tl.tensor, LEAST_SAVING: tl.constexpr) -> tl.tensor:
+    """A share is no longer than a tile, so it lies in two at most."""
+    return tiles // tl.num_programs(0) + (2 if LEAST_SAVING > 0 else 1)
+
+
+@triton.jit
+def piece_at(item: tl.tensor, tiles: tl.tensor, TURNS: tl.constexpr, LEAST_SAVING: tl.constexpr) -> Piece:
+    """This program's `item`-th. Tiles are cut if that saves `LEAST_SAVING` turns, and never if that is 0."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    index = item * programs + program
+    first, end, place, share = 0 * item, tl.where(index < tiles, TURNS, 0), 0 * item, 0 * item + TURNS
+    if LEAST_SAVING > 0:
+        rounds = tiles // programs
+        if item >= rounds:
+            turns = (tiles - rounds * programs) * TURNS
+            share = tl.maximum((turns + programs - 1) // programs, (TURNS + MOST_PIECES - 1) // MOST_PIECES)
+            share = tl.where(share + LEAST_SAVING <= TURNS, share, TURNS)
+            place = program * share // TURNS + (item - rounds)
+            index, first = rounds * programs + place, tl.maximum(program * share - place * TURNS, 0)
+            end = tl.minimum(tl.minimum((program + 1) * share, turns) - place * TURNS, TURNS)
+    return Piece(index, first, end, place, share)
+
+
+@triton.jit
+def rooms_of(piece: Piece, TURNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where the sums of this piece wait, and those of its tile's first and last. Rooms follow the order of turns."""
+    first_program, last_program = piece.place * TURNS // piece.share, ((piece.place + 1) * TURNS - 1) // piece.share
+    return piece.place + tl.program_id(0), piece.place + first_program, piece.place + last_program
+
+
+@triton.jit
 def picks_of(groups: Groups, tile: GemmTile, steps: tl.tensor, GROUPING: tl.constexpr) -> tl.tensor:
     """The picks that are `steps` into the tile."""
     if GROUPING.batch_layout == "rows":
-        picks = tl.load(pointer(groups.order, tl.int32) + (tile.first_position + steps))
+        picks = tl.minimum(tl.load(pointer(groups.order, tl.int32) + (tile.first_position + steps)), groups.last_pick)
     elif GROUPING.batch_layout == "sorted":
         picks = tl.load(groups.offsets.to(tl.pointer_type(tl.int32)) + tile.slot) + tile.skipped + steps
     else:

@@ -16,8 +16,9 @@ STRIPE, CHUNK = 16, 64
 
 # Where the bits of e2m1 pair i lie in each 16-bit half of a word, as (left shift, mask after the shift). They end
 # up as the sign, the two lowest exponent bits and the top mantissa bit, which reads as the value * 2^(1 - bias).
+# `fold_fragments` reads the bf16 order too.
 _E2M1_MOVES = {
-    torch.bfloat16: (((0, 0x81C0),), ((3, 0x81C0),), ((6, 0x81C0),), ((1, 0x8000), (-5, 0x0100), (-4, 0x00C0))),
+    torch.bfloat16: (((6, 0x81C0),), ((0, 0x81C0),), ((3, 0x81C0),), ((1, 0x8000), (-5, 0x0100), (-4, 0x00C0))),
     torch.float16: (((0, 0x8E00),), ((8, 0x8E00),), ((7, 0x8000), (-3, 0x0E00)), ((15, 0x8000), (5, 0x0E00))),
 }
 _INT4_MOVES = tuple(((-4 * pair, 0x000F),) for pair in range(4))
@@ -85,6 +86,11 @@ class WeightLayout:
     def fits_fp8_cores(self) -> bool:
         varies_by_input = self.has_group_index or self.has_input_multiplier
         return self.element == "e4m3" and self.group >= 32 and not varies_by_input
+
+    @property
+    def folds(self) -> bool:
+        """MXFP4 that can be read as e4m3."""
+        return self.scale == "e8m0" and self.dtype == torch.bfloat16 and not self.has_input_multiplier
 
     @property
     def moves(self) -> tuple[tuple[tuple[int, int], ...], ...]:

@@ -1,4 +1,4 @@
-"""How Gluon kernels load into shared memory: by a gather, or by TMA as boxes of e4m3 in rows of 128 swizzled bytes."""
+"""How Gluon kernels load into shared memory: by a gather, or by TMA as boxes in rows of 128 swizzled bytes."""
 
 import torch
 from triton.experimental.gluon.language import NVMMASharedLayout
@@ -8,12 +8,17 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 # Triton 3.8 renamed both.
 _NAME = "async_load" if hasattr(tma, "async_load") else "async_copy_global_to_shared"
 load_box, gather = getattr(tma, _NAME), getattr(async_copy, _NAME)
+_TYPE_NAMES = {torch.float8_e4m3fn: "fp8e4nv", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int32: "i32"}
+
+
+def _layout(dtype: torch.dtype, box: tuple[int, ...]) -> NVMMASharedLayout:
+    return NVMMASharedLayout(128, 8 * dtype.itemsize, rank=len(box))
 
 
 def tensor_map(tensor: torch.Tensor, box: tuple[int, ...]) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(tensor, list(box), NVMMASharedLayout(128, 8, rank=len(box)))
+    return TensorDescriptor.from_tensor(tensor, list(box), _layout(tensor.dtype, box))
 
 
-def tensor_map_type(box: tuple[int, ...]) -> str:
+def tensor_map_type(dtype: torch.dtype, box: tuple[int, ...]) -> str:
     """What `load` is given for such a parameter, whose type an annotation can't state."""
-    return f"tensordesc<fp8e4nv{list(box)},{NVMMASharedLayout(128, 8, rank=len(box))!r}>"
+    return f"tensordesc<{_TYPE_NAMES[dtype]}{list(box)},{_layout(dtype, box)!r}>"

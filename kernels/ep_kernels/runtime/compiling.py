@@ -56,8 +56,14 @@ class _KeyedBySource:
 
     def hash(self) -> str:
         definitions = (self.fn.fn, *_definitions(tuple(self.constants.values())))
-        key = "".join((super().hash(), *sorted(set(map(_source_digest, definitions)))))  # type: ignore[misc]
+        with interpreter.turn:
+            key = "".join((super().hash(), *sorted(set(map(_source_digest, definitions)))))  # type: ignore[misc]
         return hashlib.sha256(key.encode()).hexdigest()
+
+    def make_ir(self, *args: Any, **keywords: Any) -> Any:
+        """Only this stage reads the language that the interpreter patches. The later ones may run side by side."""
+        with interpreter.turn:
+            return super().make_ir(*args, **keywords)  # type: ignore[misc]
 
 
 @functools.cache
@@ -85,5 +91,4 @@ def compile_kernel(kernel: JITFunction, sm: int, arguments: Mapping[str, Any]) -
             hints[(index,)] = [["tt.divisibility", 16]]
     options = {name: value for name, value in arguments.items() if name not in signature}
     source = _source_class(kernel.is_gluon())(kernel, signature, constants, hints)
-    with interpreter.turn:
-        return triton.compile(source, GPUTarget("cuda", sm, 32), options)
+    return triton.compile(source, GPUTarget("cuda", sm, 32), options)

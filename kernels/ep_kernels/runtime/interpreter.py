@@ -49,6 +49,8 @@ def _patches() -> list[tuple[Any, str, Any, Any]]:
     scope.set_attr(JITFunction, "__call__", _call_rewritten)
     scope.set_attr(_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False))
     scope.set_attr(_builder, "create_splat", _splat)
+    # Triton 3.6's fails with numpy 2.4, in a loop with run-time bounds.
+    scope.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
     for name, member in inspect.getmembers(tl.tensor, lambda member: isinstance(member, JITFunction)):
         scope.set_attr(tl.tensor, name, functools.partialmethod(_rewritten(member.fn)))
     patched = {(owner, name): vars(owner)[name] for owner, name, _ in scope._changes}

@@ -1,10 +1,12 @@
 """Decides whether a kernel is compiled or interpreted: CUDA devices compile, the CPU interprets."""
 
+import concurrent.futures
 import contextlib
 import contextvars
 import functools
+import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from ep_kernels.runtime.compiling import compile_kernel
 
 INTERPRETER = 0
 """The `architecture` of the CPU."""
+_MOST_COMPILERS = 6
 
 _dry_run: contextvars.ContextVar[tuple[int, list[CompiledKernel], dict[Any, Any]] | None] = contextvars.ContextVar(
     "dry_run", default=None
@@ -44,9 +47,9 @@ def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def current_stream_handle(device: torch.device) -> int:
+def current_stream_handle(gpu: int) -> int:
     """Tells streams apart without making a `torch.cuda.Stream`."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
+    return torch._C._cuda_getCurrentRawStream(gpu)
 
 
 @contextlib.contextmanager
@@ -95,7 +98,7 @@ class Bound:
     def __init__(
         self, kernel: JITFunction, device: torch.device, *, num_warps: int = 4, overlap: bool = False, **constants: Any
     ) -> None:
-        self._kernel, self._device = kernel, device
+        self._kernel, self._gpu = kernel, device.index if device.type == "cuda" else None
         self._constants = tuple(constants[p.name] for p in kernel.params if p.is_constexpr)
         self._compiled: CompiledKernel | None = None
         self.programs_per_multiprocessor = 1
@@ -108,25 +111,24 @@ class Bound:
         if device.type == "cuda":
             with torch.cuda.device(device):
                 self._compiled._init_handles()
-            self._run, self._handles = self._compiled.run, (self._compiled.function, self._compiled.packed_metadata)
+            self._run = self._compiled.run
+            self._handles = self._compiled.function, self._compiled.packed_metadata, None, None, None
             self.programs_per_multiprocessor = _occupancy(self._compiled, num_warps, _properties(device))
 
     def __call__(self, programs: int, *args: Any) -> None:
-        index = self._device.index
-        if self._compiled is None:
-            interpreter.run(self._kernel, (programs,), _bind(self._kernel, args + self._constants, {}))
-        elif self._device.type != "cuda":
-            return
+        if (index := self._gpu) is None:
+            if self._compiled is None:
+                interpreter.run(self._kernel, (programs,), _bind(self._kernel, args + self._constants, {}))
         elif torch._C._cuda_getDevice() == index:
             stream = torch._C._cuda_getCurrentRawStream(index)
             # `compiled[grid]` would spend more on describing the launch to Triton's hooks than on the launch.
-            self._run(programs, 1, 1, stream, *self._handles, None, None, None, *args, *self._constants)
+            self._run(programs, 1, 1, stream, *self._handles, *args, *self._constants)
         else:
             with torch.cuda.device(index):
                 self(programs, *args)
 
 
-_loading = threading.Lock()
+_loading: dict[tuple[Any, ...], threading.Lock] = {}
 # Never emptied: a CUDA graph may hold a kernel for ever, and Triton unloads one whose object is collected.
 _loaded: dict[tuple[Any, ...], Bound] = {}
 
@@ -137,10 +139,21 @@ def load(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
     cache = dry_run[2] if dry_run and device.type != "cuda" else _loaded
     key = (kernel.fn, device, frozenset(options.items()))
     if (bound := cache.get(key)) is None:
-        with _loading:
+        with _loading.setdefault(key, threading.Lock()):
             if (bound := cache.get(key)) is None:
                 bound = cache[key] = Bound(kernel, device, **options)
     return bound
+
+
+def load_together(tasks: Iterable[Callable[[], object]], device: torch.device) -> None:
+    """Run tasks that `load` kernels, in threads: most of a compilation lets go of Python's lock."""
+    if architecture(device) == INTERPRETER:
+        for task in tasks:
+            task()
+        return
+    with concurrent.futures.ThreadPoolExecutor(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
+        for running in [pool.submit(contextvars.copy_context().run, task) for task in tasks]:
+            running.result()
 
 
 def _occupancy(compiled: CompiledKernel, num_warps: int, properties: Any) -> int:

@@ -18,13 +18,15 @@ def named_range(name: str) -> Callable[[Callable[_Arguments, _Result]], Callable
         @functools.wraps(function)
         def in_range(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
             if _HAS_NVTX:
-                torch.cuda.nvtx.range_push(name)
+                torch._C._nvtx.rangePushA(name)
             try:
+                if not torch.autograd.profiler._is_profiler_enabled:
+                    return function(*args, **keywords)
                 with _ProfilerRange(name):
                     return function(*args, **keywords)
             finally:
                 if _HAS_NVTX:
-                    torch.cuda.nvtx.range_pop()
+                    torch._C._nvtx.rangePop()
 
         return in_range
 

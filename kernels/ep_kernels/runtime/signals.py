@@ -7,6 +7,7 @@ acquire at system scope, and its block takes a barrier before anyone reads the d
 
 import ctypes
 import time
+from typing import Any
 
 import numpy as np
 import triton
@@ -19,6 +20,15 @@ _RELEASE = tl.constexpr("""{
     .reg .pred wanted;
     setp.ne.s32 wanted, $3, 0;
     @wanted st.release.sys.global.b64 [$1], $2;
+    mov.b32 $0, 0;
+}""")
+
+_RELAXED = tl.constexpr(_RELEASE.value.replace("release", "relaxed"))
+
+_TWO_WORDS = tl.constexpr("""{
+    .reg .pred wanted;
+    setp.ne.s32 wanted, $4, 0;
+    @wanted st.relaxed.sys.global.v2.b64 [$1], {$2, $3};
     mov.b32 $0, 0;
 }""")
 
@@ -67,6 +77,49 @@ def raise_flags(addresses: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None
     else:
         arguments = [addresses, value.to(tl.int64), mask.to(tl.int32)]
         tl.inline_asm_elementwise(_RELEASE, "=r,l,l,r", arguments, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def set_flags(addresses: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """Write `value` to each masked address, and publish nothing."""
+    if sm() == 0:
+        tl.atomic_xchg(addresses.to(tl.pointer_type(tl.int64)), value, mask, sem="relaxed", scope="sys")
+    else:
+        arguments = [addresses, value.to(tl.int64), mask.to(tl.int32)]
+        tl.inline_asm_elementwise(_RELAXED, "=r,l,l,r", arguments, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def store_two_words(addresses: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> None:
+    """16 bytes at once, of which a reader sees each 8 whole or not at all."""
+    if sm() == 0:
+        tl.store(addresses.to(tl.pointer_type(tl.int64)), first, mask)
+        tl.store(addresses.to(tl.pointer_type(tl.int64)) + 1, second, mask)
+    else:
+        arguments = [addresses, first, second, mask.to(tl.int32)]
+        tl.inline_asm_elementwise(_TWO_WORDS, "=r,l,l,l,r", arguments, tl.int32, is_pure=False, pack=1)
+
+
+@python_function
+def _interpreted_clock() -> tl.tensor:
+    return interpreter.from_array(np.array([time.monotonic_ns()]), tl.int64, [])
+
+
+@triton.jit
+def now_ns() -> tl.tensor:
+    """Each thread's own reading, so no branch may depend on it before a reduction."""
+    if sm() == 0:
+        now = _interpreted_clock()
+    else:
+        now = tl.extra.cuda.globaltimer()
+    return now
+
+
+@python_function
+def pause(_semantic: Any = None) -> None:
+    """Under the interpreter, let the kernels of other threads run."""
+    if _semantic is None:
+        interpreter.pause(2e-3)
 
 
 @python_function

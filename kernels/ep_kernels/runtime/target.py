@@ -58,6 +58,14 @@ def follow_previous_kernel(LETS_NEXT_START: tl.constexpr = True) -> None:
             tl.extra.cuda.gdc_launch_dependents()
 
 
+@triton.jit
+def uniform(x: tl.tensor) -> tl.tensor:
+    """Shows ptxas that a warp agrees on the int32 `x`. Under a branch on it, Hopper's products then still overlap."""
+    if sm() == 90:
+        x = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], tl.int32, False, 1)
+    return x
+
+
 @python_function
 def _interpreted_or(bits: tl.tensor) -> tl.tensor:
     merged = np.bitwise_or.reduce(interpreter.to_array(bits), axis=1)

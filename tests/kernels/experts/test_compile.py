@@ -29,7 +29,7 @@ def compiled_gemms(sm, format, activations, rows):
         (80, "fp8_block", "fp8_block", r"mma\.sync.*bf16"),
         (86, "int4_zeros", "none", r"mma\.sync.*bf16"),
         (86, "nvfp4", "none", r"mma\.sync.*bf16"),
-        (90, "float", "none", r"wgmma\.mma_async.*bf16"),
+        (90, "fp8_channel", "none", r"wgmma\.mma_async.*bf16"),
         (90, "fp8_channel", "fp8_token", r"wgmma\.mma_async.*e4m3"),
         (100, "fp8_block", "fp8_block", r"tcgen05\.mma"),
         (100, "mxfp4", "mxfp8_swizzled", r"tcgen05\.mma"),
@@ -43,7 +43,7 @@ def test_tall_tiles_use_tensor_cores_and_wide_asynchronous_loads(sm, format, act
 
 @pytest.mark.parametrize(
     ("hidden", "rows", "kernel", "logged"),
-    [(1024, 400, "hopper_gemm_kernel", "Hopper loop from 20"), (1024, 1, "gemm_kernel", "Hopper loop from 20")]
+    [(1024, 400, "hopper_gemm_kernel", "Hopper loop from 16"), (1024, 1, "gemm_kernel", "Hopper loop from 16")]
     + [(1152, 400, "gemm_kernel", "run on the plain Triton loop")],
 )
 def test_the_hopper_loop_takes_long_batches_of_whole_tiles(hidden, rows, kernel, logged, caplog):
@@ -55,6 +55,24 @@ def test_the_hopper_loop_takes_long_batches_of_whole_tiles(hidden, rows, kernel,
     assert [gemm.name for gemm in gemms] == [kernel] * 2 and logged in caplog.text
     assert all(gemm.metadata.shared <= SHARED_BYTES[90] for gemm in gemms)
     assert all(("cp.async.bulk.tensor" in gemm.asm["ptx"]) == ("hopper" in kernel) for gemm in gemms)
+
+
+@pytest.mark.parametrize(
+    ("format", "activations", "kernel", "types"),
+    [
+        ("float", "none", "hopper_gemm_kernel", ["bf16", "bf16"]),
+        ("int4", "none", "fragments_gemm_kernel", ["bf16", "bf16"]),
+        ("mxfp4", "mxfp8_swizzled", "fragments_gemm_kernel", ["e4m3", "bf16"]),
+    ],
+)
+def test_the_tensor_cores_that_the_hopper_loops_use(format, activations, kernel, types, caplog):
+    weights = random_weights(format, 1, 1024, 512)
+    with compile_only(90) as kernels, caplog.at_level("INFO", "ep_comm.experts"):
+        Experts(weights, "triton")(random_batch(weights, 1024, 1, activations))
+    gemms = [compiled for compiled in kernels if compiled.name == kernel]
+    assert [re.search(r"wgmma\.mma_async\S*\.(\w+)", gemm.asm["ptx"])[1] for gemm in gemms] == types
+    assert ("fp8 tensor cores" in caplog.text) == ("e4m3" in types)
+    assert all(gemm.metadata.shared <= SHARED_BYTES[90] for gemm in gemms)
 
 
 def test_4_bit_weights_stay_in_registers_until_hopper_has_read_them():

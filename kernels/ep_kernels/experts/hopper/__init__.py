@@ -1,1 +1,1 @@
-"""Block-fp8 GEMMs for Hopper, in Gluon. The interpreter can't run them, so their twin is the plain Triton loop."""
+"""GEMMs for Hopper, in Gluon. The interpreter can't run them, so their twin is the plain Triton loop."""

@@ -1,4 +1,4 @@
-"""Which layers the Hopper kernel takes, and how it is loaded for them."""
+"""Which GEMMs the Hopper kernels take, and how they are loaded for them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,50 +6,75 @@ from typing import Any
 
 import torch
 
-from ep_kernels.experts.arguments import Gemm, Groups, RowMemory, Rows, WeightMemory
+from ep_kernels.experts.arguments import Gemm, Operands, Rows
+from ep_kernels.experts.hopper.fragments.kernel import fragments_gemm_kernel
+from ep_kernels.experts.hopper.fragments.sizes import Sizes
 from ep_kernels.experts.hopper.kernel import hopper_gemm_kernel
+from ep_kernels.experts.hopper.pieces import TILE_ELEMENTS
 from ep_kernels.numerics.scale_layout import COLUMN_MAJOR
 from ep_kernels.runtime.async_loads import tensor_map, tensor_map_type
 from ep_kernels.runtime.launch import load, multiprocessors
 
 _MOST_SLOTS = 256
-_ROW_BOX = (64, 128)
-FEWEST_PICKS = 20
-"""For each slot. With fewer, reading the weights takes all the time, and the plain loop's small tiles read faster."""
+
+
+def _fits(gemm: Gemm) -> bool:
+    weights, source = gemm.weights, gemm.source
+    is_aligned = source.width % 16 == gemm.result_width % 8 == gemm.stored_channels % 8 == 0
+    if not is_aligned or gemm.result_dtype.itemsize != 2 or weights.has_input_multiplier:
+        return False
+    if weights.fragments:
+        return weights.inputs % 8 == 0 and Sizes(weights, gemm.is_folded, 0).scale_words <= 32
+    if weights.inputs % weights.chunk or weights.chunk * source.encoding.value_dtype.itemsize != 128:
+        return False
+    if gemm.on_fp8_cores:
+        in_blocks = weights.scale == "fp32" and weights.block_rows == weights.group == source.encoding.block == 128
+        return in_blocks and weights.outputs % 256 == 0 and not weights.has_bias
+    return weights.is_plain and not weights.has_multiplier
 
 
 def takes(gemms: Sequence[Gemm], sm: int) -> bool:
-    """Gated experts with no bias, in whole blocks of 128 x 128, on rows with a scale for every 128 inputs."""
-
-    def fits(gemm: Gemm) -> bool:
-        weights, source = gemm.weights, gemm.source
-        in_blocks = weights.scale == "fp32" and weights.block_rows == weights.group == source.encoding.block == 128
-        is_whole = weights.outputs % 256 == weights.inputs % 128 == source.width % 16 == gemm.result_width % 8 == 0
-        return gemm.on_fp8_cores and in_blocks and is_whole and not weights.has_bias and gemm.result_dtype.itemsize == 2
-
-    up = gemms[0]
-    return sm == 90 and up.weights.gated and up.grouping.most_slots <= _MOST_SLOTS and all(map(fits, gemms))
+    """Gated experts in 16-bit floats or 4 bits, or with no bias in whole fp8 blocks of 128 x 128 on rows likewise."""
+    up, down = gemms[0], gemms[-1]
+    is_alike = up.weights.gated and (up.on_fp8_cores == down.on_fp8_cores or up.is_folded)
+    return sm == 90 and is_alike and up.grouping.most_slots <= _MOST_SLOTS and all(map(_fits, gemms))
 
 
-class HopperGemms:
-    def __init__(self, gemms: Sequence[Gemm], weights: Sequence[torch.Tensor]) -> None:
-        up, down = gemms
-        device = weights[0].device
-        self._hidden = Rows(dataclasses.replace(down.source.encoding, scale_layout=COLUMN_MAJOR), down.source.width)
-        self._programs, self._kernels, self._maps = multiprocessors(device), [], []
-        # A stripe is 8 rows of gate and 8 of up, so a box of 8 rows in each of 16 stripes holds one of the two.
-        parts = (up, (16, 8, 128), self._hidden), (dataclasses.replace(down, source=self._hidden), (8, 16, 128), None)
-        for (gemm, box, result), elements in zip(parts, weights, strict=True):
-            stripes = elements.view(torch.float8_e4m3fn).view(-1, gemm.weights.inputs // 8, 128)
-            self._maps.append(tensor_map(stripes, box))
-            options: dict[str, Any] = {"weight_map": tensor_map_type(box), "row_map": tensor_map_type(_ROW_BOX)}
-            options |= {"GEMM": gemm, "RESULT": result, "maxnreg": 168}
-            self._kernels.append(load(hopper_gemm_kernel, device, overlap=True, **options))
+def with_their_intermediate(gemms: Sequence[Gemm]) -> Sequence[Gemm]:
+    """In fp8, up writes it quantized, with each column of scales in one run."""
+    up, down = gemms
+    if not down.on_fp8_cores:
+        return gemms
+    hidden = Rows(dataclasses.replace(down.source.encoding, scale_layout=COLUMN_MAJOR), down.source.width)
+    return dataclasses.replace(up, requantized=hidden), dataclasses.replace(down, source=hidden)
 
-    def __call__(
-        self, rows: Sequence[RowMemory], weights: Sequence[WeightMemory], groups: Groups, hidden: torch.Tensor
-    ) -> None:
-        """`rows` are the batch's, the intermediate's and the result's. `hidden` is the intermediate's bytes."""
-        row_map = tensor_map(hidden.view(torch.float8_e4m3fn).view(-1, self._hidden.width), _ROW_BOX)
-        for index, kernel in enumerate(self._kernels):
-            kernel(self._programs, self._maps[index], row_map, rows[index], weights[index], groups, rows[index + 1])
+
+class HopperGemm:
+    def __init__(self, gemm: Gemm, elements: torch.Tensor, least_saving: int) -> None:
+        self.gemm, self.programs = gemm, multiprocessors(elements.device)
+        self.piece_elements = self.programs * TILE_ELEMENTS.value if least_saving else 0
+        self._dtype, weights = gemm.source.encoding.value_dtype, gemm.weights
+        options: dict[str, Any]
+        if weights.fragments:
+            sizes = Sizes(weights, gemm.is_folded, least_saving)
+            kernel, box, self._row_maps = fragments_gemm_kernel, (2 * sizes.warps, 8, 32), []
+            stripes = elements.view(torch.int32).view(-1, weights.padded_inputs // 16, 32)
+            options = {"SIZES": sizes, "num_warps": sizes.warps, "maxnreg": 168 if gemm.is_folded else 96}
+        else:
+            # fp8 takes a box for each half. A stripe is 8 rows of gate and 8 of up, so 8 of each of 16 are one half.
+            sides = (16, 16) if not gemm.on_fp8_cores else (16, 8) if weights.gated else (8, 16)
+            kernel, box, row_box = hopper_gemm_kernel, (*sides, weights.chunk), (64, weights.chunk)
+            stripes = elements.view(self._dtype).view(-1, weights.inputs // weights.chunk * 16, weights.chunk)
+            # Up gathers its rows, and is given a map that it never reads.
+            self._row_maps = [tensor_map(stripes.view(-1, weights.chunk), row_box)]
+            options = {"LEAST_SAVING": least_saving, "row_map": tensor_map_type(self._dtype, row_box), "maxnreg": 168}
+        self._weight_map, map_type = tensor_map(stripes, box), tensor_map_type(stripes.dtype, box)
+        self._kernel = load(kernel, elements.device, overlap=True, GEMM=gemm, weight_map=map_type, **options)
+
+    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int) -> None:
+        (source, weights, groups, result, waiting), maps = operands, self._row_maps
+        if maps and self.gemm.role == "down":
+            width, first = self.gemm.source.width, source.elements - scratch.data_ptr()
+            rows = scratch.view(self._dtype).as_strided((positions, width), (width, 1), first // self._dtype.itemsize)
+            maps = [tensor_map(rows, maps[0].block_shape)]
+        self._kernel(self.programs, self._weight_map, *maps, source, weights, groups, result.rows, waiting)
