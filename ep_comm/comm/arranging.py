@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ep_comm.data.batch import Batch, OnDemand
+from ep_comm.data.batch import Batch, OnDemand, relabelled
 from ep_comm.data.config import Config
 from ep_comm.data.quantized import Quantized
 from ep_comm.protocol.step import Gather, Step, unpack_extras
@@ -39,6 +39,7 @@ def _count_picks(local_ids: torch.Tensor, slots: int, once_a_row: bool) -> torch
 class Arranger:
     def __init__(self, config: Config, ranks: int, device: torch.device, sm_count: int) -> None:
         self._config, self._ranks, self._device, self._sm_count = config, ranks, device, sm_count
+        self._picks_per_token = ranks * config.top_k / config.num_experts
         self._lengths = (False, True) if ranks * config.max_tokens_per_rank > MOST_SHORT_ROWS else (False,)
         self._kernels: dict[Encoding, list[tuple[Bound, Arranging]]] = {}
 
@@ -62,10 +63,8 @@ class Arranger:
         if step.layout == "rows":
             if counts is not None:
                 return self._live_rows(step, arrival, live_rows, counts[:-1], host_counts)
-            assert arrival.expert_output is not None
             extras = {} if step.extras is None else unpack_extras(arrival.extras, step.extras_layout)
-            picks = (arrival.topk_ids, arrival.topk_weights, arrival.local_ids, arrival.source)
-            return Batch(arrival.activations, *picks, arrival.expert_output, extras, **self._labels(step))
+            return relabelled(arrival.batch, extras, step.slot_experts, step.max_tokens * self._picks_per_token)
         if step.layout == "masked":
             batch = early or self.masked_batch(step)
         else:
@@ -74,8 +73,7 @@ class Arranger:
         return batch
 
     def _labels(self, step: Step) -> dict[str, Any]:
-        expected = self._ranks * step.max_tokens * self._config.top_k / self._config.num_experts
-        return {"slot_experts": step.slot_experts, "_expected_picks": expected}
+        return {"slot_experts": step.slot_experts, "_expected_picks": step.max_tokens * self._picks_per_token}
 
     def _output(self, *shape: int) -> torch.Tensor:
         return torch.empty((*shape, self._config.output_size), dtype=self._config.dtype, device=self._device)

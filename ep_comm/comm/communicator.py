@@ -25,6 +25,7 @@ from ep_comm.protocol.step import HISTORY_MODULUS, Step, Tag
 from ep_comm.ranks.group import Group
 from ep_comm.transports.base import Arrival, Transport
 from ep_kernels.numerics.quantize import aligned
+from ep_kernels.runtime.launch import load_together
 from ep_kernels.runtime.ranges import named_range
 
 _Result = TypeVar("_Result")
@@ -123,16 +124,16 @@ class Communicator:
         """
         with self._lock:
             self._check_usable()
-            layouts = names("layouts", layouts)
+            layouts, tasks = names("layouts", layouts), list[Callable[[], object]]()
             for _, encoding, row_major in map(self._requests.format, names("formats", formats)):
                 for layout in layouts:
                     check_layout(layout)
                     picks = int(exact) if layout == "rows" else self.config.top_k
-                    self._transport.warm_up(
-                        row_major if picks else encoding, quantized and not encoding.is_plain, picks
-                    )
+                    fields = row_major if picks else encoding, quantized and not encoding.is_plain, picks
+                    tasks.append(functools.partial(self._transport.warm_up, *fields))
                     if layout != "rows":
-                        self._arranger.kernels(encoding)
+                        tasks.append(functools.partial(self._arranger.kernels, encoding))
+            load_together(tasks, self.device)
 
     @named_range("ep_comm.prepare")
     def prepare(
@@ -159,9 +160,7 @@ class Communicator:
         "masked". `exact` spends a host sync to size the batch to what arrives.
         """
         options = (max_tokens, zero_dead_rows, extras, placement, layout, alignment, exact)
-        with self._lock:
-            step = self._begin(Request(x, topk_ids, topk_weights, format, global_scale, tag, *options))
-            return self._open_batch(step, self._run(self._transport.send_and_wait, step), None)
+        return self._prepare(Request(x, topk_ids, topk_weights, format, global_scale, tag, *options))
 
     @named_range("ep_comm.prepare")
     def prepare_async(
@@ -183,11 +182,7 @@ class Communicator:
     ) -> Pending[Batch]:
         """Start `prepare`. The inputs must stay unchanged until `wait()`."""
         options = (max_tokens, zero_dead_rows, extras, placement, layout, alignment, exact)
-        with self._lock:
-            step = self._begin(Request(x, topk_ids, topk_weights, format, global_scale, tag, *options))
-            self._run(self._transport.send, step)
-            early = self._run(self._arranger.masked_batch, step) if step.layout == "masked" else None
-        return Pending(functools.partial(self._finish_prepare, step, early), self._lock, early)
+        return self._start_prepare(Request(x, topk_ids, topk_weights, format, global_scale, tag, *options))
 
     @named_range("ep_comm.finalize")
     def finalize(
@@ -276,6 +271,18 @@ class Communicator:
 
     def __repr__(self) -> str:
         return f"<Communicator rank {self.rank} of {self.size} on {self.device}, {self.transport}>"
+
+    def _prepare(self, request: Request) -> Batch:
+        with self._lock:
+            step = self._begin(request)
+            return self._open_batch(step, self._run(self._transport.send_and_wait, step), None)
+
+    def _start_prepare(self, request: Request) -> Pending[Batch]:
+        with self._lock:
+            step = self._begin(request)
+            self._run(self._transport.send, step)
+            early = self._run(self._arranger.masked_batch, step) if step.layout == "masked" else None
+        return Pending(functools.partial(self._finish_prepare, step, early), self._lock, early)
 
     def _begin(self, request: Request) -> Step:
         self._check_usable()
@@ -392,7 +399,8 @@ class Communicator:
             raise copy.copy(self._death)
 
     def _check_usable(self) -> None:
-        self._check_alive()
+        if self._closed or self._death is not None:
+            self._check_alive()
         if fault := self._transport.fault():
             self._die(fault)
 

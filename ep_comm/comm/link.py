@@ -3,13 +3,17 @@
 from collections.abc import Hashable
 from typing import NoReturn
 
+import torch
 import torch.distributed as dist
 
-from ep_comm.comm.communicator import Communicator
-from ep_comm.data.batch import Batch
+from ep_comm.comm.communicator import Communicator, Pending
+from ep_comm.comm.requests import Request
+from ep_comm.data.batch import Batch, PickResults
 from ep_comm.data.errors import ArgumentError, Error
 from ep_comm.data.placement import Placement
+from ep_comm.protocol.step import Gather
 from ep_comm.ranks.group import Group
+from ep_kernels.runtime.ranges import named_range
 
 
 class LayerLink:
@@ -42,6 +46,28 @@ class LayerLink:
         """Tell the observers which layer makes the next `prepare`, and for which experts."""
         for observer in self._comm._observers:
             observer.serving(self._comm, layer, experts)
+
+    @property
+    def is_observed(self) -> bool:
+        return bool(self._comm._observers)
+
+    @named_range("ep_comm.prepare")
+    def prepare(self, request: Request) -> Batch:
+        return self._comm._prepare(request)
+
+    @named_range("ep_comm.prepare")
+    def prepare_async(self, request: Request) -> Pending[Batch]:
+        return self._comm._start_prepare(request)
+
+    @named_range("ep_comm.finalize")
+    def finalize_picks(self, results: PickResults, batch: Batch) -> torch.Tensor:
+        """`finalize` for a batch that came grouped. Observers are shown its `expert_output`."""
+        comm = self._comm
+        with comm._lock:
+            step, _, out = comm._begin_return(batch.expert_output, batch, None, True)
+            step.gather = Gather(batch.local_ids, None if results.weighted else batch.topk_weights, by_pick=True)
+            comm._run(comm._transport.send_back_and_wait, step, results.rows, out)
+            return comm._end(step, out, None)
 
     def refuse(self, error: Error) -> NoReturn:
         """Raise `error` in place of a `prepare`, and tell the peers. A lone rank stays usable."""

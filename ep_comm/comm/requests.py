@@ -36,6 +36,7 @@ class Request(NamedTuple):
     layout: str
     alignment: int
     exact: bool
+    wants_groups: bool = False
 
 
 class Format(NamedTuple):
@@ -122,7 +123,8 @@ class Requests:
         if isinstance(request.x, Quantized):
             request, x_scales = self._take_quantized(request, request.x)
             is_quantized = request.format != "none"
-        x, ids, weights, format, scale, tag, most, zero_dead_rows, extras, placement, layout, alignment, exact = request
+        x, ids, weights, format, scale, tag, most = request[:7]
+        zero_dead_rows, extras, placement, layout, alignment, exact, wants_groups = request[7:]
         tokens = steps.check_inputs(config, device, x, ids, weights, is_quantized)
         code, encoding, row_major = self.format(format)
         if scale is not None or encoding.has_global_scale:
@@ -142,33 +144,13 @@ class Requests:
             check_layout(layout, alignment, exact)
             is_arranged = layout != "rows" or bool(exact)
         placement = self.placement(placement)
+        # By position, since matching this many keywords takes as long as a launch.
         return Step(
-            lane=lane,
-            format=format,
-            format_code=code,
-            history=history,
-            encoding=row_major if is_arranged else encoding,
-            batch_encoding=encoding,
-            x=aligned(x),  # type: ignore[arg-type]
-            x_scales=x_scales,
-            is_quantized=is_quantized,
-            topk_ids=ids.contiguous(),
-            topk_weights=weights.float().contiguous(),
-            global_scale=scale,
-            tag=tag,
-            tag_code=tag_code,
-            token_count=tokens,
-            max_tokens=max_tokens,
-            bounded=most is not None,
-            zero_dead_rows=check_bool("zero_dead_rows", zero_dead_rows),
-            extras=packed,
-            extras_layout=extras_layout,
-            extras_code=fingerprint(extras_layout) if extras_layout else 0,
-            placement=placement,
-            slot_experts=placement._own,
-            layout=layout,
-            alignment=int(alignment),
-            exact=bool(exact),
+            *(lane, format, code, history, row_major if is_arranged else encoding, encoding),
+            *(aligned(x), x_scales, is_quantized, ids.contiguous(), weights.float().contiguous(), scale),  # type: ignore[arg-type]
+            *(tag, tag_code, tokens, max_tokens, most is not None, check_bool("zero_dead_rows", zero_dead_rows)),
+            *(packed, extras_layout, fingerprint(extras_layout) if extras_layout else 0, placement, placement._own),
+            *(layout, int(alignment), bool(exact), wants_groups),
         )
 
     def check_return(self, step: Step, batch: Batch, partial: Any, out: Any, weighted: Any) -> None:

@@ -27,13 +27,13 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
 
 class LaneStreams:
     def __init__(self, lanes: int, device: torch.device) -> None:
-        self._device = device
+        self._device, self._gpu = device, device.index if device.type == "cuda" else None
         self._handles: list[int | None] = [None] * lanes
         self._streams: list[torch.cuda.Stream | None] = [None] * lanes
 
     def follow(self, step: Step) -> None:
         """Make the current stream wait for the one that last used the step's lane."""
-        if self._device.type != "cuda" or (handle := current_stream_handle(self._device)) == self._handles[step.lane]:
+        if self._gpu is None or (handle := current_stream_handle(self._gpu)) == self._handles[step.lane]:
             return
         last, current = self._streams[step.lane], torch.cuda.current_stream(self._device)
         self._handles[step.lane], self._streams[step.lane] = handle, current

@@ -205,7 +205,7 @@ class Recorder:
 
     def finalizing(self, comm: Watched, step: Step, batch: Batch, partial: torch.Tensor) -> None:
         if take := self._takes.get(step):
-            is_unweighted = step.gather is not None and step.gather.weights is not None
+            is_unweighted = step.layout != "rows" and step.gather is not None and step.gather.weights is not None
             weights = take.live(batches.by_row(batch, batch.topk_weights)) if is_unweighted else None
             take.save("experts", partial=take.live(batches.by_row(batch, partial)), topk_weights=weights)
 

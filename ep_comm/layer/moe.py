@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ep_comm.comm.communicator import Communicator
 from ep_comm.comm.link import LayerLink
+from ep_comm.comm.requests import Request
 from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, Error
 from ep_comm.data.formats import check_format
@@ -63,7 +64,7 @@ class MoE(torch.nn.Module):
             raise ArgumentError(f"comm must come from ep_comm.connect, or be None, not {describe(comm)}")
         self.comm, self.experts, self.shared_expert, self.tag = comm, experts, shared_expert, tag
         self._quantizing, self._placement = Quantizing(format, global_scale), placement
-        self._batch_options: dict[str, Any] = {"placement": placement, "layout": layout, "alignment": alignment}
+        self._layout, self._alignment = layout, alignment
         self._shard, self._slots = _shard_of(experts), experts.expert_ids if isinstance(experts, Experts) else None
         self._tensor_parallel = TensorParallel(tp_group, comm.config.timeout_s if comm else _SETUP_TIMEOUT_S)
         try:
@@ -71,7 +72,7 @@ class MoE(torch.nn.Module):
             self.routed_scaling_factor = checks.checked_scaling(routed_scaling_factor)
             steps.encode_tag(tag)
             checks.check_counts(comm, self._slots, num_experts, zero_experts)
-            checks.check_batch_options(comm, **self._batch_options)
+            checks.check_batch_options(comm, placement, layout, alignment)
             self._check_experts()
             if comm is not None:
                 self._tensor_parallel.check_apart_from(LayerLink(comm).process_group)
@@ -132,7 +133,7 @@ class MoE(torch.nn.Module):
 
     def warm_up(self) -> None:
         """Compile the kernels of the communicator and of the experts for this layer's format."""
-        sizes, layout = {}, self._batch_options["layout"]
+        sizes, layout = {}, self._layout
         if self.comm is not None:
             self.comm.warm_up([self.format], layouts=[layout])
             sizes = {name: getattr(self.comm.config, name) for name in ("top_k", "padded_size", "output_size")}
@@ -190,6 +191,10 @@ class MoE(torch.nn.Module):
             device = experts.device
         if comm is not None:
             check_format(format, comm.config.padded_size, comm.device)
+        # A subclass may have a call of its own.
+        self._wants_groups = bool(
+            comm and type(experts) is Experts and experts.link.reads_grouped(comm.config.output_size)
+        )
         self._step_format = format, check_global_scale(scale, format, device or getattr(scale, "device", _CPU))
         # A tuple, so that a module isn't registered twice.
         self._checked = (experts, self._placement_on(comm)._table if comm else None)
@@ -243,12 +248,13 @@ class MoE(torch.nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         link, experts = LayerLink(comm), self.experts
         link.announce(int(self._handle), experts)
-        arguments = (x, ids, weights, *self._step_format, self.tag)
-        shared = None
+        options = max_tokens, False, None, self._placement, self._layout, self._alignment, False, self._wants_groups
+        format, scale = self._step_format
+        request, shared = Request(x, ids, weights, format, scale, self.tag, *options), None
         if self.shared_expert is None:
-            batch = comm.prepare(*arguments, max_tokens=max_tokens, **self._batch_options)
+            batch = link.prepare(request)
         else:
-            pending = comm.prepare_async(*arguments, max_tokens=max_tokens, **self._batch_options)
+            pending = link.prepare_async(request)
             try:
                 shared = self._shared(x, comm.config.output_size)
             except BaseException as error:
@@ -256,7 +262,10 @@ class MoE(torch.nn.Module):
                 raise
             batch = pending.wait()
         try:
-            return comm.finalize(experts(batch), batch), shared
+            if batch._grouped is None:
+                return comm.finalize(experts(batch), batch), shared
+            assert isinstance(experts, Experts)
+            return link.finalize_picks(experts.link.run_by_pick(batch, also_sum=link.is_observed), batch), shared
         except BaseException as error:
             link.give_up(batch, "experts", error)
             raise

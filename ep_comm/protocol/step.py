@@ -33,6 +33,8 @@ class Gather(NamedTuple):
     """int32 [rows that arrived, picks]: where each row's results are, then -1."""
     weights: torch.Tensor | None = None
     """fp32, one for each result, if the results lack them."""
+    by_pick: bool = False
+    """`positions` are the batch's local ids, and there is a result for each pick."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -66,6 +68,8 @@ class Step:
     layout: str = "rows"
     alignment: int = 1
     exact: bool = False
+    wants_groups: bool = False
+    """If the transport can, it is to list the picks by slot, and will be given `PickResults`."""
     gather: Gather | None = None
     transit: Any = None
     """Whatever the transport keeps between its halves."""
@@ -91,7 +95,7 @@ def check_tensor(
     if not isinstance(value, torch.Tensor) or value.shape != shape or value.dtype not in dtypes:
         wanted = " or ".join(map(str, dtypes))
         raise ArgumentError(f"{name} must be {wanted} of shape {list(shape)}, not {describe(value)}")
-    if value.layout != torch.strided:
+    if value.layout is not torch.strided:
         raise ArgumentError(f"{name} must be a dense tensor, not {value.layout}")
     if value.device != on:
         raise ArgumentError(f"{name} is on {value.device}, but the communicator is on {on}")

@@ -46,7 +46,7 @@ class _Lockstep:
             return member
 
         def half(step: Step, *args: Any) -> Any:
-            self._transport.warm_up(step.encoding, step.is_quantized, step.gathered_picks)
+            self._transport.warm_up_step(step)
             self._meet()
             result = member(step, *args)
             self._meet()

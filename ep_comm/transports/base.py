@@ -6,6 +6,7 @@ import functools
 
 import torch
 
+from ep_comm.data.batch import Batch
 from ep_comm.data.config import Config, plan_rows
 from ep_comm.data.islands import Islands
 from ep_comm.data.quantized import Quantized
@@ -52,10 +53,16 @@ class Arrival:
     """int32 [rows]: all the rows in that order, where no `first_row` gives it."""
     is_exact: bool = False
     """No row is dead, the rows are in order, and no later step touches these tensors."""
+    grouped: tuple[int, int, int, int] | None = None
+    """For `Batch._grouped`."""
 
     @functools.cached_property
-    def activations(self) -> Quantized:
-        return Quantized(self.format, self.values, self.scales, self.global_scale)
+    def batch(self) -> Batch:
+        """The rows as they are, with no extras and no labels."""
+        assert self.expert_output is not None
+        activations = Quantized(self.format, self.values, self.scales, self.global_scale)
+        picks = self.topk_ids, self.topk_weights, self.local_ids, self.source
+        return Batch(activations, *picks, self.expert_output, _grouped=self.grouped)
 
 
 class Transport(abc.ABC):
@@ -70,12 +77,16 @@ class Transport(abc.ABC):
     def __init__(self, site: Site) -> None:
         self.config, self.device, self.sm_count = site.config, site.device, site.sm_count
         self.rank, self.size = site.group.rank, site.group.size
-        self.islands = site.islands
+        self.islands, self._is_on_gpu = site.islands, site.device.type == "cuda"
         self.rows = plan_rows(site.config, site.group.size)
 
     @abc.abstractmethod
     def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
-        """Load the kernels of a step with these fields."""
+        """Load the kernels of every step with these fields."""
+
+    def warm_up_step(self, step: Step) -> None:
+        """Load at least the kernels that the halves of `step` need."""
+        self.warm_up(step.encoding, step.is_quantized, step.gathered_picks)
 
     @abc.abstractmethod
     def send(self, step: Step) -> None: ...
@@ -131,10 +142,10 @@ class Transport(abc.ABC):
     def close(self, healthy: bool) -> None: ...
 
     def capturing(self) -> bool:
-        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return self._is_on_gpu and torch.cuda.is_current_stream_capturing()
 
     def partials(self, step: Step, partial: torch.Tensor) -> Partials:
-        positions, weights = step.gather or (None, None)
+        positions, weights, _ = step.gather or (None, None, False)
         return Partials(partial.data_ptr(), address(positions), address(weights))
 
     def new_partial(self, rows: int) -> torch.Tensor:

@@ -45,7 +45,7 @@ def test_the_table_has_every_format_and_rank_and_says_what_ran():
 
 def test_steps_are_uneven_and_padded_with_an_empty_rank():
     pool = random_tokens(random_shape(4), 101, seed=0)
-    tokens, (full, short) = deal(pool, most_tokens_to_cover(len(pool), 4), 4)
+    tokens, (full, short, small) = deal(pool, most_tokens_to_cover(len(pool), 4), 4)
     assert len(set(full.counts)) == 4 and short.counts[0] == 0 and all(short.counts[1:])
     assert torch.equal(tokens.x[:101], pool.x) and torch.equal(tokens.topk_ids[:101], pool.topk_ids)
     assert set((tokens.topk_ids[short.rows(1)] < 0).sum(dim=1).tolist()) == {0, 1, 4}

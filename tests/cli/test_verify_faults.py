@@ -75,20 +75,20 @@ def test_deep_gemm_scales_in_the_wrong_order_fail_and_are_named(monkeypatch, for
         right.as_strided(scales.shape, (scales.shape[1], 1)).copy_(scales)
         return right
 
-    prepare = Communicator.prepare
+    prepare = Communicator._prepare
 
     def preparing_wrongly(*args, **keywords):
         with mock.patch.object(ColumnMajor, "arrange", misarrange):
             return prepare(*args, **keywords)
 
-    monkeypatch.setattr(Communicator, "prepare", preparing_wrongly)
+    monkeypatch.setattr(Communicator, "_prepare", preparing_wrongly)
     (case,) = invoke_json(QUICK, f"--ranks 1 --format {format} --intermediate 32 --tokens 18", exit_code=1)["cases"]
     assert "wrong scales" in first_problems(case)[0]["message"] and case["diagnosis"]["first"]["cause"] == cause
 
 
 def tamper_with_batches(monkeypatch, change):
     """Call `change(batch, row)` on rank 1's batches, with a live row."""
-    prepare = Communicator.prepare
+    prepare = Communicator._prepare
 
     def tampering(comm, *args, **keywords):
         batch = prepare(comm, *args, **keywords)
@@ -96,7 +96,7 @@ def tamper_with_batches(monkeypatch, change):
             change(batch, (batch.topk_ids >= 0).any(dim=1).nonzero()[0, 0])
         return batch
 
-    monkeypatch.setattr(Communicator, "prepare", tampering)
+    monkeypatch.setattr(Communicator, "_prepare", tampering)
 
 
 def first_problems(case):
@@ -169,9 +169,9 @@ def swap_two_rows(batch):
     ],
 )
 def test_any_change_to_an_arranged_batch_fails(monkeypatch, flags, change, message):
-    prepare = Communicator.prepare
+    prepare = Communicator._prepare
     monkeypatch.setattr(
-        Communicator, "prepare", lambda *args, **keywords: (change(batch := prepare(*args, **keywords)), batch)[1]
+        Communicator, "_prepare", lambda *args, **keywords: (change(batch := prepare(*args, **keywords)), batch)[1]
     )
     small = "--ranks 1 --format none --hidden 32 --intermediate 32 --experts 2 --tokens 8"
     (case,) = invoke_json(QUICK, small, flags, exit_code=1)["cases"]
@@ -197,12 +197,12 @@ def test_a_wrong_output_fails_on_its_own_rank(monkeypatch, row, value):
 
 
 def test_a_fault_between_ranks_is_reported_and_the_next_transport_still_runs(monkeypatch):
-    prepare = Communicator.prepare
+    prepare = Communicator._prepare
 
-    def out_of_step(comm, x, ids, weights, format, scale, tag, **keywords):
-        return prepare(comm, x, ids, weights, format, scale, comm.rank * (comm.transport == "all_to_all"), **keywords)
+    def out_of_step(comm, request):
+        return prepare(comm, request._replace(tag=comm.rank * (comm.transport == "all_to_all")))
 
-    monkeypatch.setattr(Communicator, "prepare", out_of_step)
+    monkeypatch.setattr(Communicator, "_prepare", out_of_step)
     result = invoke(QUICK, "--transport naive --format none,mxfp8 --tokens 8")
     assert result.exit_code == 1 and "FAILED: 1 of 3" in result.stdout
     assert "rank 0, step 0, fault:" in result.stdout and "Not run: all_to_all with mxfp8" in result.stdout

@@ -61,6 +61,10 @@ def two_sided(ranks, rounds, counts, programs=(1, 1), channels=1, window=8, flag
     return dict(model="two_sided", ranks=ranks, rounds=rounds, counts=counts, flags=flags, **sizes)
 
 
+def small_steps(rounds, flags=(), counts=(0, 1)):
+    return dict(model="small_steps", ranks=2, rounds=rounds, counts=counts, period=2, flags=flags)
+
+
 def lanes(ranks, flags=()):
     return dict(model="lanes", ranks=ranks, rounds=2, counts=(1,), multiprocessors=5, flags=flags)
 
@@ -70,6 +74,8 @@ SOUND = {
     "one_sided, 3 ranks": one_sided(3, 3, (0, 1), flags=["refusals"]),
     "one_sided, 2 ranks, timeouts": one_sided(2, 3, (0, 1, 2), senders=2, flags=["timeouts"]),
     "one_sided, 3 ranks, timeouts": one_sided(3, 2, (1,), flags=["timeouts"]),
+    "small steps": small_steps(3),
+    "small steps, mismatches": small_steps(2, ["mismatches"], counts=(1,)),
     "two lanes, 3 ranks": lanes(3),
     "two_sided, 2 ranks, timeouts": two_sided(2, 2, (0, 1, 4), flags=["timeouts"]),
     "two_sided, 2 ranks, windows": two_sided(2, 3, (0, 1, 3, 5), window=2),
@@ -80,9 +86,15 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("name", SOUND)
+LARGE = {
+    "small steps, refusals": small_steps(4, ["refusals"]),
+    "small steps, timeouts": small_steps(2, ["timeouts"]),
+}
+
+
+@pytest.mark.parametrize("name", [*SOUND, *(pytest.param(name, marks=pytest.mark.slow) for name in LARGE)])
 def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
-    result = search(tmp_path, **SOUND[name], optimize=True)
+    result = search(tmp_path, **(SOUND | LARGE)[name], optimize=True)
     print(f"{name}: {result.states:,.0f} states")
     assert result.error is None and "errors: 0" in result.output, result.output
     assert result.is_complete, result.output
@@ -98,6 +110,9 @@ def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
         ("one_sided", "farewell", [DEADLOCK]),
         ("one_sided", "voiding", [STALE]),
         ("one_sided", "stream_order", [STALE, OVERWRITTEN]),
+        ("small_steps", "clearing", [STALE]),
+        ("small_steps", "ready", [STALE, OVERWRITTEN]),
+        ("small_steps", "started", [DEADLOCK]),
         ("lanes", "waiter_limit", [DEADLOCK]),
         ("lanes", "late_launch", [DEADLOCK]),
         ("two_sided", "arrived", [STALE]),
@@ -110,8 +125,14 @@ def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
     ],
 )
 def test_a_protocol_fails_without_a_safeguard(model, safeguard, failures, tmp_path):
-    flags = [f"without_{safeguard}", *{"farewell": ["refusals"], "voiding": ["timeouts"]}.get(safeguard, [])]
-    models = one_sided(2, 2, (0, 2), 2, flags), two_sided(2, 2, (0, 4), flags=flags), lanes(2, flags)
+    trouble = {"farewell": ["refusals"], "voiding": ["timeouts"], "started": ["mismatches"]}
+    flags = [f"without_{safeguard}", *trouble.get(safeguard, [])]
+    models = (
+        one_sided(2, 2, (0, 2), 2, flags),
+        two_sided(2, 2, (0, 4), flags=flags),
+        lanes(2, flags),
+        small_steps(3, flags),
+    )
     result = search(tmp_path, **next(sizes for sizes in models if sizes["model"] == model))
     assert any(failure in (result.error or "") for failure in failures), result.output
 

@@ -83,6 +83,12 @@ def out_may_alias_partial(comm):
         out = partial.copy_(toy_experts(batch))[:2]
         assert comm.finalize(partial, batch, out=out) is out
         assert_output(comm, out, x, ids, weights)
+    if comm.transport != "one_sided":
+        batch = comm.prepare(x, ids, weights, max_tokens=2)
+        in_place = batch.activations.values.copy_(toy_experts(batch))
+        out = comm.finalize(in_place, batch, out=in_place[:2])
+        checked_round_trip(comm, [2] * comm.size, max_tokens=2)
+        assert_output(comm, out, x, ids, weights)
     batch, strided = comm.prepare(x, ids, weights), x.new_empty(2, 256)[:, ::2]
     assert_output(comm, comm.finalize(toy_experts(batch), batch, out=strided), x, ids, weights)
     assert_output(comm, strided, x, ids, weights)

@@ -81,7 +81,10 @@ class SoakGraph:
                 tensor.copy_(tensor.roll(1, 0))
             torch.cuda._sleep(delays[0])
             arguments = (*tensors[:3], format, scale_for(format))
-            batch = comm.prepare_async(*arguments, max_tokens=most).wait() if halves else comm.prepare(*arguments)
+            if halves:
+                batch = comm.prepare_async(*arguments, max_tokens=most).wait()
+            else:
+                batch = comm.prepare(*arguments, max_tokens=1 if most == 1 else None)
             torch.cuda._sleep(delays[1])
             partial = batch.expert_output.copy_(toy_experts(batch))
             y = comm.finalize_async(partial, batch).wait() if halves else comm.finalize(partial, batch)
@@ -93,7 +96,24 @@ class SoakGraph:
 @peer_transports
 @pytest.mark.parametrize("first_step", [2**31 - 20_000, 2**32 - 20_000])
 def test_soak_on_eight_concurrent_ranks(transport, first_step):
-    steps, graphs_per_rank, steps_per_graph, chance = 50_000, 6, 10, random.Random(first_step)
+    soak_ranks(
+        transport, first_step, 50_000, lambda chance: [chance.choice((0, 1, chance.randrange(49))) for _ in range(8)]
+    )
+
+
+@pytest.mark.gpu
+def test_soak_of_small_steps_among_larger_ones():
+    """Long enough for the words' flags to start over."""
+
+    def counts(chance):
+        most = 1 if chance.random() < 0.9 else 48
+        return [chance.randint(0, most) for _ in range(8)]
+
+    soak_ranks("one_sided", 1, 90_000, counts)
+
+
+def soak_ranks(transport, first_step, steps, draw_counts):
+    graphs_per_rank, steps_per_graph, chance = 6, 10, random.Random(first_step)
     ranks = VirtualRanks(SOAK_CONFIG, 8, transport, torch.device("cuda", 0), first_step)
     wrong, graphs = torch.zeros(8, dtype=torch.int64, device="cuda"), []
     for comm in ranks:
@@ -103,7 +123,7 @@ def test_soak_on_eight_concurrent_ranks(transport, first_step):
             (
                 chance.randrange(10**6),
                 chance.choice(SOAK_FORMATS),
-                [chance.choice((0, 1, chance.randrange(49))) for _ in ranks],
+                draw_counts(chance),
                 chance.random() < 0.5,
             )
             for _ in range(steps_per_graph)

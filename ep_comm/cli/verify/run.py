@@ -182,6 +182,8 @@ class Run:
         comm._observers = [*observers, watcher]
         try:
             for number, step in enumerate(self.problem.steps):
+                if step.only_on not in (None, comm.transport):
+                    continue
                 own = self.problem.tokens[step.rows(comm.rank)].to(comm.device)
                 try:
                     output = layer(own.x, own.topk_ids, own.topk_weights, step.max_tokens)

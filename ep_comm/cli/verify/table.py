@@ -59,7 +59,7 @@ def _heading(result: Result) -> list[str]:
         f"ranks:      {world['description']}" + (f", as EP {world['ep']} x TP {world['tp']}" * (world["tp"] > 1)),
         f"layer:      {source}{rounded}; hidden {layer['hidden_size']}, intermediate {layer['intermediate_size']}, "
         f"top-{layer['top_k']} of {layer['num_experts']}, {layer['dtype']}",
-        f"tokens:     {result['tokens']['source']}; {counts} with padding",
+        f"tokens:     {result['tokens']['source']}; {counts}; the second step has padding",
         f"experts:    {backend}",
         f"transports: {', '.join(paths.values())}",
     ]

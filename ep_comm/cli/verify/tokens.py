@@ -89,6 +89,8 @@ class Step:
     start: int
     counts: tuple[int, ...]
     max_tokens: int | None
+    only_on: str | None = None
+    """A transport."""
 
     def first(self, rank: int) -> int:
         return self.start + sum(self.counts[:rank])
@@ -109,15 +111,17 @@ def most_tokens_to_cover(total: int, ranks: int) -> int:
 def deal(pool: Tokens, most: int, ranks: int) -> tuple[Tokens, list[Step]]:
     """A full step of the pool's tokens as they are, then a short one with padding, in which rank 0 has no token.
 
-    The short step comes second, so that it meets whatever the full one left in the buffers.
+    The short step comes second, so that it meets whatever the full one left in the buffers. `one_sided` has
+    another protocol for the smallest steps, so it gets a third, of one token a rank.
     """
     full = Step(0, uneven_counts(most, ranks), None)
     few = tuple(min(most, 11 + rank % 4) if rank or ranks == 1 else 0 for rank in range(ranks))
     short = Step(sum(full.counts), few, max(few))
-    tokens = pool[torch.arange(short.first(ranks)) % len(pool)]
-    ids = tokens.topk_ids[short.start :]
+    small = Step(short.first(ranks), (1,) * ranks, 1, "one_sided")
+    tokens = pool[torch.arange(small.first(ranks)) % len(pool)]
+    ids = tokens.topk_ids[short.start : small.start]
     ids[1::3, 0] = -1
     ids[2::5] = -1
     # A layer that multiplies a padded pick's weight by zero, instead of leaving it out, then fails.
     tokens.topk_weights[tokens.topk_ids < 0] = torch.nan
-    return tokens, [full, short]
+    return tokens, [full, short, small]

@@ -18,17 +18,25 @@ from ep_comm.transports.base import Arrival, Site, Transport
 from ep_comm.transports.peer import memory
 from ep_comm.transports.polling import poll
 from ep_kernels.comm import layout as words
-from ep_kernels.comm.arguments import Header, Inputs, Lane, Unpack
+from ep_kernels.comm.arguments import Lane
 from ep_kernels.comm.combine import combine_kernel
 from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel
-from ep_kernels.comm.partials import PartialKind, stage_kernel
+from ep_kernels.comm.partials import PartialKind, partial_kind, stage_kernel
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, stage_tile
-from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
-from ep_kernels.runtime.launch import Bound, address, architecture, load
+from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.runtime.launch import Bound, architecture, load
+
+MOST_CACHED_SHAPES = 256
 
 
 def typed_view(buffer: torch.Tensor, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return buffer[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+
+def kind_of(step: Step, partial: torch.Tensor) -> PartialKind:
+    if step.gather is None:
+        return partial_kind(partial.dtype)
+    return partial_kind(partial.dtype, step.gathered_picks, step.gather.by_pick)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,27 +64,31 @@ class Tiled:
 class PeerTransport(Transport):
     needs_peer_memory = True
     uses_rings: bool
+    has_small_steps = False
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.sm, self._first_step = architecture(self.device), site.first_step
         lanes, layout = self.config.max_in_flight, plan_layout(self.config, self.size, self.uses_rings, self.sm)
-        self.layout = dataclasses.replace(layout, is_only_lane=lanes == 1)
+        self.layout = dataclasses.replace(
+            layout, is_only_lane=lanes == 1, small_tokens=layout.small_tokens * self.has_small_steps
+        )
         # Lanes may run on different streams. Together their waiting programs must leave one multiprocessor empty,
         # or one lane's experts could find no room while another lane waits for a peer that is stuck likewise.
         self.most_waiting = sys.maxsize if lanes == 1 else max(1, (self.sm_count - 1) // lanes)
         self._memory: Any = memory.allocate(site.group, lanes * self.layout.peer_bytes, self.device)
         self._record = torch.zeros((lanes, RECORD_WORDS), dtype=torch.int64, pin_memory=self.device.type == "cuda")
-        self._record_words = self._record.numpy().reshape(-1).data
+        self._fault_words = self._record.numpy()[:, 0].data
         # Made now, because making one waits for the very kernel that `interrupt` is to end.
         self._side_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self.batch_views = functools.lru_cache(maxsize=256)(self._batch_views)
+        self.batch_views = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._batch_views)
+        self.combiner = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._combiner)
         self.is_wire_form = self.rows.return_stride == self.rows.plain.value_bytes(self.rows.output)
         self.is_wire_form &= self.rows.returned.is_plain
         self.most_short_tokens = MOST_SHORT_ROWS // self.size
         # The values of "is long" that a batch can have.
         self.lengths = (False, True) if self.config.max_tokens_per_rank > self.most_short_tokens else (False,)
-        self._stages: dict[tuple[torch.dtype, int], Tiled] = {}
+        self._stages: dict[PartialKind, Tiled] = {}
         # No rank may raise a flag before all have cleared theirs.
         memory.on_all_ranks(site.group, lambda: self._set_up(site.first_step))
 
@@ -117,20 +129,27 @@ class PeerTransport(Transport):
         )
         return Tiled(bound, tile, resident)
 
-    def dispatch_arguments(self, step: Step) -> tuple[Lane, Inputs, Header]:
-        """The leading arguments of both dispatch kernels."""
-        scale, ids = step.global_scale, step.topk_ids
-        inputs = Inputs(
-            *(step.x.data_ptr(), address(step.x_scales), ids.data_ptr(), ids.element_size()),
-            *(step.topk_weights.data_ptr(), address(step.extras), step.placement._addresses[0]),
-            *((scale.data_ptr(), 1.0) if isinstance(scale, torch.Tensor) else (0, scale or 1.0)),
+    def dispatch_arguments(self, step: Step) -> tuple[Lane, tuple[Any, ...], tuple[int, ...]]:
+        """The leading arguments of the dispatch kernels: the lane, and the fields of `Inputs` and of `Header`."""
+        scale, ids, x_scales, extras = step.global_scale, step.topk_ids, step.x_scales, step.extras
+        scale_address, scale_value = (scale.data_ptr(), 1.0) if isinstance(scale, torch.Tensor) else (0, scale or 1.0)
+        inputs = (
+            step.x.data_ptr(),
+            0 if x_scales is None else x_scales.data_ptr(),
+            ids.data_ptr(),
+            ids.itemsize,
+            step.topk_weights.data_ptr(),
+            0 if extras is None else extras.data_ptr(),
+            step.placement._addresses[0],
+            scale_address,
+            scale_value,
         )
-        header = Header(step.format_field, step.tag_code, step.extras_code, step.token_count, step.max_tokens)
+        header = step.format_field, step.tag_code, step.extras_code, step.token_count, step.max_tokens
         return self.lanes[step.lane].addresses, inputs, header
 
-    def unpack_options(self, step: Step) -> Unpack:
-        # An arranged batch has dead rows of its own.
-        return Unpack(step.placement._addresses[1], int(step.zero_dead_rows and not step.is_arranged))
+    def unpack_options(self, step: Step, grouped_slots: int = 0) -> tuple[int, int, int]:
+        """The fields of `Unpack`. An arranged batch has dead rows of its own."""
+        return step.placement._addresses[1], int(step.zero_dead_rows and not step.is_arranged), grouped_slots
 
     @torch.inference_mode(False)
     def _batch_views(self, lane: int, encoding: Encoding, count: int) -> tuple[Any, ...]:
@@ -165,20 +184,19 @@ class PeerTransport(Transport):
         picks = (ids, weights, slots, source)
         return Arrival(step.format, values, scales, global_scale, *picks, extras, expert_output, first_row)
 
-    def stage_kernel(self, dtype: torch.dtype, picks: int) -> Tiled:
-        if (dtype, picks) not in self._stages:
-            kind = PartialKind(TRITON_TYPES[dtype], picks)
+    def stage_kernel(self, kind: PartialKind) -> Tiled:
+        if kind not in self._stages:
             tile = stage_tile(self.rows.returned, self.rows.output, self.sm, kind)
-            self._stages[dtype, picks] = self.tiled(stage_kernel, tile, KIND=kind)
-        return self._stages[dtype, picks]
+            self._stages[kind] = self.tiled(stage_kernel, tile, KIND=kind)
+        return self._stages[kind]
 
     def stage(self, step: Step, partial: torch.Tensor, outbox: int) -> None:
         """Put the live rows' partial sums at `outbox`, in their wire form."""
-        stage, rows = self.stage_kernel(partial.dtype, step.gathered_picks), self.size * step.max_tokens
+        stage, rows = self.stage_kernel(kind_of(step, partial)), self.size * step.max_tokens
         local = self.lanes[step.lane].addresses.local
         stage.kernel(stage.programs(rows, self.rows.output), local, self.partials(step, partial), outbox, rows)
 
-    def combiner(self, tokens: int) -> tuple[Bound, int]:
+    def _combiner(self, tokens: int) -> tuple[Bound, int]:
         """The kernel that sums `tokens`, and its programs."""
         combiner = self._combiners[tokens > self.most_short_tokens]
         return combiner.kernel, combiner.programs(tokens, self.rows.output)
@@ -208,11 +226,10 @@ class PeerTransport(Transport):
         )
 
     def fault(self) -> Fault | None:
-        record = self._record_words
-        for start in range(0, len(record), RECORD_WORDS):
-            if record[start]:
-                return Fault.decode(*record[start : start + RECORD_WORDS])
-        return None
+        if not any(self._fault_words):
+            return None
+        lane = next(lane for lane, word in enumerate(self._fault_words) if word)
+        return Fault.decode(*self._record[lane].tolist())
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -1,5 +1,6 @@
 """The sender stores rows straight into the receiver's memory, and later reads their sums straight out of it."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -7,20 +8,21 @@ import torch
 from ep_comm.data.errors import ArgumentError
 from ep_comm.protocol.step import Step
 from ep_comm.transports.base import Arrival, Site
-from ep_comm.transports.peer.base import PeerTransport, Tiled, typed_view
+from ep_comm.transports.peer.base import MOST_CACHED_SHAPES, PeerTransport, Tiled, kind_of, typed_view
+from ep_comm.transports.peer.small_steps import SmallSteps
 from ep_kernels.comm.arguments import Returned
-from ep_kernels.comm.combine import ready_kernel
-from ep_kernels.comm.dispatch import Senders, dispatch_kernel
+from ep_kernels.comm.combine import ready_kernel, stage_and_combine_kernel
+from ep_kernels.comm.dispatch import dispatch_kernel
 from ep_kernels.comm.faults import gate_kernel
-from ep_kernels.comm.tiles import DispatchJob, dispatch_job
+from ep_kernels.comm.layout import MOST_GROUPED_ROWS, MOST_GROUPED_SLOTS, SPARE_ZEROS
+from ep_kernels.comm.partials import partial_kind
+from ep_kernels.comm.tiles import DispatchJob, combine_tile, dispatch_job
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
-from ep_kernels.runtime.launch import INTERPRETER, Bound
+from ep_kernels.runtime.launch import INTERPRETER, Bound, load_together
 
-_MOST_CACHED_SHAPES = 256
 # Senders never wait, so a long batch gets many short ones, which the GPU hands to whichever multiprocessor is free.
 _LARGEST_SHARE = 8
-_NO_SENDERS = Senders(0, 1)
 
 
 class _Dispatcher(NamedTuple):
@@ -32,14 +34,18 @@ class _Plan(NamedTuple):
     """What a step's shape decides."""
 
     kernel: Bound
-    senders: Senders
+    senders: int
+    share: int | None
+    """Of a sender. A small step has none."""
     waiters: int
+    grouped_slots: int
     arrival: Arrival | None
     """The batch, if it is nothing but views of fixed memory."""
 
 
 class OneSided(PeerTransport):
     uses_rings = False
+    has_small_steps = groups_picks = True
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -49,6 +55,10 @@ class OneSided(PeerTransport):
             self._gates = [self.bind(gate_kernel, 1, LANE=self.layout, RETURNING=way)[0] for way in (0, 1)]
         self._dispatchers: dict[tuple[Encoding, bool], list[_Dispatcher]] = {}
         self._plans: dict[tuple[int, ...], _Plan] = {}
+        self._small = SmallSteps(self)
+        self._by_pick = partial_kind(self.config.dtype, self.config.top_k, by_pick=True)
+        # Sums that are quantized would have other bits if they skipped being rounded in `expert_output`.
+        self._most_grouped_tokens = MOST_GROUPED_ROWS // self.size if self.groups_picks and self.is_wire_form else 0
 
     def _dispatcher(self, encoding: Encoding, quantized: bool, is_long: bool) -> _Dispatcher:
         job, tile = dispatch_job(encoding, quantized, self.rows, self.sm, is_long)
@@ -62,45 +72,91 @@ class OneSided(PeerTransport):
         return self._dispatchers[key]
 
     def warm_up_return(self, dtype: torch.dtype, gathered_picks: int) -> None:
-        self.stage_kernel(dtype, gathered_picks)
+        self.stage_kernel(partial_kind(dtype, gathered_picks))
+
+    @functools.cached_property
+    def _return_by_pick(self) -> Tiled:
+        """The whole return in one launch, if that can't crowd out another lane, and else its first part."""
+        if not self.layout.is_only_lane:
+            return self.stage_kernel(self._by_pick)
+        tile = combine_tile(self.rows.returned, self.rows.output, self.sm, is_long=False)
+        return self.tiled(stage_and_combine_kernel, tile, KIND=self._by_pick)
+
+    def _warm_up_small(self, encoding: Encoding, quantized: bool, gathered_picks: int, by_pick: bool) -> None:
+        kinds = [partial_kind(dtype, gathered_picks) for dtype in (self.config.dtype, torch.float32)]
+        tasks = [functools.partial(self._small.returner, kind) for kind in kinds + [self._by_pick] * by_pick]
+        load_together([functools.partial(self._small.dispatcher, encoding, quantized), *tasks], self.device)
+
+    def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
+        super().warm_up(encoding, quantized, gathered_picks)
+        if by_pick := self._most_grouped_tokens > 0 and not gathered_picks:
+            _ = self._return_by_pick
+        if self.layout.small_tokens:
+            self._warm_up_small(encoding, quantized, gathered_picks, by_pick)
+
+    def warm_up_step(self, step: Step) -> None:
+        by_pick = self._grouped_slots(step) > 0
+        fields = step.encoding, step.is_quantized, 0 if by_pick else step.gathered_picks
+        if self._is_small(step):
+            self._warm_up_small(*fields, by_pick)
+            return
+        super().warm_up(*fields)
+        if by_pick:
+            _ = self._return_by_pick
+
+    def _is_small(self, step: Step) -> bool:
+        """Ranks agree on `max_tokens`, or else the step faults."""
+        return 0 < step.max_tokens <= self.layout.small_tokens
+
+    def _grouped_slots(self, step: Step) -> int:
+        slots = len(step.slot_experts) if step.wants_groups and not step.is_arranged else 0
+        return slots if 0 < step.max_tokens <= self._most_grouped_tokens and slots <= MOST_GROUPED_SLOTS else 0
 
     def _new_plan(self, step: Step) -> _Plan:
-        encoding, tokens = step.encoding, step.token_count
+        encoding, tokens, slots = step.encoding, step.token_count, self._grouped_slots(step)
+        is_fixed = (self.is_wire_form or step.is_arranged) and encoding.value_bytes(self.rows.padded) % 16 == 0
+        arrival = self._arrival(step) if is_fixed else None
+        if self._is_small(step):
+            kernel, senders, waiters = self._small.dispatch_programs(step, slots)
+            return _Plan(kernel, senders, None, waiters, slots, arrival)
         tiled, job = self.dispatch_kernels(encoding, step.is_quantized)[step.max_tokens > self.most_short_tokens]
         items = 1 + ceil_div(tokens, job.pick_rows) + tiled.tile.count(tokens, self.rows.padded)
         share = min(ceil_div(items, tiled.resident), _LARGEST_SHARE)
         # On a GPU, one more program compares the headers while the others unpack.
-        wanted = job.unpacking.count(encoding, self.size * step.max_tokens) + (self.sm != INTERPRETER)
+        wanted = job.unpacking.count(encoding, self.size * step.max_tokens) + slots + (self.sm != INTERPRETER)
         # Waiters leave room for senders, whichever of them the GPU starts first.
         waiters = max(1, min(wanted, tiled.resident * 7 // 8))
-        is_fixed = (self.is_wire_form or step.is_arranged) and encoding.value_bytes(self.rows.padded) % 16 == 0
-        senders = Senders(ceil_div(items, share), share)
-        return _Plan(tiled.kernel, senders, waiters, self._arrival(step) if is_fixed else None)
+        return _Plan(tiled.kernel, ceil_div(items, share), share, waiters, slots, arrival)
 
     @torch.inference_mode(False)
     def _arrival(self, step: Step) -> Arrival:
         shared, count = self.lanes[step.lane].shared, self.size * step.max_tokens
         values = typed_view(shared, self.layout.values, (count, self.rows.value_stride(step.encoding)), torch.uint8)
-        if self.is_wire_form:
-            outbox = typed_view(shared, self.layout.outbox, (count, self.rows.output), self.config.dtype)
-            return self.arrival(step, values, outbox)
-        return self.arrival(step, values, None if step.is_arranged else self.new_partial(count))
+        if not self.is_wire_form:
+            return self.arrival(step, values, None if step.is_arranged else self.new_partial(count))
+        outbox = typed_view(shared, self.layout.outbox, (count, self.rows.output), self.config.dtype)
+        arrival, local = self.arrival(step, values, outbox), self.lanes[step.lane].addresses.local
+        if self._grouped_slots(step):
+            lists = local + self.layout.group_counts, local + self.layout.group_order
+            arrival.grouped = *lists, local + self.layout.spare_zeros, SPARE_ZEROS
+        return arrival
 
     def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:
-        key = (step.lane, step.format_code, step.is_arranged, step.is_quantized, step.max_tokens, step.token_count)
+        slots = step.wants_groups and len(step.slot_experts)
+        key = step.lane, step.format_code, step.is_arranged, step.is_quantized, step.max_tokens, step.token_count, slots
         if (plan := self._plans.get(key)) is None:
-            if len(self._plans) >= _MOST_CACHED_SHAPES:
+            if len(self._plans) >= MOST_CACHED_SHAPES:
                 self._plans.clear()
             plan = self._plans[key] = self._new_plan(step)
-        kernel, senders, waiters, arrival = plan
-        arguments = (*self.dispatch_arguments(step), self.unpack_options(step))
+        kernel, senders, share, waiters, grouped_slots, arrival = plan
+        arguments = (*self.dispatch_arguments(step), self.unpack_options(step, grouped_slots))
         if wait and waiters > self.most_waiting:
             if send:
-                kernel(senders.programs, *arguments, senders)
+                kernel(senders, *arguments, (senders, share))
             self._gates[0](1, arguments[0], 0)
             send = False
-        senders = senders if send else _NO_SENDERS
-        kernel(senders.programs + waiters * wait, *arguments, senders)
+        senders *= send
+        kernel(senders + waiters * wait, *arguments, senders if share is None else (senders, share))
         return arrival
 
     def send(self, step: Step) -> None:
@@ -126,18 +182,44 @@ class OneSided(PeerTransport):
         if programs > self.most_waiting:
             self._gates[1](1, lane, int(signal))
             signal = False
-        kernel(programs, lane, Returned(0, step.max_tokens, 0, step.token_count), out.data_ptr(), int(signal))
+        kernel(programs, lane, (0, step.max_tokens, 0, step.token_count), out.data_ptr(), int(signal))
+
+    def _readable_after_ready(self, step: Step, partial: torch.Tensor) -> torch.Tensor:
+        """A small step raises `ready` before it has read `partial`, and that frees the inbox."""
+        offset = partial.data_ptr() - self.lanes[step.lane].addresses.own
+        return partial.clone() if 0 <= offset < self.layout.outbox else partial
 
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
-        self._fill_outbox(step, partial)
-        self._ready(1, self.lanes[step.lane].addresses)
+        lane = self.lanes[step.lane].addresses
+        if self._is_small(step):
+            partial, step.transit = self._readable_after_ready(step, partial), kind_of(step, partial)
+            self._small.give_back(step, lane, step.transit, self.partials(step, partial), None)
+        else:
+            self._fill_outbox(step, partial)
+            self._ready(1, lane)
 
     def wait_back(self, step: Step, out: torch.Tensor) -> None:
-        self._pull(step, out, signal=False)
+        if self._is_small(step):
+            self._small.give_back(step, self.lanes[step.lane].addresses, step.transit, None, out.data_ptr())
+        else:
+            self._pull(step, out, signal=False)
 
     def send_back_and_wait(self, step: Step, partial: torch.Tensor, out: torch.Tensor) -> None:
-        self._fill_outbox(step, partial)
-        self._pull(step, out, signal=True)
+        lane = self.lanes[step.lane].addresses
+        if self._is_small(step):
+            partial = self._readable_after_ready(step, partial)
+            if -out.nbytes < out.data_ptr() - partial.data_ptr() < partial.nbytes:
+                super().send_back_and_wait(step, partial, out)  # No sum may land on a row that has yet to leave.
+            else:
+                self._small.give_back(step, lane, kind_of(step, partial), self.partials(step, partial), out.data_ptr())
+        elif step.gather and step.gather.by_pick and self.layout.is_only_lane:
+            tiled, returned = self._return_by_pick, Returned(0, step.max_tokens, 0, step.token_count)
+            stagers = tiled.programs(self.size * step.max_tokens, self.rows.output)
+            adders = max(1, min(tiled.tile.count(step.token_count, self.rows.output), tiled.resident * 7 // 8))
+            tiled.kernel(stagers + adders, lane, self.partials(step, partial), returned, out.data_ptr(), stagers)
+        else:
+            self._fill_outbox(step, partial)
+            self._pull(step, out, signal=True)
 
     def check_output(self, step: Step, out: torch.Tensor) -> None:
         address, outbox = out.data_ptr(), self.lanes[step.lane].addresses.own + self.layout.outbox

@@ -1,19 +1,21 @@
 """Sender and receiver both run, and rows pass through small rings. Only the rings are peer memory."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 
+from ep_comm.data.batch import OnDemand
 from ep_comm.protocol.step import Step
 from ep_comm.transports.base import Arrival, Site
-from ep_comm.transports.peer.base import PeerTransport
-from ep_kernels.comm.arguments import Partials, Returned
-from ep_kernels.comm.partials import PartialKind
-from ep_kernels.comm.ring import Schedule, ring_dispatch_kernel, ring_return_kernel
-from ep_kernels.comm.tiles import RingJob, Unpacking, ring_dispatch_job, ring_return_job, unpacking
-from ep_kernels.comm.unpack import unpack_kernel
-from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
+from ep_comm.transports.peer.base import MOST_CACHED_SHAPES, PeerTransport, kind_of, typed_view
+from ep_kernels.comm.arguments import Returned
+from ep_kernels.comm.layout import MOST_KEPT_ROWS
+from ep_kernels.comm.partials import PartialKind, partial_kind
+from ep_kernels.comm.ring import ADDED_LATER, Schedule, ring_dispatch_kernel, ring_return_kernel
+from ep_kernels.comm.tiles import RingJob, ring_dispatch_job, ring_return_job
+from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
 from ep_kernels.runtime.launch import Bound
 
@@ -22,26 +24,31 @@ WINDOW_BYTES = 2**27
 """Sums that would take over twice this come back in windows of this size, each added up before the next."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Ring:
     kernel: Bound
     resident: int
     slot_tokens: int
-
-
-@dataclasses.dataclass(frozen=True)
-class _Unpacker:
-    kernel: Bound
-    resident: int
-    tiles: Unpacking
+    job: RingJob
 
 
 class _Outbound(NamedTuple):
     """A step's sums between the halves of its return."""
 
     ring: _Ring
-    partials: Partials
+    partials: tuple[int, int, int]
     memory: torch.Tensor
+
+
+class _Receipt(NamedTuple):
+    """What the shape of a step decides of its dispatch."""
+
+    ring: Bound
+    programs: int
+    chunks: tuple[int, int]
+    unpackers: int
+    kept: tuple[int, int, Arrival] | None
+    """The side rows, the values and the batch, if they are in fixed memory."""
 
 
 class TwoSided(PeerTransport):
@@ -49,51 +56,56 @@ class TwoSided(PeerTransport):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._dispatchers: dict[tuple[Encoding, bool], tuple[_Ring, _Unpacker]] = {}
+        self._dispatchers: dict[tuple[Encoding, bool], _Ring] = {}
         self._returns: dict[PartialKind | None, _Ring] = {}
         self._copying_return = self._return_ring(None)
+        self._receipts: dict[tuple[int, ...], _Receipt] = {}
+        self._keeps_values = True
+        self._chunks = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_chunks)
 
     def _ring(self, job: RingJob) -> _Ring:
-        kernel, resident = self.bind(ring_return_kernel if job.returning else ring_dispatch_kernel, job.warps, JOB=job)
-        return _Ring(kernel, min(resident, self.most_waiting), self.layout.slot_bytes // job.row_bytes)
+        function = ring_return_kernel if job.returning else ring_dispatch_kernel
+        kernel, resident = self.bind(function, job.warps, maxnreg=128 if job.warps == 2 else None, JOB=job)
+        return _Ring(kernel, min(resident, self.most_waiting), self.layout.slot_bytes // job.row_bytes, job)
 
     def _return_ring(self, kind: PartialKind | None) -> _Ring:
         if kind not in self._returns:
             self._returns[kind] = self._ring(ring_return_job(self.layout, kind, self.sm))
         return self._returns[kind]
 
-    def dispatch_kernels(self, encoding: Encoding, quantized: bool) -> tuple[_Ring, _Unpacker]:
+    def dispatch_kernels(self, encoding: Encoding, quantized: bool) -> _Ring:
         key = encoding, quantized
         if key not in self._dispatchers:
-            tiles = unpacking(encoding, self.rows, self.sm, warps=4, is_long=False)
-            unpack = self.bind(unpack_kernel, 4, LANE=self.layout, ENCODING=encoding, UNPACKING=tiles)
-            self._dispatchers[key] = (
-                self._ring(ring_dispatch_job(self.layout, *key, self.sm)),
-                _Unpacker(*unpack, tiles),
-            )
+            self._dispatchers[key] = self._ring(ring_dispatch_job(self.layout, *key, self.sm))
         return self._dispatchers[key]
 
     def warm_up_return(self, dtype: torch.dtype, gathered_picks: int) -> None:
         if gathered_picks:
-            self._return_ring(PartialKind(TRITON_TYPES[dtype], gathered_picks))
+            self._return_ring(partial_kind(dtype, gathered_picks))
         else:
-            self.stage_kernel(dtype, 0)
+            self.stage_kernel(partial_kind(dtype))
 
-    def _chunks(self, ring: _Ring, step: Step) -> tuple[int, tuple[int, int]]:
+    def _plan_chunks(self, ring: _Ring, max_tokens: int) -> tuple[int, tuple[int, int]]:
         """The programs, a chunk's tokens and the pairs. The last two depend only on what ranks agree on."""
         channels = self.layout.channels
         # A small batch is spread over all channels.
-        chunk_tokens = max(1, min(ring.slot_tokens, ceil_div(step.max_tokens, channels)))
-        pairs = self.size * max(1, min(channels, ceil_div(step.max_tokens, chunk_tokens)))
+        chunk_tokens = max(1, min(ring.slot_tokens, ceil_div(max_tokens, channels)))
+        pairs = self.size * max(1, min(channels, ceil_div(max_tokens, chunk_tokens)))
         return min(pairs + 1, ring.resident), (chunk_tokens, pairs)
+
+    def _saves_launches(self, step: Step) -> bool:
+        """Programs that wait for each other cost the GPU a microsecond more than a launch, and the host far less."""
+        return self.size * step.max_tokens <= MOST_KEPT_ROWS and not self.capturing()
 
     def _new_rows(self, run_rows: int, stride: int) -> torch.Tensor:
         return torch.empty((self.size * run_rows, stride), dtype=torch.uint8, device=self.device)
 
     def send(self, step: Step) -> None:
-        ring, _ = self.dispatch_kernels(step.encoding, step.is_quantized)
-        programs, chunks = self._chunks(ring, step)
-        ring.kernel(programs, *self.dispatch_arguments(step), 0, 0, Schedule(*chunks, 1, 0, 0))
+        ring = self.dispatch_kernels(step.encoding, step.is_quantized)
+        programs, chunks = self._chunks(ring, step.max_tokens)
+        ring.kernel(
+            programs, *self.dispatch_arguments(step), 0, 0, self.unpack_options(step), 0, Schedule(*chunks, 1, 0, 0)
+        )
 
     def wait(self, step: Step) -> Arrival:
         return self._receive(step, send=False)
@@ -101,31 +113,58 @@ class TwoSided(PeerTransport):
     def send_and_wait(self, step: Step) -> Arrival:
         return self._receive(step, send=True)
 
+    @torch.inference_mode(False)
+    def _new_receipt(self, step: Step) -> _Receipt:
+        ring, layout = self.dispatch_kernels(step.encoding, step.is_quantized), self.layout
+        rows, stride, kept = self.size * step.max_tokens, self.rows.value_stride(step.encoding), None
+        if self._keeps_values and rows <= MOST_KEPT_ROWS and stride == step.encoding.value_bytes(self.rows.padded):
+            lane = self.lanes[step.lane]
+            values = typed_view(lane.private, layout.kept_values, (rows, stride), torch.uint8)
+            # Each step's own, since a caller may go on to use it as `out`.
+            partial: Any = OnDemand(self.new_partial, rows)
+            local = lane.addresses.local
+            kept = local + layout.kept_side, local + layout.kept_values, self.arrival(step, values, partial)
+        assert ring.job.unpacking is not None
+        unpackers = max(1, min(ring.job.unpacking.count(step.encoding, rows), ring.resident))
+        return _Receipt(ring.kernel, *self._chunks(ring, step.max_tokens), unpackers, kept)
+
     def _receive(self, step: Step, send: bool) -> Arrival:
-        ring, unpack = self.dispatch_kernels(step.encoding, step.is_quantized)
-        side = self._new_rows(step.max_tokens, self.rows.side_stride)
-        values = self._new_rows(step.max_tokens, self.rows.value_stride(step.encoding))
-        inbox, (programs, chunks) = (side.data_ptr(), values.data_ptr()), self._chunks(ring, step)
-        ring.kernel(programs, *self.dispatch_arguments(step), *inbox, Schedule(*chunks, int(send), 0, _ALL_ROUNDS))
-        rows = self.size * step.max_tokens
-        programs = max(1, min(unpack.tiles.count(step.encoding, rows), unpack.resident))
-        unpack.kernel(programs, self.lanes[step.lane].addresses, *inbox, step.max_tokens, self.unpack_options(step))
-        return self.arrival(step, values, None if step.is_arranged else self.new_partial(rows))
+        key = step.lane, step.format_code, step.is_arranged, step.is_quantized, step.max_tokens
+        if (receipt := self._receipts.get(key)) is None:
+            if len(self._receipts) >= MOST_CACHED_SHAPES:
+                self._receipts.clear()
+            receipt = self._receipts[key] = self._new_receipt(step)
+        ring, programs, chunks, unpackers, kept = receipt
+        if not (at_once := self._saves_launches(step)):
+            kept = None  # A graph would go on writing there after `check_output` has given it away.
+        if kept:
+            side_address, values_address, arrival = kept
+        else:
+            side = self._new_rows(step.max_tokens, self.rows.side_stride)
+            values = self._new_rows(step.max_tokens, self.rows.value_stride(step.encoding))
+            side_address, values_address = side.data_ptr(), values.data_ptr()
+        arguments = *self.dispatch_arguments(step), side_address, values_address, self.unpack_options(step)
+        ring(programs, *arguments, int(at_once), (*chunks, int(send), 0, _ALL_ROUNDS))
+        if not at_once:
+            ring(unpackers, *arguments, 1, (*chunks, 0, 0, 0))
+        return (
+            arrival if kept else self.arrival(step, values, None if step.is_arranged else self.new_partial(len(values)))
+        )
 
     def _take_sums(self, step: Step, partial: torch.Tensor) -> None:
         if step.gather is not None:
-            ring = self._return_ring(PartialKind(TRITON_TYPES[partial.dtype], step.gathered_picks))
+            ring = self._return_ring(kind_of(step, partial))
             step.transit = _Outbound(ring, self.partials(step, partial), partial)
             return
         if partial.dtype != self.config.dtype or not self.is_wire_form:
             staged = self._new_rows(step.max_tokens, self.rows.return_stride)
             self.stage(step, partial, staged.data_ptr())
             partial = staged
-        step.transit = _Outbound(self._copying_return, Partials(partial.data_ptr(), 0, 0), partial)
+        step.transit = _Outbound(self._copying_return, (partial.data_ptr(), 0, 0), partial)
 
     def _collect(self, step: Step, out: torch.Tensor, send: bool) -> None:
         (ring, partials, memory), lane, stride = step.transit, self.lanes[step.lane].addresses, self.rows.return_stride
-        programs, (chunk_tokens, pairs) = self._chunks(ring, step)
+        programs, (chunk_tokens, pairs) = self._chunks(ring, step.max_tokens)
         rounds, window, target = _ALL_ROUNDS, step.max_tokens, out
         if self.size * window * stride > 2 * WINDOW_BYTES:
             round_tokens = self.layout.channels * chunk_tokens
@@ -134,23 +173,39 @@ class TwoSided(PeerTransport):
             # An early window's sums must not land on rows that a later one has yet to send.
             if -out.nbytes < out.data_ptr() - memory.data_ptr() < memory.nbytes:
                 target = torch.empty_like(out)
-        rows = self._new_rows(window, stride)
+        at_once = self._saves_launches(step) and window == step.max_tokens
+        if self.size * window <= MOST_KEPT_ROWS:
+            start = lane.local + self.layout.kept_returns
+        else:
+            rows = self._new_rows(window, stride)
+            start = rows.data_ptr()
         for index, first in enumerate(range(0, step.max_tokens or 1, window or 1)):
             end = max(first, min(first + window, step.token_count))
-            returned = Returned(rows.data_ptr() - first * stride, window, first, end)
-            schedule = Schedule(chunk_tokens, pairs, int(send and not index), index * rounds, (index + 1) * rounds)
-            ring.kernel(programs, lane, partials, returned, step.token_count, step.max_tokens, schedule)
-            combine, adders = self.combiner(end - first)
-            combine(adders, lane, returned, target.data_ptr(), 0)
+            returned = start - first * stride, window, first, end
+            schedule = chunk_tokens, pairs, int(send and not index), index * rounds, (index + 1) * rounds
+            sums = target.data_ptr() if at_once else ADDED_LATER.value
+            ring.kernel(programs, lane, partials, returned, sums, step.token_count, step.max_tokens, schedule)
+            if not at_once:
+                combine, adders = self.combiner(end - first)
+                combine(adders, lane, returned, target.data_ptr(), 0)
         if target is not out:
             out.copy_(target)
 
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
         self._take_sums(step, partial)
         (ring, partials, _), lane = step.transit, self.lanes[step.lane].addresses
-        programs, chunks = self._chunks(ring, step)
+        programs, chunks = self._chunks(ring, step.max_tokens)
         schedule = Schedule(*chunks, 1, 0, 0)
-        ring.kernel(programs, lane, partials, Returned(0, 0, 0, 0), step.token_count, step.max_tokens, schedule)
+        ring.kernel(
+            programs,
+            lane,
+            partials,
+            Returned(0, 0, 0, 0),
+            ADDED_LATER.value,
+            step.token_count,
+            step.max_tokens,
+            schedule,
+        )
 
     def wait_back(self, step: Step, out: torch.Tensor) -> None:
         self._collect(step, out, send=False)
@@ -158,3 +213,14 @@ class TwoSided(PeerTransport):
     def send_back_and_wait(self, step: Step, partial: torch.Tensor, out: torch.Tensor) -> None:
         self._take_sums(step, partial)
         self._collect(step, out, send=True)
+
+    def check_output(self, step: Step, out: torch.Tensor) -> None:
+        """A result must outlast its batch, so kept values that are to hold one are never used again."""
+        for lane in self.lanes:
+            if self.layout.kept_values <= out.data_ptr() - lane.addresses.local < self.layout.kept_returns:
+                self._keeps_values = False
+                self._receipts.clear()
+
+    def close(self, healthy: bool) -> None:
+        self._receipts.clear()
+        super().close(healthy)

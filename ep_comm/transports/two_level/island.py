@@ -17,6 +17,8 @@ from ep_kernels.comm.layout import FAULT
 
 
 class IslandTransport(OneSided):
+    has_small_steps = groups_picks = False
+
     def __init__(self, site: Site) -> None:
         """`site` is that of all the islands."""
         index = site.islands.index_of[site.group.rank]

@@ -1,4 +1,7 @@
-"""What the host passes to the transport kernels. Memory goes as addresses, and 0 stands for none."""
+"""What the host passes to the transport kernels. Memory goes as addresses, and 0 stands for none.
+
+A kernel takes any tuple of the right fields. Where every step would pay for naming them, the host passes a plain one.
+"""
 
 from typing import NamedTuple
 
@@ -44,6 +47,8 @@ class Header(NamedTuple):
 class Unpack(NamedTuple):
     expert_load: tl.int64
     zero_dead_rows: tl.int32
+    grouped_slots: tl.int32
+    """This rank's slots, if their picks are to be counted and listed, and otherwise 0."""
 
 
 class Partials(NamedTuple):
@@ -51,7 +56,7 @@ class Partials(NamedTuple):
 
     rows: tl.int64
     positions: tl.int64
-    """int32 [rows that arrived, picks]: where each row's results are, then -1."""
+    """int32 [rows that arrived, picks]: where each row's results are, then -1. Or else the batch's local ids."""
     weights: tl.int64
     """fp32: a factor for each result."""
 

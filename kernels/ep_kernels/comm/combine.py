@@ -9,10 +9,11 @@ reader looks for that word after its last read.
 import triton
 import triton.language as tl
 
-from ep_kernels.comm.arguments import Lane, Returned
+from ep_kernels.comm.arguments import Lane, Partials, Returned
 from ep_kernels.comm.copy import load_rows
 from ep_kernels.comm.faults import is_voided, raise_on_all_ranks, report, wait_for_all_ranks
-from ep_kernels.comm.layout import FAULT, HALTED, RETURNING_STEP, SENDING_STEP
+from ep_kernels.comm.layout import ARRIVALS, FAULT, HALTED, RETURNING_STEP, SENDING_STEP
+from ep_kernels.comm.partials import stage
 from ep_kernels.comm.routing import base_of, next_destination, prefetch_bases, route_pointers, row_addresses, segment
 from ep_kernels.numerics import narrow
 from ep_kernels.numerics.dequantize import dequantize_tile
@@ -40,7 +41,7 @@ def _item_tokens(item: tl.tensor, returned: Returned, TILES: tl.constexpr, ROWS:
 
 
 @triton.jit
-def _store_sums(
+def store_totals(
     out: tl.tensor, tokens: tl.tensor, end: tl.tensor, tile: tl.tensor, total: tl.tensor, LANE: tl.constexpr
 ) -> None:
     sums = narrow.round_to(total, LANE.rows.plain.value_type)
@@ -50,29 +51,23 @@ def _store_sums(
 
 
 @triton.jit
-def combine_kernel(
+def combine(
     lane: Lane,
     returned: Returned,
-    out: tl.int64,
-    signal: tl.int32,
+    out: tl.tensor,
+    step: tl.tensor,
+    healthy: tl.tensor,
+    first_program: tl.tensor,
     LANE: tl.constexpr,
     PULL: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Sum into `out`, or fill it with NaN after a fault, and end the step.
-
-    With `PULL` the rows come from the peers' outboxes, after a wait; `signal` first raises this rank's own `ready`.
-    Otherwise an earlier launch has gathered them.
-    """
-    follow_previous_kernel(LANE.is_only_lane or not PULL)
-    local, rank, end = lane.local, lane.rank, returned.end
-    state = pointer(local, tl.int64)
-    step, healthy = tl.load(state + RETURNING_STEP), tl.load(state + FAULT) == 0
+    """Sum into `out`, or fill it with NaN after a fault, and end the step. The programs from `first_program` on do."""
     TILES: tl.constexpr = (LANE.rows.output + COLUMNS - 1) // COLUMNS
-    item = tl.program_id(0)
-    if PULL and (item == 0) & (signal != 0):
-        raise_on_all_ranks(local, rank, LANE.ready, step, healthy, LANE)
+    program, programs = tl.program_id(0) - first_program, tl.num_programs(0) - first_program
+    local, rank, end, item = lane.local, lane.rank, returned.end, program
+    state = pointer(local, tl.int64)
     tokens = _item_tokens(item, returned, TILES, ROWS)
     # Each route is fetched one item ahead: the first one during the wait.
     route = tl.load(route_pointers(local, tokens, 0, LANE), tokens < end, other=0)
@@ -82,7 +77,7 @@ def combine_kernel(
 
     while returned.first + item // TILES * ROWS < end:
         tile, tokens, bits = item % TILES, _item_tokens(item, returned, TILES, ROWS), route
-        item += tl.num_programs(0)
+        item += programs
         upcoming = _item_tokens(item, returned, TILES, ROWS)
         route = tl.load(route_pointers(local, upcoming, 0, LANE), upcoming < end, other=0)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -98,19 +93,70 @@ def combine_kernel(
                     base, run = returned.rows, segment(holder, rank, LANE)
                 rows = row_addresses(base, run, returned.run_rows, tokens, LANE.rows.return_stride)
                 total += _load_partial(rows, hit & healthy, tile, LANE, COLUMNS)
-        _store_sums(out, tokens, end, tile, tl.where(healthy, total, float("nan")), LANE)
+        store_totals(out, tokens, end, tile, tl.where(healthy, total, float("nan")), LANE)
 
     if PULL:
         voided = is_voided(lane, LANE)
         if voided:
             report(local, rank, tl.load(pointer(lane.own + LANE.voided, tl.int64), volatile=True), step, 0, 0, LANE)
-            healthy, item = ~voided, tl.program_id(0)
+            healthy, item = ~voided, program
             while returned.first + item // TILES * ROWS < end:
                 spoilt = tl.full((ROWS, COLUMNS), float("nan"), tl.float32)
-                _store_sums(out, _item_tokens(item, returned, TILES, ROWS), end, item % TILES, spoilt, LANE)
-                item += tl.num_programs(0)
-    tl.store(state + SENDING_STEP, step + 1, tl.program_id(0) == 0)
+                store_totals(out, _item_tokens(item, returned, TILES, ROWS), end, item % TILES, spoilt, LANE)
+                item += programs
+    tl.store(state + SENDING_STEP, step + 1, program == 0)
     tl.store(state + HALTED, 1, ~healthy)
+
+
+@triton.jit
+def combine_kernel(
+    lane: Lane,
+    returned: Returned,
+    out: tl.int64,
+    signal: tl.int32,
+    LANE: tl.constexpr,
+    PULL: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """With `PULL` the rows come from the peers' outboxes, after a wait; `signal` first raises this rank's `ready`.
+
+    Otherwise an earlier launch has gathered them.
+    """
+    follow_previous_kernel(LANE.is_only_lane or not PULL)
+    state = pointer(lane.local, tl.int64)
+    step, healthy = tl.load(state + RETURNING_STEP), tl.load(state + FAULT) == 0
+    if PULL and (tl.program_id(0) == 0) & (signal != 0):
+        raise_on_all_ranks(lane.local, lane.rank, LANE.ready, step, healthy, LANE)
+    combine(lane, returned, out, step, healthy, 0, LANE, PULL, ROWS, COLUMNS)
+
+
+@triton.jit
+def stage_and_combine_kernel(
+    lane: Lane,
+    partials: Partials,
+    returned: Returned,
+    out: tl.int64,
+    stagers: tl.int32,
+    LANE: tl.constexpr,
+    KIND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A whole one-sided return: the first `stagers` programs fill the outbox, and the others wait and add."""
+    follow_previous_kernel(LANE.is_only_lane)
+    state = pointer(lane.local, tl.int64)
+    step, healthy = tl.load(state + RETURNING_STEP), tl.load(state + FAULT) == 0
+    if tl.program_id(0) < stagers:
+        row_count = LANE.rows.ranks * returned.run_rows
+        stage(lane.local, partials, lane.own + LANE.outbox, row_count, stagers, LANE, KIND, ROWS, COLUMNS)
+        # As in the dispatch, the last to finish has acquired all the others' stores.
+        tl.debug_barrier()
+        if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope="gpu") == stagers - 1:
+            raise_on_all_ranks(lane.local, lane.rank, LANE.ready, step, healthy, LANE)
+            tl.store(state + ARRIVALS, 0)
+    else:
+        combine(lane, returned, out, step, healthy, stagers, LANE, True, ROWS, COLUMNS)
 
 
 @triton.jit

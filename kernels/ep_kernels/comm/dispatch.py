@@ -187,8 +187,11 @@ def dispatch_kernel(
     if program < senders.programs:
         global_scale = read_global_scale(inputs, ENCODING)
         placement = tl.load(pointer(inputs.table, tl.int64))
-        peers = rank_threads(LANE.rows.padded_ranks)
-        flags = peer_bases(local, peers, LANE) + LANE.arrived + 8 * rank
+        # `started` goes up too, so that a peer that is in a small step by mistake ends its wait and finds that out.
+        KINDS: tl.constexpr = 2 if LANE.small_tokens > 0 else 1
+        both = rank_threads(KINDS * LANE.rows.padded_ranks)
+        peers = both // KINDS
+        flags = peer_bases(local, peers, LANE) + tl.where(both % KINDS == 0, LANE.arrived, LANE.started) + 8 * rank
         # Each sender takes its share of items in a row from one list: the header, tiles of picks, and of values.
         first, end = program * senders.share, (program + 1) * senders.share
         values_start = 1 + tl.cdiv(header.token_count, JOB.pick_rows)

@@ -78,6 +78,7 @@ def wait_for(
     timed: tl.tensor,
     RETURNING: tl.constexpr,
     LANE: tl.constexpr,
+    TIMEOUTS: tl.constexpr = 1,
 ) -> tl.tensor:
     """Wait until the `awaited` ranks have raised their `flags` (in this rank's memory) to `want`.
 
@@ -87,7 +88,8 @@ def wait_for(
     own, local, rank = lane.own, lane.local, lane.rank
     peers = rank_threads(LANE.rows.padded_ranks)
     timeout_ns = tl.load(pointer(local, tl.int64) + TIMEOUT_NS)
-    arrived, farewells, waited = spin(flags, own + LANE.farewells + 8 * peers, want, timeout_ns, awaited & healthy)
+    limit_ns = timeout_ns * TIMEOUTS
+    arrived, farewells, waited = spin(flags, own + LANE.farewells + 8 * peers, want, limit_ns, awaited & healthy)
     # A rank that timed out stops keeping its buffers for slow peers, so even its earlier flags are void.
     left = (farewells != 0) & (~arrived | ((farewells & 0xFF) == TIMED_OUT))
     # The highest code wins: a farewell explains more than a silence, and the lowest rank is named.

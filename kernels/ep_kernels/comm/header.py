@@ -20,6 +20,39 @@ def read_global_scale(inputs: Inputs, ENCODING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def header_words(
+    step: tl.tensor, known: Header, global_scale: tl.tensor, placement: tl.tensor, LANE: tl.constexpr
+) -> tl.tensor:
+    """int64 [padded ranks, fields]: a copy for each rank."""
+    fields = (
+        step,
+        known.format_code,
+        global_scale.to(tl.int32, bitcast=True),
+        known.max_tokens,
+        known.tag,
+        known.extras_code,
+        placement,
+        known.token_count,
+    )
+    field = tl.arange(0, HEADER_WORDS)[None, :]
+    RANKS: tl.constexpr = LANE.rows.padded_ranks
+    header = tl.zeros((RANKS, HEADER_WORDS), tl.int64)
+    for index in tl.static_range(HEADER_WORDS):
+        header = tl.where(field == index, fields[index].to(tl.int64), header)
+    return header
+
+
+@triton.jit
+def open_step(lane: Lane, step: tl.tensor, global_scale: tl.tensor, LANE: tl.constexpr) -> None:
+    """Keep what the batch and the return need of this step, and check its global scale."""
+    local, rank, scale_bits = lane.local, lane.rank, global_scale.to(tl.int32, bitcast=True)
+    tl.store(pointer(local, tl.int64) + RETURNING_STEP, step)
+    tl.store(pointer(local + 8 * GLOBAL_SCALE, tl.float32), global_scale)
+    if (scale_bits < 1 << 23) | (scale_bits > 253 << 23):
+        report(local, rank, fault_word(BAD_SCALE, rank, rank, 0, scale_bits), step, 0, 0, LANE)
+
+
+@triton.jit
 def post_header(
     lane: Lane,
     healthy: tl.tensor,
@@ -30,32 +63,11 @@ def post_header(
     LANE: tl.constexpr,
 ) -> None:
     """One program of each step calls this, before the `arrived` flags go up."""
-    local, rank = lane.local, lane.rank
     ranks = tl.arange(0, LANE.rows.padded_ranks)
-    bases = peer_bases(local, ranks, LANE)
-    scale_bits = global_scale.to(tl.int32, bitcast=True)
-    fields = (
-        step,
-        known.format_code,
-        scale_bits,
-        known.max_tokens,
-        known.tag,
-        known.extras_code,
-        placement,
-        known.token_count,
-    )
-    field = tl.arange(0, HEADER_WORDS)[None, :]
-    header = tl.zeros((ranks.shape[0], HEADER_WORDS), tl.int64)
-    for index in tl.static_range(HEADER_WORDS):
-        header = tl.where(field == index, fields[index].to(tl.int64), header)
-    store_wide(
-        bases + LANE.headers + rank * (8 * HEADER_WORDS), (ranks < LANE.rows.ranks) & healthy, header, 0, HEADER_WORDS
-    )
-
-    tl.store(pointer(local, tl.int64) + RETURNING_STEP, step)
-    tl.store(pointer(local + 8 * GLOBAL_SCALE, tl.float32), global_scale)
-    if (scale_bits < 1 << 23) | (scale_bits > 253 << 23):
-        report(local, rank, fault_word(BAD_SCALE, rank, rank, 0, scale_bits), step, 0, 0, LANE)
+    starts = peer_bases(lane.local, ranks, LANE) + LANE.headers + lane.rank * (8 * HEADER_WORDS)
+    header = header_words(step, known, global_scale, placement, LANE)
+    store_wide(starts, (ranks < LANE.rows.ranks) & healthy, header, 0, HEADER_WORDS)
+    open_step(lane, step, global_scale, LANE)
 
 
 @triton.jit

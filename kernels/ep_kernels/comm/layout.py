@@ -14,9 +14,12 @@ RETURNING_STEP = tl.constexpr(1)
 HALTED = tl.constexpr(2)
 TIMEOUT_NS = tl.constexpr(3)
 FAULT_RECORD = tl.constexpr(4)
+LAST_FLAG = tl.constexpr(5)
 GLOBAL_SCALE = tl.constexpr(6)
+RETURNING_FLAG = tl.constexpr(7)
 FAULT = tl.constexpr(16)
 ARRIVALS = tl.constexpr(32)
+MET = tl.constexpr(48)
 STATE_WORDS = 64
 
 # A header is these int64 fields. Ranks must agree on all but the last.
@@ -36,6 +39,17 @@ RANK_BITS, RANK_MASK = tl.constexpr(10), tl.constexpr(2**10 - 1)
 """Room for a rank wherever one is packed beside other numbers, but in a place."""
 
 RING_DEPTH = tl.constexpr(2)
+
+MOST_SMALL_TOKENS, MOST_SMALL_ROWS = 2, 8
+"""Flagged words double the bytes, so they are for steps that wait for fences and not for memory."""
+FLAG_PERIOD = 2**16
+
+MOST_KEPT_ROWS = 256
+"""A step through rings with no more rows than this has buffers of its own, since allocating them would take longest."""
+
+MOST_GROUPED_ROWS, MOST_GROUPED_SLOTS = 1024, 512
+"""Of a batch whose picks are listed by slot as it arrives."""
+SPARE_ZEROS = 8192
 
 
 def rank_shift(ranks: int) -> int:
@@ -135,6 +149,7 @@ class LaneMap:
     peers: int
     sent: int
     waited: int
+    spare_zeros: int
     counts: int
     routes: int
     live: int
@@ -144,15 +159,24 @@ class LaneMap:
     source: int
     extras: int
     scales: int
+    group_counts: int
+    group_order: int
+    kept_side: int
+    kept_values: int
+    kept_returns: int
     local_bytes: int
     # Peer memory: flags and headers, one per source rank, and then data.
     arrived: int
+    started: int
     ready: int
     farewells: int
     voided: int
     headers: int
     posted: int
     credits: int
+    small_headers: int
+    records: int
+    small_sums: int
     side: int
     scale_rows: int
     values: int
@@ -161,6 +185,9 @@ class LaneMap:
     peer_bytes: int
     channels: int = 0
     slot_bytes: int = 0
+    small_tokens: int = 0
+    """A step with a `max_tokens` from 1 to this is *small*, and goes in flagged words."""
+    flag_period: int = 0
     is_only_lane: bool = True
     """If not, a kernel that waits lets no other launch early behind it: that one could crowd out another lane."""
 
@@ -169,8 +196,43 @@ class LaneMap:
         """Side rows that came through rings are whole. An inbox keeps their scales apart, to read each part densely."""
         return self.rows.side_stride if self.channels else self.rows.side_scales
 
+    # The parts of a token's record in a small step. It opens with its excuse, and words are twice their data.
+    @property
+    def record_side(self) -> int:
+        return 16
+
+    @property
+    def record_scales(self) -> int:
+        return self.record_side + 2 * self.rows.side_scales
+
+    @property
+    def record_values(self) -> int:
+        return _record_values(self.rows)
+
+    @property
+    def record_bytes(self) -> int:
+        return _record_bytes(self.rows)
+
+    @property
+    def small_sum_bytes(self) -> int:
+        return 2 * self.rows.ranks * self.small_tokens * self.rows.return_stride
+
     def scale_stride(self, encoding: Encoding) -> int:
         return self.rows.side_stride if self.channels else round_up(encoding.scale_bytes(self.rows.padded), 16)
+
+
+def _record_values(rows: Rows) -> int:
+    return round_up(16 + 2 * rows.side_stride, 128)
+
+
+def _record_bytes(rows: Rows) -> int:
+    return _record_values(rows) + round_up(2 * rows.value_stride(rows.plain), 128)
+
+
+def _small_tokens(rows: Rows, capacity: int) -> int:
+    """A program holds the picks of all the rows at once, and sums come back unquantized."""
+    fits = rows.side_scales <= 512 and rows.returned.is_plain
+    return min(MOST_SMALL_TOKENS, MOST_SMALL_ROWS // rows.padded_ranks, capacity) if fits else 0
 
 
 def _pack(start: int, **sizes: int) -> tuple[dict[str, int], int]:
@@ -184,12 +246,14 @@ def _pack(start: int, **sizes: int) -> tuple[dict[str, int], int]:
 
 def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_bytes: int = 0) -> LaneMap:
     count, rings = rows.ranks * capacity, 2 * rows.ranks * channels
-    picks = 4 * count * rows.top_k
+    picks, small_tokens = 4 * count * rows.top_k, _small_tokens(rows, capacity) if whole_batch else 0
+    kept = 0 if whole_batch else min(count, MOST_KEPT_ROWS)
     local, local_bytes = _pack(
         8 * STATE_WORDS,
         peers=8 * rows.ranks,
         sent=16 * rows.ranks,
         waited=8 * rows.ranks,
+        spare_zeros=4 * SPARE_ZEROS * whole_batch,
         counts=4 * rows.ranks,
         routes=4 * capacity * rows.rank_words,
         live=count,
@@ -199,17 +263,26 @@ def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_
         source=8 * count,
         extras=count * (rows.side_scales - rows.side_extras),
         scales=round_up(count, 128) * (rows.side_stride - rows.side_scales),
+        group_counts=4 * MOST_GROUPED_SLOTS * whole_batch,
+        group_order=4 * min(count, MOST_GROUPED_ROWS) * rows.top_k * whole_batch,
+        kept_side=kept * rows.side_stride,
+        kept_values=kept * rows.value_stride(rows.plain),
+        kept_returns=kept * rows.return_stride,
     )
     shared = count if whole_batch else 0
     peer, peer_bytes = _pack(
         0,
         arrived=8 * rows.ranks,
+        started=8 * rows.ranks if small_tokens else 0,
         ready=8 * rows.ranks,
         farewells=8 * rows.ranks,
         voided=8,
         headers=8 * HEADER_WORDS.value * rows.ranks,
         posted=8 * rings,
         credits=8 * rings,
+        small_headers=16 * HEADER_WORDS.value * rows.ranks if small_tokens else 0,
+        records=rows.ranks * small_tokens * _record_bytes(rows),
+        small_sums=2 * rows.ranks * small_tokens * rows.return_stride,
         side=shared * rows.side_scales,
         scale_rows=shared * (rows.side_stride - rows.side_scales),
         values=shared * rows.value_stride(rows.plain),
@@ -217,6 +290,7 @@ def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_
         rings=rings * RING_DEPTH.value * slot_bytes,
     )
     sizes = {"local_bytes": local_bytes, "peer_bytes": peer_bytes, "channels": channels, "slot_bytes": slot_bytes}
+    sizes |= {"small_tokens": small_tokens, "flag_period": FLAG_PERIOD}
     return LaneMap(rows, **local, **peer, **sizes)  # type: ignore[arg-type]
 
 

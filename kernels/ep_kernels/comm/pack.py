@@ -51,7 +51,7 @@ def encode_tokens(
 
 
 @triton.jit
-def _repeat_rows(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+def repeat_rows(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
     if TIMES > 1:
         repeated = tl.broadcast_to(tile[:, None, :], (tile.shape[0], TIMES, tile.shape[1]))
         tile = tl.reshape(repeated, (tile.shape[0] * TIMES, tile.shape[1]))
@@ -74,7 +74,7 @@ def store_scales(
     if ENCODING.block < 0:
         scales = tl.broadcast_to(scales, (scales.shape[0], 4))
     STORED: tl.constexpr = (ENCODING.scale_bytes(WIDTH) + 15) // 16 * 128 // scales.dtype.primitive_bitwidth
-    store_wide(rows, mask, _repeat_rows(scales, rows.shape[0] // scales.shape[0]), tile * scales.shape[1], STORED)
+    store_wide(rows, mask, repeat_rows(scales, rows.shape[0] // scales.shape[0]), tile * scales.shape[1], STORED)
 
 
 @triton.jit
@@ -114,13 +114,13 @@ def store_picks(
 ) -> None:
     """Store each token's places, weights and extras to `side_rows`, which holds an equal run of rows per token."""
     TIMES: tl.constexpr = side_rows.shape[0] // places.shape[0]
-    store_wide(side_rows, mask, _repeat_rows(places, TIMES), 0, LANE.rows.padded_picks)
-    store_wide(side_rows + LANE.rows.side_weights, mask, _repeat_rows(weights, TIMES), 0, LANE.rows.padded_picks)
+    store_wide(side_rows, mask, repeat_rows(places, TIMES), 0, LANE.rows.padded_picks)
+    store_wide(side_rows + LANE.rows.side_weights, mask, repeat_rows(weights, TIMES), 0, LANE.rows.padded_picks)
     WORDS: tl.constexpr = (LANE.rows.side_scales - LANE.rows.side_extras) // 4
     if WORDS > 0:
         if extras != 0:
             words = load_rows(extras + tokens * (4 * WORDS), present, tl.int32, 0, padded(WORDS), WORDS)
-            store_wide(side_rows + LANE.rows.side_extras, mask, _repeat_rows(words, TIMES), 0, WORDS)
+            store_wide(side_rows + LANE.rows.side_extras, mask, repeat_rows(words, TIMES), 0, WORDS)
 
 
 @triton.jit

@@ -1,13 +1,16 @@
 """From the experts' results to one partial sum for each row that arrived, in its wire form."""
 
 import dataclasses
+import functools
 
+import torch
 import triton
 import triton.language as tl
 
 from ep_kernels.comm.arguments import Partials
 from ep_kernels.comm.pack import store_quantized
 from ep_kernels.numerics import narrow
+from ep_kernels.numerics.encoding import TRITON_TYPES
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
@@ -17,6 +20,13 @@ class PartialKind:
     dtype: tl.dtype
     picks: int = 0
     """The columns of `Partials.positions`, or 0 if the results are the partial sums already."""
+    by_pick: bool = False
+    """There is a result for every pick of every row, of which those with a local id count."""
+
+
+@functools.cache
+def partial_kind(dtype: torch.dtype, picks: int = 0, by_pick: bool = False) -> PartialKind:
+    return PartialKind(TRITON_TYPES[dtype], picks, by_pick)
 
 
 @triton.jit
@@ -26,19 +36,21 @@ def _positions(partials: Partials, rows: tl.tensor, mask: tl.tensor, pick: tl.te
 
 
 @triton.jit
-def _weighted(
+def _results(
     partials: Partials,
     positions: tl.tensor,
     tile: tl.tensor,
     KIND: tl.constexpr,
     SHAPES: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
+    """In fp32, and their weights in the same shape. Zeros where a position is negative."""
     WIRE: tl.constexpr = SHAPES.returned
     exists = positions >= 0
     results = load_tile(partials.rows, positions, exists, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
     weights = partials.weights.to(tl.pointer_type(tl.float32)) + positions
-    return narrow.widen(results) * tl.load(weights, exists & (partials.weights != 0), other=1.0)[:, None]
+    weights = tl.load(weights, exists & (partials.weights != 0), other=1.0)
+    return narrow.widen(results), tl.broadcast_to(weights[:, None], results.shape)
 
 
 @triton.jit
@@ -55,18 +67,24 @@ def load_sums(
     WIRE: tl.constexpr = SHAPES.returned
     if KIND.picks == 0:
         total = load_tile(partials.rows, rows, mask, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
+    elif KIND.by_pick:
+        total = tl.zeros((rows.shape[0], COLUMNS), tl.float32)
+        for pick in tl.range(KIND.picks, loop_unroll_factor=KIND.picks if KIND.picks < 8 else 8):
+            positions = tl.where(_positions(partials, rows, mask, pick, KIND) >= 0, rows * KIND.picks + pick, -1)
+            results, weights = _results(partials, positions, tile, KIND, SHAPES, COLUMNS)
+            total = tl.fma(results, weights, total)
     else:
         # Most rows have one or two picks on a rank, so two at a time wastes little and seldom takes another turn.
         first, second = _positions(partials, rows, mask, 0, KIND), _positions(partials, rows, mask, 1, KIND)
         total, pick = tl.zeros((rows.shape[0], COLUMNS), tl.float32), 2
         while tl.max(first, axis=0) >= 0:
-            one = _weighted(partials, first, tile, KIND, SHAPES, COLUMNS)
-            other = _weighted(partials, second, tile, KIND, SHAPES, COLUMNS)
+            one, one_weight = _results(partials, first, tile, KIND, SHAPES, COLUMNS)
+            other, other_weight = _results(partials, second, tile, KIND, SHAPES, COLUMNS)
             first, second = (
                 _positions(partials, rows, mask, pick, KIND),
                 _positions(partials, rows, mask, pick + 1, KIND),
             )
-            total, pick = total + one + other, pick + 2
+            total, pick = tl.fma(other, other_weight, tl.fma(one, one_weight, total)), pick + 2
     return total
 
 
@@ -88,18 +106,18 @@ def store_sums(
 
 
 @triton.jit
-def stage_kernel(
-    local: tl.int64,
+def stage(
+    local: tl.tensor,
     partials: Partials,
-    outbox: tl.int64,
-    row_count: tl.int32,
+    outbox: tl.tensor,
+    row_count: tl.tensor,
+    programs: tl.tensor,
     LANE: tl.constexpr,
     KIND: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Put the live rows' partial sums into the outbox."""
-    follow_previous_kernel()
+    """Put this program's share of the live rows' partial sums into the outbox."""
     SHAPES: tl.constexpr = LANE.rows
     WIRE: tl.constexpr = SHAPES.returned
     TILES: tl.constexpr = (SHAPES.output + COLUMNS - 1) // COLUMNS
@@ -113,7 +131,22 @@ def stage_kernel(
         values, scales = quantize_tile(sums, 1.0, WIRE)
         targets = outbox + rows * SHAPES.return_stride
         store_quantized(targets, targets + SHAPES.return_scales, live, values, scales, tile, SHAPES.output, WIRE)
-        item += tl.num_programs(0)
+        item += programs
+
+
+@triton.jit
+def stage_kernel(
+    local: tl.int64,
+    partials: Partials,
+    outbox: tl.int64,
+    row_count: tl.int32,
+    LANE: tl.constexpr,
+    KIND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    follow_previous_kernel()
+    stage(local, partials, outbox, row_count, tl.num_programs(0), LANE, KIND, ROWS, COLUMNS)
 
 
 @triton.jit

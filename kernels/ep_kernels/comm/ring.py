@@ -14,19 +14,34 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ep_kernels.comm.arguments import Header, Inputs, Lane, Partials, Returned
+from ep_kernels.comm.arguments import Header, Inputs, Lane, Partials, Returned, Unpack
+from ep_kernels.comm.combine import combine
 from ep_kernels.comm.copy import copy_rows, load_rows, store_wide
 from ep_kernels.comm.faults import peer_bases, raise_on_all_ranks, wait_for, wait_for_all_ranks
 from ep_kernels.comm.header import check_headers, post_header, read_global_scale
-from ep_kernels.comm.layout import FAULT, HALTED, HEADER_WORDS, RETURNING_STEP, RING_DEPTH, SENDING_STEP, TOKENS_FIELD
+from ep_kernels.comm.layout import (
+    ARRIVALS,
+    FAULT,
+    HALTED,
+    HEADER_WORDS,
+    MET,
+    RETURNING_STEP,
+    RING_DEPTH,
+    SENDING_STEP,
+    TOKENS_FIELD,
+)
 from ep_kernels.comm.pack import encode_tokens, keep_routes, load_tokens, load_weights, store_picks, store_quantized
 from ep_kernels.comm.partials import store_sums
 from ep_kernels.comm.routing import check_picks, goes_to, load_picks, route_pointers, segment
 from ep_kernels.comm.stats import count_sent
+from ep_kernels.comm.unpack import Inbox, unpack
 from ep_kernels.runtime.signals import raise_flags, rank_threads
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 COUNT_BITS = tl.constexpr(20)
+ADDED_LATER = tl.constexpr(-1)
+_PATIENCE = tl.constexpr(4)
+"""In timeouts. The other programs' waits are bounded each, and one of them is to name the cause."""
 
 
 class Schedule(NamedTuple):
@@ -258,10 +273,40 @@ def _move_the_rest(link: Link, cargo: tl.tuple, token_count: tl.tensor, healthy:
 
 
 @triton.jit
+def _meet(link: Link, healthy: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
+    """Wait until all this launch's programs have moved their rows, which saves a launch. They all fit at once."""
+    LANE: tl.constexpr = JOB.lane
+    lane, peers, count = link.lane, rank_threads(LANE.rows.padded_ranks), 2 * link.step + JOB.returning
+    state = pointer(lane.local, tl.int64)
+    tl.debug_barrier()
+    if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope="gpu") == tl.num_programs(0) - 1:
+        tl.store(state + ARRIVALS, 0)
+        tl.atomic_xchg(state + MET, count, sem="release", scope="gpu")
+    flags = lane.local + 8 * MET + 0 * peers
+    healthy = wait_for(
+        lane, link.step, flags, count, peers == lane.rank, healthy, False, JOB.returning, LANE, _PATIENCE
+    )
+    # Another program may have failed, and then its rows are missing.
+    return healthy & (tl.max((tl.load(state + FAULT + 0 * peers, volatile=True) != 0).to(tl.int32), axis=0) == 0)
+
+
+@triton.jit
 def ring_dispatch_kernel(
-    lane: Lane, inputs: Inputs, header: Header, side: tl.int64, values: tl.int64, schedule: Schedule, JOB: tl.constexpr
+    lane: Lane,
+    inputs: Inputs,
+    header: Header,
+    side: tl.int64,
+    values: tl.int64,
+    options: Unpack,
+    unpacks: tl.int32,
+    schedule: Schedule,
+    JOB: tl.constexpr,
 ) -> None:
-    """Move tokens into `side` and `values`, which are local and laid out like a one-sided inbox."""
+    """Move tokens into `side` and `values`, which are local and laid out like a one-sided inbox.
+
+    A launch that `unpacks` goes on to do that, or does nothing else if it has no rounds.
+    """
+    UNPACKING: tl.constexpr = JOB.unpacking
     ENCODING: tl.constexpr = JOB.encoding
     LANE: tl.constexpr = JOB.lane
     follow_previous_kernel(LANE.is_only_lane)
@@ -287,6 +332,13 @@ def ring_dispatch_kernel(
             headers = pointer(own + LANE.headers, tl.int64) + ranks * HEADER_WORDS
             counts = tl.load(headers + TOKENS_FIELD, (ranks < LANE.rows.ranks) & healthy, other=0)
             tl.store(pointer(local + LANE.counts, tl.int32) + ranks, counts.to(tl.int32), ranks < LANE.rows.ranks)
+        if unpacks != 0:
+            healthy = _meet(link, healthy, JOB)
+    elif unpacks != 0:
+        healthy = tl.load(state + FAULT) == 0
+    if unpacks != 0:
+        inbox = Inbox(own, local, rank, side, side + LANE.rows.side_scales, values, header.max_tokens, healthy)
+        unpack(inbox, options, tl.program_id(0), tl.num_programs(0), LANE, ENCODING, UNPACKING)
 
 
 @triton.jit
@@ -294,12 +346,16 @@ def ring_return_kernel(
     lane: Lane,
     partials: Partials,
     returned: Returned,
+    out: tl.int64,
     token_count: tl.int32,
     max_tokens: tl.int32,
     schedule: Schedule,
     JOB: tl.constexpr,
 ) -> None:
-    """Move the live rows' partial sums back to their ranks, and this rank's into `returned`."""
+    """Move the live rows' partial sums back to their ranks, and this rank's into `returned`.
+
+    Unless `out` is `ADDED_LATER`, those are then added up.
+    """
     LANE: tl.constexpr = JOB.lane
     follow_previous_kernel(LANE.is_only_lane)
     state = pointer(lane.local, tl.int64)
@@ -314,3 +370,6 @@ def ring_return_kernel(
     if schedule.end_round != 0:
         healthy = wait_for_all_ranks(lane, step, healthy, tl.program_id(0) == 0, 1, LANE)
         _move_the_rest(link, cargo, token_count, healthy, JOB)
+        if out != ADDED_LATER:
+            healthy = _meet(link, healthy, JOB)
+            combine(lane, returned, out, step, healthy, 0, LANE, False, JOB.added.rows, JOB.added.columns)

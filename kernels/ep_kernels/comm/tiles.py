@@ -5,7 +5,7 @@ Some kernels come twice: with small tiles that finish a short batch soon, and wi
 
 import dataclasses
 
-from ep_kernels.comm.layout import LaneMap, Rows
+from ep_kernels.comm.layout import MOST_GROUPED_ROWS, MOST_SMALL_ROWS, LaneMap, Rows
 from ep_kernels.comm.partials import PartialKind
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
@@ -15,6 +15,9 @@ from ep_kernels.runtime.launch import INTERPRETER
 _INTERPRETER_ELEMENTS = 2**16
 
 MOST_SHORT_ROWS = 2048
+# In a small step: a program's warps, the words that a sender takes, and those that a receiver does.
+_SMALL_DISPATCH = 1, 128, 512
+_SMALL_RETURN = 1, 512, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,20 +80,26 @@ class Unpacking:
     """How many tiles a row's scales take."""
     tallies: bool
     """A tile counts its picks before it adds them to the expert load, where additions to one counter take turns."""
+    group_runs: int = 0
+    group_tokens: int = 0
+    """The picks of this many tokens of so many ranks are grouped at once. With 0, the kernel can't group."""
 
     def count(self, encoding: Encoding, rows: int) -> int:
         covered = round_up(rows, encoding.scale_layout.row_multiple)
         return ceil_div(rows, self.pick_rows) + ceil_div(covered, self.scale_rows) * self.scale_tiles
 
 
-def unpacking(encoding: Encoding, rows: Rows, sm: int, warps: int, is_long: bool) -> Unpacking:
+def unpacking(encoding: Encoding, rows: Rows, sm: int, warps: int, is_long: bool, grouped: int = 0) -> Unpacking:
+    """`grouped` is the most tokens of a rank in a step whose picks are grouped."""
     units = ceil_div(encoding.scale_columns(rows.padded), encoding.scale_layout.group)
     threads = min(32 * warps, 128)
     picks, scale_bytes = (max(256, 4 * threads), 128) if is_long else (max(64, threads), threads)
     widest = 1024 if sm == INTERPRETER else scale_bytes // (encoding.scale_layout.group * encoding.scale_dtype.itemsize)
     width = min(power_of_two_above(max(units, 4)), widest)
     heights = (128, 128) if sm == INTERPRETER else (max(4, picks // rows.padded_picks), 32)
-    return Unpacking(*heights, width, ceil_div(units, width), tallies=is_long)
+    runs, at_once = min(rows.padded_ranks, 8), 8192 if sm == INTERPRETER else 8 * threads if warps > 1 else 512
+    tokens = min(power_of_two_above(grouped), max(1, at_once // (runs * rows.padded_picks))) if grouped else 0
+    return Unpacking(*heights, width, ceil_div(units, width), is_long, runs, tokens)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,8 +119,51 @@ class DispatchJob:
 def dispatch_job(encoding: Encoding, quantized: bool, rows: Rows, sm: int, is_long: bool) -> tuple[DispatchJob, Tile]:
     tile = _dispatch_tile(encoding, rows, sm, is_long)
     pick_rows = 64 if sm == INTERPRETER else max(1, 32 // rows.padded_ranks)
-    receiving = unpacking(encoding, rows, sm, tile.warps, is_long)
+    receiving = unpacking(encoding, rows, sm, tile.warps, is_long, 0 if is_long else MOST_GROUPED_ROWS // rows.ranks)
     return DispatchJob(encoding, quantized, tile.rows, tile.columns, pick_rows, receiving), tile
+
+
+@dataclasses.dataclass(frozen=True)
+class SmallDispatchJob:
+    """A sender takes `columns` of one token, and a receiver so many words of so many rows."""
+
+    encoding: Encoding
+    quantized: bool
+    columns: int
+    taken_rows: int
+    taken_words: int
+    unpacking: Unpacking
+    warps: int
+
+
+def _columns_in(words: int, encoding: Encoding, width: int) -> int:
+    return encoding.tile_columns(width, 4 * words * encoding.packing // encoding.value_dtype.itemsize)
+
+
+def small_dispatch_job(encoding: Encoding, quantized: bool, lane: LaneMap, sm: int) -> SmallDispatchJob:
+    rows, (warps, sent, taken) = lane.rows, (4, 4096, 4096) if sm == INTERPRETER else _SMALL_DISPATCH
+    columns = _columns_in(sent, encoding, rows.padded)
+    warps = min(16, max(warps, columns // 1024))
+    words = min(power_of_two_above(rows.value_stride(encoding) // 4), taken)
+    receiving = unpacking(encoding, rows, sm, warps, False, lane.small_tokens)
+    return SmallDispatchJob(
+        encoding, quantized, columns, MOST_SMALL_ROWS if sm == INTERPRETER else 1, words, receiving, warps
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class SmallReturnJob:
+    partials: PartialKind
+    rows: int
+    pushed_columns: int
+    added_columns: int
+    warps: int
+
+
+def small_return_job(partials: PartialKind, rows: Rows, sm: int) -> SmallReturnJob:
+    warps, *words = (4, 2048, 2048) if sm == INTERPRETER else _SMALL_RETURN
+    pushed, added = (_columns_in(count, rows.returned, rows.output) for count in words)
+    return SmallReturnJob(partials, MOST_SMALL_ROWS if sm == INTERPRETER else 1, pushed, added, warps)
 
 
 def ring_channels(ranks: int, sm: int) -> int:
@@ -134,20 +186,27 @@ class RingJob:
     partials: PartialKind | None = None
     """None if the partial sums are in their wire form already."""
     copy_bytes: int = 16384
+    unpacking: Unpacking | None = None
+    added: Tile | None = None
+    """What a dispatch goes on to unpack in, and a short return to add up in."""
 
 
 def _ring_tile(encoding: Encoding, width: int, sm: int) -> tuple[int, int, int]:
+    """Plain rows get few warps with many registers, so that more pairs fit on a multiprocessor at once."""
     tile = row_tile(encoding, width, sm, stores_per_thread=8 if encoding.is_plain else 4 // encoding.packing)
-    return tile.rows, tile.columns, max(4, tile.warps)
+    return tile.rows, tile.columns, 2 if encoding.is_plain else max(4, tile.warps)
 
 
 def ring_dispatch_job(lane: LaneMap, encoding: Encoding, quantized: bool, sm: int) -> RingJob:
     row_bytes = lane.rows.value_stride(encoding) + lane.rows.side_stride
-    return RingJob(lane, encoding, 0, row_bytes, *_ring_tile(encoding, lane.rows.padded, sm), quantized=quantized)
+    rows, columns, warps = _ring_tile(encoding, lane.rows.padded, sm)
+    job = RingJob(lane, encoding, 0, row_bytes, rows, columns, warps, quantized)
+    return dataclasses.replace(job, unpacking=unpacking(encoding, lane.rows, sm, warps, is_long=False))
 
 
 def ring_return_job(lane: LaneMap, partials: PartialKind | None, sm: int) -> RingJob:
     rows = lane.rows
     job = RingJob(lane, rows.returned, 1, rows.return_stride, *_ring_tile(rows.returned, rows.output, sm))
+    job = dataclasses.replace(job, added=combine_tile(rows.returned, rows.output, sm, False))
     # Adding picks holds three tiles in fp32.
     return job if partials is None else dataclasses.replace(job, partials=partials, warps=max(8, job.warps))

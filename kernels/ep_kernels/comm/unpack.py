@@ -5,10 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ep_kernels.comm.arguments import Lane, Unpack
+from ep_kernels.comm.arguments import Unpack
 from ep_kernels.comm.copy import load_rows
 from ep_kernels.comm.layout import (
-    FAULT,
     HEADER_WORDS,
     ID_MASK,
     MAX_TOKENS_FIELD,
@@ -16,7 +15,7 @@ from ep_kernels.comm.layout import (
     SLOT_SHIFT,
     TOKENS_FIELD,
 )
-from ep_kernels.runtime.target import follow_previous_kernel, padded, pointer
+from ep_kernels.runtime.target import padded, pointer
 
 
 class Inbox(NamedTuple):
@@ -40,21 +39,25 @@ def _origins(inbox: Inbox, rows: tl.tensor, LANE: tl.constexpr) -> tuple[tl.tens
 
 
 @triton.jit
+def _fresh_tokens(inbox: Inbox, sources: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
+    """The token count of each of `sources`. A rank that disagrees has none: the experts must not see its slots."""
+    theirs = pointer(inbox.own + LANE.headers, tl.int64) + sources * HEADER_WORDS
+    ours = pointer(inbox.own + LANE.headers, tl.int64) + inbox.rank * HEADER_WORDS
+    count, their_max = tl.load(theirs + TOKENS_FIELD), tl.load(theirs + MAX_TOKENS_FIELD)
+    their_placement, our_placement = tl.load(theirs + PLACEMENT_FIELD), tl.load(ours + PLACEMENT_FIELD)
+    return tl.where((their_max == inbox.max_tokens) & (their_placement == our_placement), count.to(tl.int32), 0)
+
+
+@triton.jit
 def _load_places(inbox: Inbox, rows: tl.tensor, exists: tl.tensor, LANE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The places of `rows`, and which of them this rank serves in this step.
 
     No load here depends on another, so they share one trip to memory with the caller's.
     """
-    sources, tokens = _origins(inbox, rows, LANE)
-    theirs = pointer(inbox.own + LANE.headers, tl.int64) + sources * HEADER_WORDS
-    ours = pointer(inbox.own + LANE.headers, tl.int64) + inbox.rank * HEADER_WORDS
-    count, their_max = tl.load(theirs + TOKENS_FIELD), tl.load(theirs + MAX_TOKENS_FIELD)
-    their_placement, our_placement = tl.load(theirs + PLACEMENT_FIELD), tl.load(ours + PLACEMENT_FIELD)
     PICKS: tl.constexpr = LANE.rows.padded_picks
+    sources, tokens = _origins(inbox, rows, LANE)
     places = load_rows(inbox.side + rows.to(tl.int64) * LANE.pick_stride, exists, tl.int32, 0, PICKS, PICKS)
-    # Rows from a rank that disagrees are dead, so that the experts never index with its slots.
-    agrees = (their_max == inbox.max_tokens) & (their_placement == our_placement)
-    fresh = inbox.healthy & exists & (tokens < count) & agrees
+    fresh = inbox.healthy & exists & (tokens < _fresh_tokens(inbox, sources, LANE))
     return places, fresh[:, None] & ((places >> LANE.rows.rank_shift) == inbox.rank)
 
 
@@ -160,6 +163,54 @@ def _unpack_scales(
 
 
 @triton.jit
+def _slots_at(
+    inbox: Inbox, tile: tl.tensor, token_tiles: tl.tensor, LANE: tl.constexpr, UNPACKING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One tile [runs, tokens, picks] of the batch's local ids, as unsigned numbers, and their indices."""
+    runs = (tile // token_tiles * UNPACKING.group_runs + tl.arange(0, UNPACKING.group_runs))[:, None, None]
+    tokens = (tile % token_tiles * UNPACKING.group_tokens + tl.arange(0, UNPACKING.group_tokens))[None, :, None]
+    rows, picks = runs * inbox.max_tokens + tokens, tl.arange(0, LANE.rows.padded_picks)[None, None, :]
+    exists = (runs < LANE.rows.ranks) & (tokens < inbox.max_tokens)
+    places = tl.load(pointer(inbox.side, tl.int32) + rows * (LANE.pick_stride // 4) + picks, exists, other=-1)
+    served = (tokens < _fresh_tokens(inbox, (runs + inbox.rank) % LANE.rows.ranks, LANE)) & inbox.healthy
+    served = served & ((places >> LANE.rows.rank_shift) == inbox.rank)
+    slots = tl.where(served, (places >> SLOT_SHIFT) & LANE.rows.slot_mask, -1)
+    return slots.to(tl.uint32, bitcast=True), rows * LANE.rows.top_k + picks
+
+
+@triton.jit
+def _group_picks(inbox: Inbox, slot: tl.tensor, LANE: tl.constexpr, UNPACKING: tl.constexpr) -> None:
+    """Count a slot's picks, and list them after those of the slots before it, as the experts' own kernel would.
+
+    Each row of a tile owns a run of the list, so there are no atomics and only one long scan.
+    """
+    token_tiles = tl.cdiv(inbox.max_tokens, UNPACKING.group_tokens)
+    tiles = token_tiles * ((LANE.rows.ranks + UNPACKING.group_runs - 1) // UNPACKING.group_runs)
+    # Picks of earlier slots in the upper half, and this slot's in the lower.
+    both = tl.zeros((tl.constexpr(UNPACKING.group_runs), tl.constexpr(UNPACKING.group_tokens)), tl.int32)
+    for tile in range(tiles):
+        slots, _picks = _slots_at(inbox, tile, token_tiles, LANE, UNPACKING)
+        both += tl.sum(tl.where(slots < slot.to(tl.uint32), 0x10000, (slots == slot.to(tl.uint32)).to(tl.int32)), 2)
+    total, own = tl.sum(tl.ravel(both), 0), tl.ravel(both) & 0xFFFF
+    tl.store(pointer(inbox.local + LANE.group_counts, tl.int32) + slot, total & 0xFFFF)
+    positions = tl.reshape(((total >> 16) & 0xFFFF) + tl.cumsum(own, 0) - own, both.shape)
+    for tile in range(tl.where(total & 0xFFFF > 0, tiles, 0)):
+        slots, picks = _slots_at(inbox, tile, token_tiles, LANE, UNPACKING)
+        is_own = (slots == slot.to(tl.uint32)).to(tl.int32)
+        listed = positions[:, :, None] + tl.cumsum(is_own, 2) - 1
+        tl.store(pointer(inbox.local + LANE.group_order, tl.int32) + listed, picks, is_own != 0)
+        positions += tl.sum(is_own, 2)
+
+
+@triton.jit
+def unpack_items(row_count: tl.tensor, ENCODING: tl.constexpr, UNPACKING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The tiles of picks, and those of scales."""
+    covered = (row_count + (ENCODING.scale_layout.row_multiple - 1)) & -ENCODING.scale_layout.row_multiple
+    scale_items = (covered + (UNPACKING.scale_rows - 1)) // UNPACKING.scale_rows * UNPACKING.scale_tiles
+    return (row_count + (UNPACKING.pick_rows - 1)) // UNPACKING.pick_rows, scale_items
+
+
+@triton.jit
 def unpack(
     inbox: Inbox,
     options: Unpack,
@@ -168,34 +219,21 @@ def unpack(
     LANE: tl.constexpr,
     ENCODING: tl.constexpr,
     UNPACKING: tl.constexpr,
-) -> None:
-    """One program's share of the batch: tiles of picks, and then tiles of scales. After a fault every row is dead."""
-    row_count = LANE.rows.ranks * inbox.max_tokens
-    pick_items = (row_count + (UNPACKING.pick_rows - 1)) // UNPACKING.pick_rows
+) -> tl.tensor:
+    """One program's share of the batch: tiles of picks, of scales, and slots to group. After a fault every row is dead.
+
+    Returns the item that would come next.
+    """
+    pick_items, scale_items = unpack_items(LANE.rows.ranks * inbox.max_tokens, ENCODING, UNPACKING)
     while item < pick_items:
         _unpack_picks(inbox, options, item, LANE, ENCODING, UNPACKING)
         item += programs
     if ENCODING.has_scales:
-        row_count = (row_count + (ENCODING.scale_layout.row_multiple - 1)) & -ENCODING.scale_layout.row_multiple
-        item -= pick_items
-        while item // UNPACKING.scale_tiles * UNPACKING.scale_rows < row_count:
-            _unpack_scales(inbox, item, LANE, ENCODING, UNPACKING)
+        while item < pick_items + scale_items:
+            _unpack_scales(inbox, item - pick_items, LANE, ENCODING, UNPACKING)
             item += programs
-
-
-@triton.jit
-def unpack_kernel(
-    lane: Lane,
-    side: tl.int64,
-    values: tl.int64,
-    max_tokens: tl.int32,
-    options: Unpack,
-    LANE: tl.constexpr,
-    ENCODING: tl.constexpr,
-    UNPACKING: tl.constexpr,
-) -> None:
-    """`unpack` for rows that an earlier launch has brought in."""
-    follow_previous_kernel()
-    healthy = tl.load(pointer(lane.local, tl.int64) + FAULT) == 0
-    inbox = Inbox(lane.own, lane.local, lane.rank, side, side + LANE.rows.side_scales, values, max_tokens, healthy)
-    unpack(inbox, options, tl.program_id(0), tl.num_programs(0), LANE, ENCODING, UNPACKING)
+    if UNPACKING.group_tokens > 0:
+        while item < pick_items + scale_items + options.grouped_slots:
+            _group_picks(inbox, item - pick_items - scale_items, LANE, UNPACKING)
+            item += programs
+    return item

@@ -1,5 +1,6 @@
 """The transport kernels as GPUs get them, checked without one."""
 
+import collections
 import re
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def assert_protocol_rules(kernel):
         payload = {store for file, store in stores if file == "copy.py"}
         assert payload and payload <= {"st.global.v4.b32", "st.global.v2.b64"}, kernel.name
     flags = {store for file, store in stores if file == "signals.py"}
-    assert flags <= {"st.release.sys.global.b64"}
+    flagged = {"st.relaxed.sys.global.b64", "st.relaxed.sys.global.v2.b64"} if "small" in kernel.name else set()
+    assert flagged <= flags <= {"st.release.sys.global.b64", *flagged}
     if "dispatch" in kernel.name or "return" in kernel.name:
         assert flags and "ld.acquire.sys" in ptx and "%globaltimer" in ptx
     assert not re.search(r"ld\.acquire\.(gpu|cta)|ld\.global\.nc", ptx)
@@ -66,7 +68,8 @@ def test_kernels_compile_and_keep_the_rules(transport, sm, every_format):
     options = [{"combine_format": "fp8_block"}, {}, {"extra_bytes": 4}][turn]
     with compile_only(sm) as kernels:
         connect_alone(ep_comm.Config(2880, 32, 4, 4, **options), [2, 8, 4][turn], transport).warm_up(formats)
-    assert sum("dispatch" in kernel.name for kernel in kernels) == len({encoding_of(format) for format in formats})
+    dispatchers = collections.Counter(kernel.name for kernel in kernels if "dispatch" in kernel.name)
+    assert set(dispatchers.values()) == {len({encoding_of(format) for format in formats})}
     for kernel in kernels:
         assert_protocol_rules(kernel)
 

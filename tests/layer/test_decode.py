@@ -1,0 +1,75 @@
+"""A decode step on `one_sided`: the receive groups the picks, and the return adds them up."""
+
+import collections
+
+import pytest
+import torch
+
+import ep_comm
+from ep_comm import Experts, MoE
+from ep_comm.diff.reference import reference_layer
+from ep_comm.testing import virtual_ranks
+from tests.checkpoints.writers import relative_error
+from tests.experts.generators import random_weights
+from tests.launches import launched_kernels
+from tests.transports.common import poison
+
+EXPERTS, HIDDEN, TOP_K = 6, 256, 3
+
+
+def tokens(comm, count):
+    """With padding, and experts that a token names twice."""
+    on = {"generator": torch.Generator().manual_seed(count + 100 * comm.rank)}
+    x, ids = torch.randn(count, HIDDEN, **on), torch.randint(-1, EXPERTS, (count, TOP_K), **on)
+    return x.to(comm.device, comm.config.dtype), ids.to(comm.device), torch.rand(count, TOP_K, **on).to(comm.device)
+
+
+@pytest.mark.diagonal
+@pytest.mark.parametrize("counts", [(1, 0), (7, 3), (70, 130)])
+@pytest.mark.parametrize(
+    ("format", "dtype", "lanes"),
+    [("fp8_block", torch.bfloat16, 1), ("int4", torch.float16, 1), ("float", torch.bfloat16, 2)],
+)
+def test_four_launches_give_the_bits_of_the_separate_calls(device, format, dtype, lanes, counts):
+    weights = random_weights(format, EXPERTS, HIDDEN, 128, dtype=dtype, device=device)
+    config = ep_comm.Config(HIDDEN, EXPERTS, TOP_K, 130, dtype, max_in_flight=lanes)
+    with virtual_ranks(config, 2, "one_sided", device=device) as ranks:
+        layers = [MoE(comm, Experts(weights._select(comm.local_experts), "triton")) for comm in ranks]
+
+        def separately(comm):
+            layer = layers[comm.rank]
+            batch = comm.prepare(*tokens(comm, counts[comm.rank]), layer.format, max_tokens=max(counts))
+            return comm.finalize(layer.experts(batch), batch)
+
+        expected = ranks.run(separately)
+        ranks.run(poison)
+        with launched_kernels() as names:
+            outputs = ranks.run(lambda comm: layers[comm.rank](*tokens(comm, counts[comm.rank]), max(counts)))
+        assert not {"group_kernel", "sum_kernel"} & set(names)
+        assert lanes > 1 or len(names) == 2 * 4, collections.Counter(names)
+        assert all(map(torch.equal, outputs, expected))
+        x, ids, shares = tokens(ranks[0], counts[0])
+        assert relative_error(outputs[0], reference_layer(x.float(), ids, shares, weights)) < 0.1
+
+
+def test_a_long_batch_is_grouped_by_the_experts():
+    weights = random_weights("float", EXPERTS, HIDDEN, 64)
+    with virtual_ranks(ep_comm.Config(HIDDEN, EXPERTS, TOP_K, 1025), 1, "one_sided", device="cpu") as [comm]:
+        x, ids, shares = tokens(comm, 3)
+        with launched_kernels() as names:
+            y = MoE(comm, Experts(weights, "triton"))(x, ids, shares)
+    assert "group_kernel" in names and relative_error(y, reference_layer(x.float(), ids, shares, weights)) < 0.01
+
+
+def test_experts_that_another_layer_has_moved_are_refused():
+    weights = random_weights("float", EXPERTS, HIDDEN, 64)
+
+    def call_after_the_move(comm):
+        experts = Experts(weights._select(comm.local_experts), "triton")
+        moving, staying = MoE(comm, experts, placement=comm.place()), MoE(comm, experts)
+        moving.rebalance([[3, 4, 5], [0, 1, 2]])
+        with pytest.raises(ep_comm.Error, match="the batch was prepared for experts"):
+            staying(*tokens(comm, 2))
+
+    with virtual_ranks(ep_comm.Config(HIDDEN, EXPERTS, TOP_K, 4), 2, "one_sided", device="cpu") as ranks:
+        ranks.run(call_after_the_move)
