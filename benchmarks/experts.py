@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -22,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from benchmarks.experts_problem import MODELS, ROUTINGS, Case, Contender, Model, Step, make_cases, make_weights
 from benchmarks.limits import copy_bytes_per_us
@@ -31,8 +33,12 @@ from benchmarks.peers.humming import Humming
 from benchmarks.peers.marlin import Marlin
 from benchmarks.peers.triton_kernels_peer import TritonKernels
 from benchmarks.peers.vllm_triton import VllmTriton
+from ep_comm import Config, MoE
+from ep_comm.comm.connecting import connect_group
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts import Experts
+from ep_comm.ranks.group import Group
+from ep_kernels.runtime.launch import multiprocessors
 from tests.experts.generators import expected_output, live_rows, regroup, sum_by_row, worst_row_error
 
 Row = dict[str, Any]
@@ -41,8 +47,8 @@ Task = tuple[str, str, str, int, str]
 
 
 class Ours:
-    def __init__(self, backend: str, model: Model, weights: ExpertWeights) -> None:
-        self._experts = Experts(weights, backend)
+    def __init__(self, backend: str, model: Model, weights: ExpertWeights, **options: Any) -> None:
+        self._experts = Experts(weights, backend, **options)
         self._experts.link.expect_layer_of(model.experts)
 
     def steps(self, case: Case) -> dict[str, Step]:
@@ -61,11 +67,42 @@ class OursSorted(Ours):
         return {self._experts.backend: Step(lambda: self._experts(batch), finish)}
 
 
+class OursIn16Bits(Ours):
+    """MXFP4 by MXFP8 without the fp8 tensor cores."""
+
+    def __init__(self, model: Model, weights: ExpertWeights) -> None:
+        super().__init__("triton", model, weights)
+        self._experts._backend.pipeline(
+            "rows", weights.format, model.hidden, weights.dtype, model.hidden
+        ).folds_from = math.inf
+
+
+class OursLayer:
+    """`MoE` on a group of one rank, which serves its share of the experts. Unlike MegaMoE, it quantizes too."""
+
+    def __init__(self, model: Model, weights: ExpertWeights) -> None:
+        self._model, self._experts = model, Experts(weights, "triton")
+
+    def steps(self, case: Case) -> dict[str, Step]:
+        model, device, x = (
+            self._model,
+            self._experts.device,
+            case.batch.activations.dequantize().to(self._experts.dtype),
+        )
+        config = Config(model.hidden, model.experts, model.top_k, len(x), placement=[list(self._experts.expert_ids)])
+        group = Group(0, 1, dist.HashStore(), config.timeout_s, neighbours={})
+        layer = MoE(connect_group(config, group, "one_sided", device, multiprocessors(device)), self._experts)
+        return {"one_sided": Step(lambda: layer(x, case.global_ids, case.batch.topk_weights, len(x)))}
+
+
 OURS = "ep_comm"
 CONTENDERS: dict[str, Callable[[Model, ExpertWeights], Contender]] = {
     OURS: functools.partial(Ours, "triton"),
     "ep_comm_cutlass": functools.partial(Ours, "cutlass"),
     "ep_comm_sorted": functools.partial(OursSorted, "triton"),
+    "ep_comm_invariant": functools.partial(Ours, "triton", batch_invariant=True),
+    "ep_comm_16_bits": OursIn16Bits,
+    "ep_comm_layer": OursLayer,
     "deep_gemm_alone": DeepGemmAlone,
     "mega_moe": MegaMoe,
     "vllm_triton": VllmTriton,
@@ -75,22 +112,26 @@ CONTENDERS: dict[str, Callable[[Model, ExpertWeights], Contender]] = {
     "humming": Humming,
     "triton_kernels": TritonKernels,
 }
+_INVARIANT = "ep_comm_invariant"
 FORMATS = {
-    "bf16": (OURS, "vllm_triton", "grouped_mm", "grouped_mm_alone", "ep_comm_cutlass", "triton_kernels"),
-    "fp8_block": (OURS, "ep_comm_sorted", "vllm_triton", "deep_gemm_alone", "mega_moe"),
-    "int4": (OURS, "marlin", "humming"),
+    "bf16": (OURS, "vllm_triton", "grouped_mm", "grouped_mm_alone", "ep_comm_cutlass", "triton_kernels", _INVARIANT),
+    "fp8_block": (OURS, "ep_comm_sorted", "ep_comm_layer", "vllm_triton", "deep_gemm_alone", "mega_moe", _INVARIANT),
+    "int4": (OURS, "marlin", "humming", _INVARIANT),
     "mxfp4": (OURS, "marlin", "humming", "triton_kernels"),
     "nvfp4": (OURS, "marlin", "humming"),
+    "mxfp4_mxfp8": (OURS, "ep_comm_16_bits"),
 }
 TOKENS = (16, 128, 1024, 8192)
-_COMPILED_AHEAD = (OURS, "ep_comm_sorted", "vllm_triton", "deep_gemm_alone", "mega_moe", "humming", "triton_kernels")
+_COMPILED_AHEAD = [
+    name for name in CONTENDERS if name not in ("ep_comm_cutlass", "grouped_mm", "grouped_mm_alone", "marlin")
+]
 _ROUNDS = 7
 _BYTES_PER_WORKER = 12 * 2**30
 
 
 def _tolerance(weights: ExpertWeights) -> float:
     """The worst row's relative error against fp32: that of a few bf16 roundings, or of one to e4m3."""
-    return 1 / 64 if weights.format == "none" else 1 / 16
+    return 1 / 16 if weights.format == "fp8_block" else 1 / 64
 
 
 def _reason(error: Exception) -> str:
@@ -293,7 +334,7 @@ def table(rows: Sequence[Row]) -> str:
     lines: dict[str, dict[int, str]] = {}
     skipped = {}
     for row in sorted(rows, key=lambda row: row.get("held_out", False)):
-        label = f"{row['format']:10}{row['model'] + '*' * row.get('held_out', False):20}{row['contender']:17}"
+        label = f"{row['format']:12}{row['model'] + '*' * row.get('held_out', False):20}{row['contender']:18}"
         if "skipped" in row:
             skipped.setdefault(
                 (row["contender"], row["skipped"]), f"skipped: {' '.join(label.split())}: {row['skipped']}"
@@ -303,7 +344,7 @@ def table(rows: Sequence[Row]) -> str:
             skipped.setdefault((row["contender"], failure), f"one variant of {' '.join(label.split())}: {failure}")
         ratio = f"{row['speedup']:.2f}x" if "speedup" in row and row["contender"] != OURS else ""
         lines.setdefault(label, {})[row["tokens"]] = f"{row['us']:.0f} {row['of_limit']:4.0%} {ratio:>6}"
-    header = f"{'us, of limit, peer / ours; tokens:':47}" + "".join(f"{count:>19}" for count in counts)
+    header = f"{'us, of limit, peer / ours; tokens:':50}" + "".join(f"{count:>19}" for count in counts)
     body = [label + "".join(f"{cells.get(count, '-'):>19}" for count in counts) for label, cells in lines.items()]
     body += ["* held out of all tuning"] * any(row.get("held_out") for row in rows)
     return "\n".join([header, *body, *skipped.values()])

@@ -8,7 +8,7 @@ import torch
 
 from ep_comm import Batch, quantize
 from ep_comm.data.weights import Activation, ExpertWeights
-from tests.experts.generators import GPT_OSS, random_weights
+from tests.experts.generators import GPT_OSS, WEIGHT_FORMATS, random_weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +63,9 @@ class Contender(Protocol):
 
 
 def make_weights(model: Model, format: str, device: torch.device) -> ExpertWeights:
+    kinds = {"bf16": "float", "mxfp4_mxfp8": dataclasses.replace(WEIGHT_FORMATS["mxfp4"], activations="mxfp8_swizzled")}
     weights = random_weights(
-        "float" if format == "bf16" else format,
+        kinds.get(format, format),
         model.local_experts,
         model.hidden,
         model.intermediate,

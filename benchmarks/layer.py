@@ -101,14 +101,11 @@ def time_ours(layer: Layer, counts: Sequence[int], team: Team) -> Iterator[Row]:
     problem = Problem(layer, counts, team, Experts)
     with team.connect(layer.config(counts), "one_sided") as (comms, driver):
         layers = {rank: MoE(comm, problem.experts[rank]) for rank, comm in comms.items()}
-        for comm in comms.values():
-            comm.warm_up([layer.format])
+        for own in layers.values():
+            # Kernels must be loaded while no rank is waiting.
+            own.warm_up()
 
         def measure(count: int, tokens: dict[int, Tokens]) -> Row:
-            # The experts load their kernels on a first call, which must come while no rank is waiting.
-            batches = driver.once(lambda rank: comms[rank].prepare(*tokens[rank], max_tokens=count))
-            partials = {rank: problem.experts[rank](batch) for rank, batch in batches.items()}
-            driver.once(lambda rank: comms[rank].finalize(partials[rank], batches[rank]))
             return problem.measure(driver, count, lambda rank: layers[rank](*tokens[rank][:3], max_tokens=count))
 
         for count, tokens in problem.tokens.items():

@@ -1,5 +1,6 @@
 """The benchmarks' rows as Markdown tables."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tabulate import tabulate
@@ -7,8 +8,18 @@ from tabulate import tabulate
 from benchmarks.experts_problem import MODELS
 from benchmarks.harness import OURS, PEER, Row
 
-_EXPERT_PEERS = ("vllm_triton", "grouped_mm", "marlin")
-_FURTHER_EXPERT_PEERS = ("deep_gemm_alone", "mega_moe", "humming", "triton_kernels")
+_EXPERT_RATIOS = {
+    "DeepGEMM's two GEMMs over our two": ("deep_gemm_alone", "ep_comm_sorted"),
+    "DeepGEMM's two GEMMs over our whole call": ("deep_gemm_alone", OURS),
+    "MegaMoE over our whole layer on one rank": ("mega_moe", "ep_comm_layer"),
+    "`triton_kernels` over our call": ("triton_kernels", OURS),
+    "Humming over our call": ("humming", OURS),
+    "Marlin over our call": ("marlin", OURS),
+    "vLLM's Triton kernel over our call": ("vllm_triton", OURS),
+    "`torch._grouped_mm` over our call": ("grouped_mm", OURS),
+    "MXFP4 by MXFP8: our 16-bit path over our call": ("ep_comm_16_bits", OURS),
+    "Our call over that with `batch_invariant`": (OURS, "ep_comm_invariant"),
+}
 _COMPARISONS = {
     "main": "Round trip",
     "gpt_oss": "Round trip, gpt-oss shape",
@@ -115,23 +126,32 @@ def _quantizer(rows: Sequence[Row]) -> Iterator[Row]:
         }
 
 
-def _experts(rows: Sequence[Row]) -> Iterator[Row]:
-    measured = [row for row in rows if "contender" in row and "us" in row]
-    for row in (row for row in measured if row["contender"] == OURS):
-        case = {name: row[name] for name in ("format", "model", "tokens")}
-        peers = [other for other in measured if other["contender"] in _EXPERT_PEERS and case.items() <= other.items()]
-        best = min(peers, key=lambda peer: peer["us"], default={})
-        limit = {"best peer": best.get("contender", ""), "ours / limit": f"{1 / row['of_limit']:.2f}× ({row['limit']})"}
-        yield case | _against(row["us"], best.get("us")) | limit
+def _expert_cases(rows: Sequence[Row]) -> dict[tuple[str, str, str], dict[int, dict[str, float]]]:
+    """By routing, format and model, then by token count: each contender's time. Held-out models come last."""
+    cases: dict[tuple[str, str, str], dict[int, dict[str, float]]] = {}
+    for row in sorted((row for row in rows if "contender" in row and "us" in row), key=lambda row: row["held_out"]):
+        model = row["model"] + "\\*" * row["held_out"]
+        times = cases.setdefault((row["routing"], row["format"], model), {}).setdefault(row["tokens"], {})
+        times |= {row["contender"]: row["us"], "limit": row["limit_us"]}
+    return cases
 
 
-def _further_experts(rows: Sequence[Row]) -> Iterator[Row]:
-    measured = [row for row in rows if "contender" in row and "us" in row]
-    for row in (row for row in measured if row["contender"] == OURS):
-        case = {name: row[name] for name in ("format", "model", "tokens")}
-        for peer in measured:
-            if peer["contender"] in _FURTHER_EXPERT_PEERS and case.items() <= peer.items():
-                yield case | {"peer": peer["contender"]} | _against(row["us"], peer["us"])
+def _expert_times(rows: Sequence[Row]) -> Iterator[Row]:
+    for (routing, format, model), by_tokens in sorted(_expert_cases(rows).items(), key=lambda case: case[0][1]):
+        ours = {count: times for count, times in by_tokens.items() if OURS in times}
+        if routing == "uniform" and ours:
+            cells = {str(n): f"{_us(times[OURS])} ({times[OURS] / times['limit']:.2f}×)" for n, times in ours.items()}
+            yield {"format": format, "model": model} | cells
+
+
+def _expert_ratios(theirs: str, ours: str, rows: Sequence[Row]) -> Iterator[Row]:
+    """A row for each model, and a column for each token count."""
+    cases = sorted(_expert_cases(rows).items(), key=lambda case: (case[0][0] != "uniform", case[0][1]))
+    for (routing, format, model), by_tokens in cases:
+        both = {count: times for count, times in by_tokens.items() if {theirs, ours} <= times.keys()}
+        cells = {str(n): _against(times[ours], times[theirs])["peer / ours"] for n, times in both.items()}
+        if cells:
+            yield {"routing": routing, "format": format, "model": model} | cells
 
 
 def _layer_limit_us(rows: Sequence[Row], ours: Row) -> float | None:
@@ -159,8 +179,8 @@ _OTHERS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
     "Bytes between ranks, both ways, counted from the row layout": _wire,
     "Host time of an eager prepare and finalize": _host,
     "The standalone quantizer": _quantizer,
-    "Experts": _experts,
-    "Experts against further peers": _further_experts,
+    "Our experts' call by tokens, in µs and over the hardware's limit": _expert_times,
+    **{title: functools.partial(_expert_ratios, *pair) for title, pair in _EXPERT_RATIOS.items()},
     "The whole layer": _layer,
 }
 
@@ -168,6 +188,8 @@ _OTHERS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
 def _hardware(rows: Sequence[Row]) -> Iterator[str]:
     if gpus := sorted({row["gpu"] for row in rows if "gpu" in row}):
         yield f"Measured on {', '.join(gpus)}. Token counts are per rank, and losses are in bold."
+    if any(row.get("held_out") for row in rows):
+        yield "Models marked \\* were held out of all tuning."
     if any(row.get("virtual") and row["ranks"] > 1 for row in rows):
         yield "Virtual ranks share one GPU, so their times measure its memory and launch cost, not NVLink."
     for limits in timed(rows, suite="limits")[:1]:

@@ -22,13 +22,19 @@ def test_expert_bits_leave_out_other_ranks():
     assert bits.tolist() == [[1 + 2**31, 0], [0, 2], [0, 0]]
 
 
-def test_further_peers_have_their_own_table():
-    case = {"format": "mxfp4", "model": "small", "tokens": 16, "of_limit": 0.5, "limit": "bytes"}
-    times = {"ep_comm": 100.0, "marlin": 150.0, "humming": 80.0, "triton_kernels": 120.0}
+def test_each_peer_has_its_own_table():
+    case = {
+        "format": "mxfp4",
+        "model": "small",
+        "tokens": 16,
+        "limit_us": 40.0,
+        "routing": "uniform",
+        "held_out": False,
+    }
+    times = {"ep_comm": 100.0, "marlin": 150.0, "humming": 80.0}
     text = markdown([case | {"contender": name, "us": us} for name, us in times.items()])
-    main, further = text.split("## Experts against further peers")
-    assert "1.50×" in main and "humming" not in main
-    assert "**0.80×**" in further and " 1.20× " in further and "marlin" not in further
+    _, ours, humming, marlin = text.split("## ")
+    assert "100.0 (2.50×)" in ours and "**0.80×**" in humming and " 1.50× " in marlin
 
 
 def test_a_layer_is_held_against_the_limit_of_all_ranks_experts():
