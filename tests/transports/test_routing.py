@@ -83,15 +83,29 @@ def out_may_alias_partial(comm):
         out = partial.copy_(toy_experts(batch))[:2]
         assert comm.finalize(partial, batch, out=out) is out
         assert_output(comm, out, x, ids, weights)
-    if comm.transport != "one_sided":
-        batch = comm.prepare(x, ids, weights, max_tokens=2)
-        in_place = batch.activations.values.copy_(toy_experts(batch))
-        out = comm.finalize(in_place, batch, out=in_place[:2])
-        checked_round_trip(comm, [2] * comm.size, max_tokens=2)
-        assert_output(comm, out, x, ids, weights)
     batch, strided = comm.prepare(x, ids, weights), x.new_empty(2, 256)[:, ::2]
     assert_output(comm, comm.finalize(toy_experts(batch), batch, out=strided), x, ids, weights)
     assert_output(comm, strided, x, ids, weights)
+
+
+def a_result_in_the_rows_outlasts_them_or_is_refused(comm):
+    x, ids, weights = inputs(comm, 2)
+    ids[:] = torch.tensor([0, 3])
+
+    def result_in_the_rows(**options):
+        batch = comm.prepare(x, ids, weights, **options)
+        in_place = batch.activations.values.copy_(toy_experts(batch))
+        return comm.finalize(in_place, batch, out=in_place[:2])
+
+    rows_are_shared = comm.transport in ("one_sided", "two_level")
+    private = [{"exact": True}, {"exact": True, "layout": "sorted"}] + [{"max_tokens": 2}] * (not rows_are_shared)
+    for options in private:
+        out = result_in_the_rows(**options)
+        checked_round_trip(comm, [2] * comm.size, seed=1, **options)
+        assert_output(comm, out, x, ids, weights)
+    if rows_are_shared:
+        with pytest.raises(ValueError, match="memory that other ranks use"):
+            result_in_the_rows(max_tokens=2)
 
 
 def a_device_scale_is_read_each_step(comm):
@@ -148,6 +162,7 @@ CASES = [
     dead_rows_can_be_zeroed,
     max_tokens_bounds_the_rows,
     out_may_alias_partial,
+    a_result_in_the_rows_outlasts_them_or_is_refused,
     a_device_scale_is_read_each_step,
     placement_changes_between_steps,
     calls_out_of_order_are_refused_and_harmless,

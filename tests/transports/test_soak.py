@@ -46,7 +46,7 @@ def alternate_formats(comm, rounds):
 @pytest.mark.parametrize("full_length", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_alternating_formats_and_sizes(device, transport, full_length):
     # Interpreted kernels are slow, and so are processes that take turns on a GPU.
-    is_quick = device.type == "cpu" and transport not in PEER_TRANSPORTS
+    is_quick = device.type == "cpu" and transport not in (*PEER_TRANSPORTS, "two_level")
     rounds = 1000 if full_length else 100 if is_quick else 16
     on_ranks(alternate_formats, 2, transport, device, rounds, config=small(ring_bytes=2**14))
 

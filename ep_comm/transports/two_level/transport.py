@@ -157,6 +157,10 @@ class TwoLevel(CollectiveTransport):
             total += self.from_wire(rows[: step.token_count])
         return total
 
+    def check_output(self, step: Step, out: torch.Tensor) -> None:
+        """A batch may be the island's own buffers."""
+        self._relay.transport.check_output(step, out)
+
     def stats(self) -> Stats:
         """What goes to this island's ranks is counted as the relay moves it, whoever's tokens they are."""
         outer, inner = super().stats(), self._relay.transport.stats()
