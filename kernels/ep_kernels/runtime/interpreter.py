@@ -42,6 +42,35 @@ def _splat(block: Any, scalar: Any) -> Any:
     return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0], interpreter._get_np_dtype(dtype)), dtype)
 
 
+def _remember_types(scope: Any) -> None:
+    """Triton works out types and shapes anew in every operation, which takes longer than the operation."""
+    describe_block, describe_tensor, numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    blocks: dict[tuple[Any, ...], dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    numpy_types: dict[str, np.dtype] = {}
+
+    def new_block(block: Any, element_ty: Any, shape: Any) -> None:
+        if (key := (element_ty.name, *shape)) not in blocks:
+            describe_block(block, element_ty, shape)
+            blocks[key] = dict(vars(block))
+        vars(block).update(blocks[key], element_ty=element_ty)
+
+    def new_tensor(tensor: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            describe_tensor(tensor, None, type)
+            tensors[type.name] = dict(vars(tensor))
+        vars(tensor).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    def known_numpy_type(dtype: Any) -> np.dtype:
+        if dtype.name not in numpy_types:
+            numpy_types[dtype.name] = numpy_type(dtype)
+        return numpy_types[dtype.name]
+
+    scope.set_attr(tl.block_type, "__init__", new_block)
+    scope.set_attr(tl.tensor, "__init__", new_tensor)
+    scope.set_attr(interpreter, "_get_np_dtype", known_numpy_type)
+
+
 @functools.cache
 def _patches() -> list[tuple[Any, str, Any, Any]]:
     """Every (owner, name, normal value, interpreted value). Collected once, because that takes milliseconds."""
@@ -49,6 +78,7 @@ def _patches() -> list[tuple[Any, str, Any, Any]]:
     scope.set_attr(JITFunction, "__call__", _call_rewritten)
     scope.set_attr(_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False))
     scope.set_attr(_builder, "create_splat", _splat)
+    _remember_types(scope)
     # Triton 3.6's fails with numpy 2.4, in a loop with run-time bounds.
     scope.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
     for name, member in inspect.getmembers(tl.tensor, lambda member: isinstance(member, JITFunction)):
