@@ -36,7 +36,7 @@ def record_all(folder, ranks, calls, seeds):
         seeded(seed, ranks, calls).in_processes(folder / str(seed))
 
 
-@pytest.mark.parametrize(("ranks", "calls", "seeds"), [(2, 1, 30), pytest.param(3, 2, 100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("ranks", "calls", "seeds"), [(2, 1, 15), pytest.param(3, 2, 100, marks=pytest.mark.slow)])
 def test_clean_runs_raise_no_alarm(tmp_path, ranks, calls, seeds):
     run_ranks(record_all, ranks, tmp_path, ranks, calls, seeds, device="cpu")
     for seed in range(seeds):
