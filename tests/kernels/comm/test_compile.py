@@ -14,7 +14,7 @@ from ep_comm.comm.connecting import connect_group
 from ep_comm.data.formats import encoding_of
 from ep_comm.ranks.group import Group
 from ep_kernels.runtime.launch import compile_only
-from tests.transports.common import PEER_TRANSPORTS, inputs, peer_transports, scale_for
+from tests.transports.common import inputs, peer_transports, scale_for
 
 
 class Mirrors(Group):
@@ -53,8 +53,8 @@ def assert_protocol_rules(kernel):
     assert not re.search(r"ld\.acquire\.(gpu|cta)|ld\.global\.nc", ptx)
 
 
-# Each generation and transport compiles a share of the formats here, and all of them under --slow.
-GENERATIONS = (80, 90, 100)
+# Each generation compiles one kind of scale here, and every format under --slow.
+GENERATIONS = {80: "fp8_token", 90: "fp8_block_ue8m0_packed", 100: "nvfp4_swizzled"}
 
 
 @pytest.mark.diagonal
@@ -62,9 +62,8 @@ GENERATIONS = (80, 90, 100)
 @pytest.mark.parametrize("sm", GENERATIONS)
 @pytest.mark.parametrize("every_format", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_kernels_compile_and_keep_the_rules(transport, sm, every_format):
-    turn = GENERATIONS.index(sm)
-    some = ep_comm.FORMATS[turn :: len(GENERATIONS)][PEER_TRANSPORTS.index(transport) :: len(PEER_TRANSPORTS)]
-    formats = ep_comm.FORMATS if every_format else some
+    turn = list(GENERATIONS).index(sm)
+    formats = ep_comm.FORMATS if every_format else [GENERATIONS[sm]]
     options = [{"combine_format": "fp8_block"}, {}, {"extra_bytes": 4}][turn]
     with compile_only(sm) as kernels:
         connect_alone(ep_comm.Config(2880, 32, 4, 4, **options), [2, 8, 4][turn], transport).warm_up(formats)
