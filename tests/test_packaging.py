@@ -40,6 +40,7 @@ def test_a_wheel_built_from_the_git_url_runs_verify(tmp_path):
     assert json.loads(run(site / "bin" / "ep-comm", "verify", *flags, **outside))["ok"]
 
 
+@pytest.mark.slow
 def test_the_survivors_example():
     output = run(ROOT / "examples" / "survivors.py")
     assert output.count("timed out: rank 2 ") == 3

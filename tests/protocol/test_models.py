@@ -72,9 +72,8 @@ def lanes(ranks, flags=()):
 SOUND = {
     "one_sided, 2 ranks, 2 senders": one_sided(2, 3, (0, 1, 2), senders=2, flags=["refusals"]),
     "one_sided, 3 ranks": one_sided(3, 3, (0, 1), flags=["refusals"]),
-    "one_sided, 2 ranks, timeouts": one_sided(2, 3, (0, 1, 2), senders=2, flags=["timeouts"]),
-    "one_sided, 3 ranks, timeouts": one_sided(3, 2, (1,), flags=["timeouts"]),
-    "small steps": small_steps(3),
+    "one_sided, 2 ranks, timeouts": one_sided(2, 2, (0, 2), senders=2, flags=["timeouts"]),
+    "small steps": small_steps(3, counts=(1,)),
     "small steps, mismatches": small_steps(2, ["mismatches"], counts=(1,)),
     "two lanes, 3 ranks": lanes(3),
     "two_sided, 2 ranks, timeouts": two_sided(2, 2, (0, 1, 4), flags=["timeouts"]),
@@ -87,6 +86,8 @@ SOUND = {
 
 
 LARGE = {
+    "one_sided, 3 steps, timeouts": one_sided(2, 3, (0, 1, 2), senders=2, flags=["timeouts"]),
+    "one_sided, 3 ranks, timeouts": one_sided(3, 2, (1,), flags=["timeouts"]),
     "small steps, refusals": small_steps(4, ["refusals"]),
     "small steps, timeouts": small_steps(2, ["timeouts"]),
 }

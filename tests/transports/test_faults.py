@@ -213,7 +213,7 @@ def warm(transport, timeout_s, group=None, **changes):
 
 def late_rank(transport):
     with warm(transport, 10) as comm:
-        time.sleep(comm.rank)
+        time.sleep(0.4 * comm.rank)
         checked_round_trip(comm, [3, 2])
     with warm(transport, 1) as comm:
         time.sleep(3 * comm.rank)

@@ -171,15 +171,8 @@ CASES = [
 
 
 @every_transport
-@pytest.mark.parametrize("case", CASES)
-def test_two_ranks(transport, case):
-    on_ranks(case, 2, transport, "cpu")
-
-
-@pytest.mark.gpu
-@every_transport
-def test_two_ranks_on_the_gpu(transport):
-    run_cases(CASES, 2, transport, "cuda")
+def test_two_ranks(device, transport):
+    run_cases(CASES, 2, transport, device)
 
 
 def hot_ranks(comm):

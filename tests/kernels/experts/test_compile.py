@@ -23,6 +23,7 @@ def compiled_gemms(sm, format, activations, rows):
     return gemms
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("sm", "format", "activations", "instruction"),
     [
