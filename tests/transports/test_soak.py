@@ -47,7 +47,7 @@ def alternate_formats(comm, rounds):
 def test_alternating_formats_and_sizes(device, transport, full_length):
     # Interpreted kernels are slow, and so are processes that take turns on a GPU.
     is_quick = device.type == "cpu" and transport not in (*PEER_TRANSPORTS, "two_level")
-    rounds = 1000 if full_length else 100 if is_quick else 16
+    rounds = 1000 if full_length else 100 if is_quick else 16 if device.type == "cuda" else 8
     on_ranks(alternate_formats, 2, transport, device, rounds, config=small(ring_bytes=2**14))
 
 

@@ -97,13 +97,14 @@ def test_the_largest_groups_compile(transport, ranks, top_k, monkeypatch):
         assert_protocol_rules(kernel)
 
 
-def test_warm_up_covers_the_kernels_of_long_batches():
+@pytest.mark.parametrize("format", ["none", pytest.param("nvfp4_swizzled", marks=pytest.mark.slow)])
+def test_warm_up_covers_the_kernels_of_long_batches(format):
     with compile_only(90) as kernels:
         comm = connect_alone(ep_comm.Config(2880, 32, 4, 512), 8, "one_sided")
-        comm.warm_up(["nvfp4_swizzled"])
+        comm.warm_up([format])
         warm = len(kernels)
         for count in (1, 512):
-            batch = comm.prepare(*inputs(comm, count), "nvfp4_swizzled", 4.0, max_tokens=count)
+            batch = comm.prepare(*inputs(comm, count), format, scale_for(format), max_tokens=count)
             comm.finalize(batch.expert_output, batch)
     assert len(kernels) == warm and sum(kernel.name == "dispatch_kernel" for kernel in kernels) == 2
     for kernel in kernels:
@@ -132,15 +133,16 @@ def test_the_launches_of_a_one_sided_round_trip(format, monkeypatch):
 
 
 @peer_transports
-def test_nothing_compiles_after_warm_up(transport):
+@pytest.mark.parametrize("format", ["fp8_token", pytest.param("mxfp8_swizzled", marks=pytest.mark.slow)])
+def test_nothing_compiles_after_warm_up(transport, format):
     with compile_only(90) as kernels:
         comm = connect_alone(ep_comm.Config(128, 4, 2, 32), 2, transport)
-        comm.warm_up(["mxfp8_swizzled"])
+        comm.warm_up([format])
         warm = len(kernels)
         for tokens, id_type, partial_type in [(16, torch.int32, torch.bfloat16), (1, torch.int64, torch.float32)] * 2:
             for count in (tokens, 17, 0):
                 x, ids, weights = inputs(comm, count)
-                batch = comm.prepare_async(x, ids.to(id_type), weights, "mxfp8_swizzled", max_tokens=count).wait()
+                batch = comm.prepare_async(x, ids.to(id_type), weights, format, max_tokens=count).wait()
                 comm.finalize_async(batch.expert_output.to(partial_type, copy=True), batch).wait()
     assert len(kernels) == warm > 0
 

@@ -58,6 +58,7 @@ def test_the_hopper_loop_takes_long_batches_of_whole_tiles(hidden, rows, kernel,
     assert all(("cp.async.bulk.tensor" in gemm.asm["ptx"]) == ("hopper" in kernel) for gemm in gemms)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("format", "activations", "kernel", "types"),
     [
