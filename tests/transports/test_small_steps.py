@@ -70,7 +70,7 @@ def test_no_bit_pattern_is_mistaken_for_a_flag_or_its_absence(device):
 
 
 def test_a_word_from_an_earlier_period_is_never_taken(device, monkeypatch):
-    """Rank 1 is late with a flag that it has used before, between larger steps that use none."""
+    """Flags repeat, so every word is cleared once in each period. The larger step in between uses none."""
     monkeypatch.setattr(layout, "FLAG_PERIOD", 2)
 
     def body(comm):

@@ -12,8 +12,8 @@ import triton.language as tl
 from ep_kernels.comm.arguments import Lane
 from ep_kernels.comm.faults import TIMED_OUT, fault_word, report
 from ep_kernels.comm.layout import RANK_BITS, RANK_MASK, TIMEOUT_NS
-from ep_kernels.runtime.signals import now_ns, pause, store_two_words
-from ep_kernels.runtime.target import pointer, row_pointers
+from ep_kernels.runtime.signals import now_ns, pause, rank_threads, store_two_words
+from ep_kernels.runtime.target import pointer, row_pointers, threads
 
 WAITING = tl.constexpr(1)
 _LATE, _FAULTED = tl.constexpr(2), tl.constexpr(3)
@@ -87,6 +87,9 @@ def judge(
     farewell = tl.load(pointer(own + LANE.farewells, tl.int64) + rank, volatile=True)
     state = tl.where(farewell != 0, _FAULTED, tl.where(now_ns() > deadline, _LATE, WAITING))
     code = tl.max(tl.where(awaited >= 0, (state << RANK_BITS) | (awaited ^ RANK_MASK), 0))
+    if threads() > 32:
+        # Each warp has read the clock and the farewell for itself, and may hold its own copy of `awaited`.
+        code = tl.max(code + 0 * rank_threads(1), axis=0)
     if code >> RANK_BITS > WAITING:
         fault = tl.load(pointer(own + LANE.farewells, tl.int64) + rank, volatile=True)
         fault = tl.where(fault != 0, fault, fault_word(TIMED_OUT, ~code & RANK_MASK, rank, RETURNING, code * 0))

@@ -73,6 +73,15 @@ def test_kernels_compile_and_keep_the_rules(transport, sm, every_format):
         assert_protocol_rules(kernel)
 
 
+def test_the_warps_of_a_small_step_give_up_together():
+    """Each reads the clock for itself, and one that left a wait alone would miss the others' barriers."""
+    with compile_only(90) as kernels:
+        connect_alone(ep_comm.Config(7168, 4, 2, 2), 2, "one_sided").warm_up(["fp8_token"])
+    [kernel] = [kernel for kernel in kernels if kernel.name == "small_dispatch_kernel"]
+    waits = re.findall(r"ld\.volatile(?:(?!ld\.volatile|\bbra\b).)*%globaltimer(.*?)\bbra\b", kernel.asm["ptx"], re.S)
+    assert kernel.metadata.num_warps > 1 and waits and all("bar.sync" in wait for wait in waits)
+
+
 @pytest.mark.sample(1)
 @peer_transports
 @pytest.mark.parametrize("sm", GENERATIONS)
