@@ -14,13 +14,13 @@ from tests.experts.test_hopper import COUNTS, pipeline_of, ragged_batch
 from tests.experts.test_layouts import grouped_result
 
 
-def folding(weights, format, layout="rows"):
+def folding(weights, format, layout="rows", on_hopper=True):
     experts = Experts(weights, "triton")
     pipeline = pipeline_of(experts, layout, format)
     assert pipeline.folds_from < math.inf
     pipeline.folds_from = 0
     if weights.device.type == "cuda":
-        pipeline.hopper_from = 0
+        pipeline.hopper_from = 0 if on_hopper else math.inf
     assert pipeline.plan_for(1).up.is_folded
     return experts
 
@@ -48,6 +48,15 @@ def test_it_agrees_with_fp32(device, layout, format, activation):
 
 
 @pytest.mark.gpu
+def test_the_plain_loop_folds_as_the_hopper_loop_does():
+    """The interpreter has only the plain one, so this ties its results to a GPU's."""
+    weights = random_weights("mxfp4", len(COUNTS), 2880, 608, device="cuda")
+    batch, plain = ragged_batch(weights, "mxfp8"), folding(weights, "mxfp8", on_hopper=False)
+    expected = folding(weights, "mxfp8")(batch).float()
+    assert worst_row_error(plain(batch), expected, batch) < TOLERANCES[weights.dtype]
+
+
+@pytest.mark.gpu
 def test_a_long_sum_of_one_sign_keeps_its_low_bits():
     weights = random_weights("mxfp4", 1, 16384, 64, device="cuda")
     positive = {name: getattr(weights, name) for name in ("_gate", "_up")}
@@ -72,6 +81,18 @@ def test_scales_far_below_their_rows_largest_still_count(device, below, windows)
     experts = folding(weights, "mxfp8")
     assert experts._backend._packed[0].tensors["windows"].tolist() == [1, windows]
     assert_matches(weights, make_batch(x, [[0], [1], [1], [1]], [[1]] * 4, "mxfp8"), experts)
+
+
+@pytest.mark.parametrize(("format", "block", "one"), [("mxfp8", 32, 127), ("fp8_block_ue8m0", 128, 1.0)])
+def test_a_block_of_zeros_may_have_any_scale(device, format, block, one):
+    """TransformerEngine gives it a scale of 1."""
+    weights = random_weights("mxfp4", 1, 1280, 64, device=device)
+    x = torch.randn(4, 1280, generator=torch.Generator().manual_seed(0)).to(device, weights.dtype) / 100
+    x[:, :block] = 0
+    batch = make_batch(x, [[0]] * 4, [[1]] * 4, format)
+    scales = batch.activations.scales
+    (scales.view(torch.uint8) if format == "mxfp8" else scales)[:, 0] = one
+    assert_matches(weights, batch, folding(weights, format))
 
 
 def test_a_nan_stays_in_its_row(device):

@@ -26,12 +26,12 @@ def _convert(
     INPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """To floats, or else to `FOLDED_ROWS`."""
+    """To floats, or else to `FOLDED_ROWS`, for which `COLUMNS` covers a row."""
     if RESULT.encoding.is_plain:
         x = load_decoded(source, slot, rows, live, first, SOURCE, MASKED, RESULT.encoding.value_type, COLUMNS)
     else:
-        x, scales = fold_rows(source, slot, rows, live, first, SOURCE, MASKED, INPUTS, COLUMNS)
-        tl.store(pointer(result.scales, tl.float32) + rows, scales, live & (first == 0))
+        x, scales = fold_rows(source, slot, rows, live, SOURCE, MASKED, INPUTS, COLUMNS)
+        tl.store(pointer(result.scales, tl.float32) + rows, scales, live)
     columns = first + tl.arange(0, COLUMNS)[None, :]
     pointers = pointer(result.elements, RESULT.encoding.value_type) + rows * RESULT.width + columns
     tl.store(pointers, x, live & (columns < RESULT.width))

@@ -13,11 +13,11 @@ import triton.language as tl
 from ep_kernels.experts.arguments import RowMemory, WeightMemory
 from ep_kernels.experts.fragments import insert_bits, interleave_groups, load_fragments, load_scale_words
 from ep_kernels.experts.scheduler import Span
-from ep_kernels.experts.sources import inverse_global_scale, load_decoded, scale_pointers, scale_steps
+from ep_kernels.experts.sources import inverse_global_scale, load_decoded, scale_pointers
 from ep_kernels.numerics import narrow
 from ep_kernels.numerics.dequantize import decode_scales
 from ep_kernels.numerics.encoding import WHOLE_ROW, Encoding
-from ep_kernels.runtime.target import padded, sm
+from ep_kernels.runtime.target import sm
 
 FOLDED_ROWS = Encoding("e4m3", WHOLE_ROW, "fp32")
 WINDOW = tl.constexpr(12)
@@ -98,26 +98,25 @@ def fold_rows(
     slot: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
-    first: tl.tensor,
     SOURCE: tl.constexpr,
     MASKED: tl.constexpr,
     INPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`COLUMNS` values from `first` of e4m3 rows, under each row's largest scale, and that scale [n, 1]."""
+    """Whole rows, padded to `COLUMNS`, as e4m3 under one scale each, and those scales [n, 1]."""
     ENCODING: tl.constexpr = SOURCE.encoding
-    scales = tl.full(rows.shape, 1.0, tl.float32)
-    if ENCODING.has_scales:
-        BLOCKS: tl.constexpr = ENCODING.scale_columns(INPUTS)
-        blocks = tl.arange(0, padded(BLOCKS))[None, :]
-        pointers = scale_pointers(source, slot, rows, SOURCE, MASKED) + scale_steps(source, blocks, SOURCE)
-        scales = decode_scales(tl.load(pointers, live & (blocks < BLOCKS), other=0), ENCODING)
-        # Comparing bits keeps a NaN.
-        scales = tl.max(scales.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1)[:, None].to(tl.float32, bitcast=True)
-    if ENCODING.has_global_scale:
-        scales *= inverse_global_scale(source)
-    x = load_decoded(source, slot, rows, live, first, SOURCE, MASKED, tl.float32, COLUMNS)
+    x = load_decoded(source, slot, rows, live, 0, SOURCE, MASKED, tl.float32, COLUMNS)
+    x = tl.where(tl.arange(0, COLUMNS)[None, :] < INPUTS, x, 0.0)
+    if ENCODING.block > 0:
+        # From the values, since a block's scale may be larger than it needs. Comparing bits keeps a NaN.
+        amax = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1)[:, None].to(tl.float32, bitcast=True)
+        exact = tl.div_rn(amax, tl.full(amax.shape, ENCODING.largest, tl.float32))
+        scales = narrow.decode_e8m0(narrow.encode_e8m0_up(exact))
+    elif ENCODING.has_scales:
+        scales = decode_scales(tl.load(scale_pointers(source, slot, rows, SOURCE, MASKED), live, other=0), ENCODING)
+        scales = tl.abs(scales)
+    else:
+        scales = tl.full(rows.shape, 1.0, tl.float32) * inverse_global_scale(source)
     scales = tl.where(scales < 2.0**-126, 2.0**-126, scales)
-    x = tl.where(first + tl.arange(0, COLUMNS)[None, :] < INPUTS, x * (1 / scales), 0.0)
-    x = tl.reshape(tl.permute(tl.reshape(x, (rows.shape[0], COLUMNS // 16, 2, 8)), (0, 1, 3, 2)), x.shape)
-    return narrow.encode_e4m3(x), scales
+    x = tl.reshape(x * (1 / scales), (rows.shape[0], COLUMNS // 16, 2, 8))
+    return narrow.encode_e4m3(tl.reshape(tl.permute(x, (0, 1, 3, 2)), (rows.shape[0], COLUMNS))), scales

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from ep_kernels.experts.arguments import Groups, Operands, Picks, PieceMemory, ResultMemory, RowMemory, WeightMemory
-from ep_kernels.experts.plans import COLUMNS, Plan, rows_per_program
+from ep_kernels.experts.plans import Plan
 from ep_kernels.numerics.sizes import ceil_div, round_up
 
 
@@ -14,7 +14,7 @@ class Launches:
     """With `picks`, the batch is in "rows", and there is room for their groups and for each pick's result."""
 
     def __init__(self, plan: Plan, picks: Picks | None, rows: int, device: torch.device) -> None:
-        self._plan, self._picks, self._rows, self._device = plan, picks, rows, device
+        self._plan, self._picks, self._rows = plan, picks, rows
         up, down = plan.up, plan.down
         positions, itemsize = rows * (picks.top_k if picks else 1), up.weights.dtype.itemsize
         decoded_rows = rows if plan.decode else 0
@@ -43,13 +43,13 @@ class Launches:
 
     def decode(self, source: RowMemory, groups: Groups) -> RowMemory:
         """Returns the rows that the GEMMs read."""
-        if self._plan.decode is None:
+        if (decoding := self._plan.decode) is None:
             return source
-        (kernel, programs), width = self._plan.decode, self._plan.up.source.width
+        programs, width = decoding.programs, self._plan.up.source.width
         decoded = RowMemory(self.addresses["shared"], self.addresses["decoded_scales"])
         if self._picks:
-            programs = ceil_div(self._rows, rows_per_program(self._device)) * ceil_div(width, COLUMNS)
-        kernel(programs, source, self._picks or groups, decoded)
+            programs = ceil_div(self._rows, decoding.rows) * ceil_div(width, decoding.columns)
+        decoding.kernel(programs, source, self._picks or groups, decoded)
         return decoded
 
     def multiply(

@@ -13,6 +13,7 @@ from ep_kernels.experts.gemm import gemm_kernel
 from ep_kernels.experts.hopper.gemms import HopperGemm
 from ep_kernels.experts.tilings import Tiling
 from ep_kernels.experts.weight_layout import WeightLayout
+from ep_kernels.numerics.sizes import power_of_two_above
 from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture, load, multiprocessors
 
 COLUMNS = 1024
@@ -80,23 +81,32 @@ class PlainGemm:
         self._kernel(self.programs, *operands)
 
 
+class Decoding:
+    """Brings a batch's rows into the form that `up` reads, in tiles of `rows` by `columns`."""
+
+    def __init__(self, up: Gemm, kind: BatchKind, device: torch.device) -> None:
+        options: dict[str, Any] = {"SOURCE": kind.source, "RESULT": up.source, "INPUTS": up.weights.inputs}
+        if kind.layout == "rows":
+            kernel, rows, warps = decode_rows_kernel, rows_per_program(device), 2
+        else:
+            kernel, rows, warps = decode_groups_kernel, max(4, rows_per_program(device)), 4
+            options["GROUPING"] = up.grouping
+        # A folded row's scale depends on all its values.
+        self.columns = max(COLUMNS, power_of_two_above(up.source.width)) if up.is_folded else COLUMNS
+        self.rows = max(1, rows * COLUMNS // self.columns)
+        options |= {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": min(max(warps, self.columns // 1024), 16)}
+        self.kernel, self.programs = _persistent(load(kernel, device, overlap=True, **options), device)
+
+
 class Plan:
     def __init__(self, loaded: Sequence[PlainGemm | HopperGemm], kind: BatchKind, device: torch.device) -> None:
         self.loaded, self.up, self.down = loaded, loaded[-2].gemm, loaded[-1].gemm
         self.piece_elements = max(own.piece_elements for own in loaded)
         self.ticket_count = max(2 * own.programs if own.piece_elements else 0 for own in loaded)
         up, down, is_interpreted = self.up, self.down, architecture(device) == INTERPRETER
-        self.decode = self.requantize = None
-        if up.source != kind.source or up.is_folded:
-            options: dict[str, Any] = {"SOURCE": kind.source, "RESULT": up.source, "COLUMNS": COLUMNS}
-            options["INPUTS"] = up.weights.inputs
-            if kind.layout == "rows":
-                kernel, options = decode_rows_kernel, options | {"ROWS": rows_per_program(device), "num_warps": 2}
-            else:
-                kernel, options = decode_groups_kernel, options | {"ROWS": 64 if is_interpreted else 4}
-                options |= {"GROUPING": up.grouping}
-            self.decode = _persistent(load(kernel, device, overlap=True, **options), device)
+        self.requantize = None
+        self.decode = Decoding(up, kind, device) if up.source != kind.source or up.is_folded else None
         if down.on_fp8_cores and up.requantized is None:
-            options = {"GROUPING": up.grouping, "DTYPE": up.weights.float_type, "RESULT": down.source}
-            options |= {"ROWS": 128 if is_interpreted else 8, "COLUMNS": 256}
+            options: dict[str, Any] = {"GROUPING": up.grouping, "DTYPE": up.weights.float_type}
+            options |= {"RESULT": down.source, "ROWS": 128 if is_interpreted else 8, "COLUMNS": 256}
             self.requantize = _persistent(load(requantize_kernel, device, overlap=True, **options), device)
