@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ep_comm import Experts
-from ep_kernels.experts import plans, scheduler, tile_choice
+from ep_kernels.experts import plans, scheduler
 from ep_kernels.experts.tilings import Tiling
 from ep_kernels.runtime.launch import launch
 from tests.experts.checks import assert_matches
 from tests.experts.generators import expected_output, live_rows, random_batch, random_weights, worst_row_error
 from tests.experts.test_layouts import grouped_result
+from tests.experts.test_triton import force
 
 
 @triton.jit
@@ -49,7 +50,7 @@ def test_pieces_cover_every_turn_once_and_have_rooms_of_their_own(tiles, program
     ],
 )
 def test_the_sums_are_right_and_the_same_every_time(monkeypatch, device, format, layout, tiling):
-    monkeypatch.setattr(tile_choice, "choose", lambda *_: tiling)
+    force(monkeypatch, tiling)
     if device.type == "cpu":
         monkeypatch.setattr(plans, "multiprocessors", lambda _: 5)
     weights = random_weights(
