@@ -117,6 +117,8 @@ def _fragment_words(values: torch.Tensor, layout: WeightLayout) -> torch.Tensor:
         bits = codes[pair // 2, pair % 2].int()
         if layout.element == "e2m1":
             bits = (bits & 8) << 12 | (bits & 7) << (6 if layout.dtype == torch.bfloat16 else 9)
+        elif layout.as_subnormals:
+            bits <<= 4 * (pair % 2)
         for shift, mask in moves:
             words |= (bits & mask) >> shift if shift >= 0 else (bits & mask) << -shift
     return words.to(torch.int16).reshape(len(values), -1)
@@ -128,7 +130,7 @@ def _fragment_halves(per_row: torch.Tensor) -> torch.Tensor:
 
 
 def _fragment_scales(scales: torch.Tensor, layout: WeightLayout) -> torch.Tensor:
-    if layout.element == "e2m1":
+    if layout.element == "e2m1" or layout.as_subnormals:
         scales = scales / torch.finfo(layout.dtype).smallest_normal
     halves = _fragment_halves(scales.to(layout.dtype))
     if layout.scale == "half":
@@ -162,6 +164,10 @@ def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch
         if layout.scale_base:  # Such a byte can't express a scale of zero.
             values = (values.unflatten(2, (layout.groups, -1)) * (scales != 0)[..., None]).flatten(2)
         values, scales = _fragment_words(values, layout), _fragment_scales(scales, layout)
+        if layout.as_subnormals:  # The upper rows of a stripe decode 2^7 too small, and the lower ones 2^3.
+            multipliers = (
+                multipliers * multipliers.new_tensor([128.0] * 8 + [8.0] * 8).repeat(layout.outputs // STRIPE)[:, None]
+            )
         if zeros is not None:
             zeros = _fragment_halves(-(zeros.to(torch.int16) + layout.integer_base).view(layout.dtype))
     else:

@@ -85,13 +85,15 @@ def _shift_left(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 def _pair(
     words: tl.tensor, scales: tl.tensor, offsets: tl.tensor, PAIR: tl.constexpr, WEIGHTS: tl.constexpr
 ) -> tl.tensor:
-    bits = _both(WEIGHTS.integer_base if WEIGHTS.element == "int4" else 0)
+    IS_INTEGER: tl.constexpr = WEIGHTS.element == "int4" and not WEIGHTS.as_subnormals
+    bits = _both(WEIGHTS.integer_base if IS_INTEGER else 0)
     for move in tl.static_range(len(WEIGHTS.moves[PAIR])):
         bits = insert_bits(_shift_left(words, WEIGHTS.moves[PAIR][move][0]), WEIGHTS.moves[PAIR][move][1], bits)
-    if WEIGHTS.element == "int4":
+    if IS_INTEGER:
         one = _both(0x3F80 if WEIGHTS.float_type == tl.bfloat16 else 0x3C00)
         bits = _fma(bits, one, _spread(offsets, PAIR % 2) if WEIGHTS.has_zeros else offsets, WEIGHTS.float_type)
-    return _fma(bits, _spread(scales, PAIR % 2), _both(0x8000), WEIGHTS.float_type)
+    addend = _spread(offsets, PAIR % 2) if WEIGHTS.as_subnormals else _both(0x8000)
+    return _fma(bits, _spread(scales, PAIR % 2), addend, WEIGHTS.float_type)
 
 
 @triton.jit
@@ -158,7 +160,11 @@ def decode_words(words: tl.tensor, factors: tl.tensor, zeros: tl.tensor, WEIGHTS
     """[16 * stripes, inputs] weights. The others broadcast with `words`, and `zeros` is read only if there are any."""
     STRIPES: tl.constexpr = words.shape[0]
     STEPS: tl.constexpr = words.shape[1] * words.shape[2]
-    offsets = zeros if WEIGHTS.has_zeros else _both(0x8000 + WEIGHTS.integer_base + 8)
+    if WEIGHTS.as_subnormals:
+        # Minus the code 8, in the low nibble of one half and the high nibble of the other.
+        offsets = _fma(factors, tl.cast(0x80808008, tl.uint32), _both(0x8000), WEIGHTS.float_type)
+    else:
+        offsets = zeros if WEIGHTS.has_zeros else _both(0x8000 + WEIGHTS.integer_base + 8)
     near = tl.join(_pair(words, factors, offsets, 0, WEIGHTS), _pair(words, factors, offsets, 1, WEIGHTS))
     far = tl.join(_pair(words, factors, offsets, 2, WEIGHTS), _pair(words, factors, offsets, 3, WEIGHTS))
     pairs = tl.reshape(tl.join(near, far), (STRIPES, STEPS, 8, 4, 2, 2))

@@ -22,6 +22,7 @@ _E2M1_MOVES = {
     torch.float16: (((0, 0x8E00),), ((8, 0x8E00),), ((7, 0x8000), (-3, 0x0E00)), ((15, 0x8000), (5, 0x0E00))),
 }
 _INT4_MOVES = tuple(((-4 * pair, 0x000F),) for pair in range(4))
+_SUBNORMAL_MOVES = tuple(((-8 * (pair // 2), 0x00F0 if pair % 2 else 0x000F),) for pair in range(4))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +62,10 @@ class WeightLayout:
         return round_up(self.inputs, self.chunk)
 
     @property
+    def stripe_bytes(self) -> int:
+        return STRIPE * self.stored_inputs * (self.dtype.itemsize if self.element == "float" else 1) // self.packing
+
+    @property
     def channels(self) -> int:
         """The width of the GEMM's result."""
         return self.outputs // 2 if self.gated else self.outputs
@@ -93,7 +98,17 @@ class WeightLayout:
         return self.scale == "e8m0" and self.dtype == torch.bfloat16 and not self.has_input_multiplier
 
     @property
+    def as_subnormals(self) -> bool:
+        """Whether int4 codes are read where they lie, as so many of the smallest bf16, which saves 6 operations in 15.
+
+        One fused multiply-add then takes the zero off and scales. That needs zero * scale to be exact, as it is for 8.
+        """
+        return self.fragments and self.element == "int4" and self.dtype == torch.bfloat16 and not self.has_zeros
+
+    @property
     def moves(self) -> tuple[tuple[tuple[int, int], ...], ...]:
+        if self.as_subnormals:
+            return _SUBNORMAL_MOVES
         return _INT4_MOVES if self.element == "int4" else _E2M1_MOVES[self.dtype]
 
     @property
