@@ -165,9 +165,8 @@ def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch
             values = (values.unflatten(2, (layout.groups, -1)) * (scales != 0)[..., None]).flatten(2)
         values, scales = _fragment_words(values, layout), _fragment_scales(scales, layout)
         if layout.as_subnormals:  # The upper rows of a stripe decode 2^7 too small, and the lower ones 2^3.
-            multipliers = (
-                multipliers * multipliers.new_tensor([128.0] * 8 + [8.0] * 8).repeat(layout.outputs // STRIPE)[:, None]
-            )
+            units = multipliers.new_tensor([2.0**7] * 8 + [2.0**3] * 8).repeat(layout.outputs // STRIPE)
+            multipliers = multipliers * units[:, None]
         if zeros is not None:
             zeros = _fragment_halves(-(zeros.to(torch.int16) + layout.integer_base).view(layout.dtype))
     else:

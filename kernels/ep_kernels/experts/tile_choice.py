@@ -19,10 +19,11 @@ CANDIDATES = {
     "fp8": (
         Candidate(Tiling(16, 128, 128, 4, 3), 4, 12),
         Candidate(Tiling(16, 256, 128, 4, 3), 2, 13),
+        Candidate(Tiling(32, 128, 128, 4, 3, 16), 3, 17, 13),
         Candidate(Tiling(64, 128, 128, 4, 4, 16, swap=False), 2, 23, 17),
     ),
     "fragments": (
-        Candidate(Tiling(16, 256, 64, 4, 5, registers=168, least_saving=6), 3, 19),
+        Candidate(Tiling(16, 128, 128, 4, 4, registers=168), 3, 18),
         Candidate(Tiling(16, 128, 128, 4, 4, registers=168, least_saving=4), 3, 20),
         Candidate(Tiling(32, 128, 128, 4, 4, 16, registers=168, least_saving=4), 3, 29, 21),
         Candidate(Tiling(64, 128, 64, 4, 4, 32, registers=168, least_saving=8), 3, 38, 27),
@@ -74,8 +75,16 @@ def choose(gemm: Gemm, demand: Demand | None, sm: int) -> Tiling:
 
 
 def hopper_saving(gemm: Gemm, demand: Demand | None) -> int:
-    """The Hopper loop's tiles are large, and adding up their pieces pays only if a third of the GPU would be idle."""
+    """The Hopper loop's tiles are large, so their pieces are dear, and a kernel that can cut them is a little slower.
+
+    It pays if a third of the GPU would be idle. It also does after a few waves of long tiles, unless those wait for
+    memory: the last ones then have it to themselves, and finish early anyway.
+    """
     if demand is None or gemm.is_folded:
         return 0
-    tiles = row_tiles(likely_load(demand), 128) * math.ceil(gemm.weights.outputs / 256)
-    return 6 if tiles < demand.multiprocessors * 2 / 3 else 0
+    weights = gemm.weights
+    waves = row_tiles(likely_load(demand), 128) * math.ceil(weights.outputs / 256) / demand.multiprocessors
+    is_long = weights.inputs >= 96 * (128 if weights.fragments else weights.chunk)
+    if waves >= (4 if is_long and demand.picks >= 96 else 2 / 3):
+        return 0
+    return 24 if is_long else 6

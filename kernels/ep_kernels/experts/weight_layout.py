@@ -99,7 +99,7 @@ class WeightLayout:
 
     @property
     def as_subnormals(self) -> bool:
-        """Whether int4 codes are read where they lie, as so many of the smallest bf16, which saves 6 operations in 15.
+        """Whether int4 codes are read where they lie in their byte, as multiples of the smallest bf16.
 
         One fused multiply-add then takes the zero off and scales. That needs zero * scale to be exact, as it is for 8.
         """
