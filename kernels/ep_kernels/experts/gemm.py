@@ -8,8 +8,9 @@ from ep_kernels.experts.arguments import Groups, PieceMemory, ResultMemory, RowM
 from ep_kernels.experts.epilogues import complete_linear, store_by_pick, store_by_position
 from ep_kernels.experts.main_loops import multiply_floats, multiply_folded, multiply_fp8, weight_span
 from ep_kernels.experts.pieces import add_pieces, hand_in
+from ep_kernels.experts.prefetching import prefetch_weights
 from ep_kernels.experts.scheduler import GemmTile, Piece
-from ep_kernels.runtime.target import follow_previous_kernel, uniform
+from ep_kernels.runtime.target import follow_previous_kernel, threads, uniform
 
 
 @triton.jit
@@ -69,15 +70,18 @@ def gemm_kernel(
     groups: Groups,
     result: ResultMemory,
     waiting: PieceMemory,
+    prefetched: tl.int32,
     GEMM: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     """Gate and up go from the batch's rows to a row for each position, and down from those to each pick."""
-    follow_previous_kernel()
     BLOCKS: tl.constexpr = (GEMM.weights.outputs + TILING.outputs - 1) // TILING.outputs
     TURNS: tl.constexpr = (GEMM.weights.inputs + TILING.depth - 1) // TILING.depth
     SAVING: tl.constexpr = TILING.least_saving
-    schedule = scheduler.plan(groups, tl.arange(0, GEMM.grouping.most_slots), TILING.rows, BLOCKS)
+    slots, lanes = tl.arange(0, GEMM.grouping.most_slots), tl.arange(0, threads())
+    prefetch_weights(weights, groups, prefetched, slots, lanes, TILING.rows, TILING.outputs, TILING.depth, SAVING, GEMM)
+    follow_previous_kernel()
+    schedule = scheduler.plan(groups, slots, TILING.rows, BLOCKS)
     item, tiles = 0 * schedule.total, uniform(schedule.total)
     piece = scheduler.piece_at(item, tiles, TURNS, SAVING)
     while piece.first < piece.end:

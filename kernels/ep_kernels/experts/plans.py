@@ -11,6 +11,7 @@ from ep_kernels.experts.arguments import Gemm, Grouping, Operands, Rows
 from ep_kernels.experts.conversions import decode_groups_kernel, decode_rows_kernel, requantize_kernel
 from ep_kernels.experts.gemm import gemm_kernel
 from ep_kernels.experts.hopper.gemms import HopperGemm
+from ep_kernels.experts.prefetching import bytes_ahead
 from ep_kernels.experts.tilings import Tiling
 from ep_kernels.experts.weight_layout import WeightLayout
 from ep_kernels.numerics.sizes import power_of_two_above
@@ -75,10 +76,11 @@ class PlainGemm:
             gemm = dataclasses.replace(gemm, requantized=hidden)
         self.gemm, self.tiling = gemm, tiling
         self._kernel, self.programs = _persistent(load_gemm(gemm, tiling, device), device)
+        self._prefetched = bytes_ahead(tiling.outputs, self._kernel.programs_per_multiprocessor)
         self.piece_elements = self.programs * tiling.rows * tiling.outputs if tiling.least_saving else 0
 
     def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int) -> None:
-        self._kernel(self.programs, *operands)
+        self._kernel(self.programs, *operands, self._prefetched)
 
 
 class Decoding:

@@ -11,6 +11,7 @@ from ep_kernels.experts.hopper.fragments.kernel import fragments_gemm_kernel
 from ep_kernels.experts.hopper.fragments.sizes import Sizes
 from ep_kernels.experts.hopper.kernel import hopper_gemm_kernel
 from ep_kernels.experts.hopper.pieces import TILE_ELEMENTS
+from ep_kernels.experts.prefetching import bytes_ahead
 from ep_kernels.numerics.scale_layout import COLUMN_MAJOR
 from ep_kernels.runtime.async_loads import tensor_map, tensor_map_type
 from ep_kernels.runtime.launch import load, multiprocessors
@@ -54,6 +55,7 @@ class HopperGemm:
         self.gemm, self.programs = gemm, multiprocessors(elements.device)
         self.piece_elements = self.programs * TILE_ELEMENTS.value if least_saving else 0
         self._dtype, weights = gemm.source.encoding.value_dtype, gemm.weights
+        self._prefetched = bytes_ahead(256, 1)
         options: dict[str, Any]
         if weights.fragments:
             sizes = Sizes(weights, gemm.is_folded, least_saving)
@@ -63,7 +65,7 @@ class HopperGemm:
         else:
             # fp8 takes a box for each half. A stripe is 8 rows of gate and 8 of up, so 8 of each of 16 are one half.
             sides = (16, 16) if not gemm.on_fp8_cores else (16, 8) if weights.gated else (8, 16)
-            kernel, box, row_box = hopper_gemm_kernel, (*sides, weights.chunk), (64, weights.chunk)
+            kernel, box, row_box = hopper_gemm_kernel, (*sides, weights.chunk), (128, weights.chunk)
             stripes = elements.view(self._dtype).view(-1, weights.inputs // weights.chunk * 16, weights.chunk)
             # Up gathers its rows, and is given a map that it never reads.
             self._row_maps = [tensor_map(stripes.view(-1, weights.chunk), row_box)]
@@ -77,4 +79,6 @@ class HopperGemm:
             width, first = self.gemm.source.width, source.elements - scratch.data_ptr()
             rows = scratch.view(self._dtype).as_strided((positions, width), (width, 1), first // self._dtype.itemsize)
             maps = [tensor_map(rows, maps[0].block_shape)]
-        self._kernel(self.programs, self._weight_map, *maps, source, weights, groups, result.rows, waiting)
+        self._kernel(
+            self.programs, self._weight_map, *maps, source, weights, groups, result.rows, waiting, self._prefetched
+        )

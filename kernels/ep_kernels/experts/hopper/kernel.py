@@ -9,7 +9,21 @@ from ep_kernels.experts.arguments import Groups, PieceMemory, RowMemory, WeightM
 from ep_kernels.experts.hopper.epilogues import finish
 from ep_kernels.experts.hopper.main_loops import multiply_blocks, multiply_floats
 from ep_kernels.experts.hopper.pieces import add_pieces, is_last_piece, store_piece
-from ep_kernels.experts.hopper.ring import HALF_ROWS, SIDE, STAGES, Ring, fill, new_words, plan, release, ring_of, take
+from ep_kernels.experts.hopper.ring import (
+    HALF_ROWS,
+    SIDE,
+    STAGES,
+    Ring,
+    fill,
+    lane_range,
+    new_words,
+    plan,
+    release,
+    ring_of,
+    slot_range,
+    take,
+)
+from ep_kernels.experts.prefetching import prefetch_weights
 from ep_kernels.runtime.target import follow_previous_kernel, uniform
 
 
@@ -61,16 +75,19 @@ def hopper_gemm_kernel(
     groups: Groups,
     result: RowMemory,
     waiting: PieceMemory,
+    prefetched: gl.int32,
     GEMM: gl.constexpr,
     LEAST_SAVING: gl.constexpr,
 ) -> None:
     BOX: gl.constexpr = weight_map.block_shape
     BOXES: gl.constexpr = STAGES * 2 * SIDE // (BOX[0] * BOX[1])
     ring = ring_of(
-        gl.allocate_shared_memory(row_map.dtype, (2 * STAGES, HALF_ROWS, BOX[2]), row_map.layout),
+        gl.allocate_shared_memory(row_map.dtype, (STAGES, SIDE, BOX[2]), row_map.layout),
         gl.allocate_shared_memory(weight_map.dtype, (BOXES, BOX[0], BOX[1], BOX[2]), weight_map.layout),
         new_words(SIDE),
     )
+    slots, lanes = slot_range(GEMM, 4), lane_range()
+    prefetch_weights(weights, groups, prefetched, slots, lanes, SIDE, 2 * SIDE, BOX[2], LEAST_SAVING, GEMM)
     follow_previous_kernel()
     tiles = plan(groups, GEMM).total
     gl.warp_specialize(

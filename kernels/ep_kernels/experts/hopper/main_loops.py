@@ -29,6 +29,13 @@ def _start_product(x: gl.shared_memory_descriptor, w: gl.shared_memory_descripto
 
 
 @gluon.jit
+def _await_operands(ring: Ring, used: gl.tensor, is_wanted: gl.tensor, GEMM: gl.constexpr) -> None:
+    take(ring, used, is_wanted)
+    if GEMM.role != "down":  # What TMA wrote needs no fence.
+        hopper.fence_async_shared()
+
+
+@gluon.jit
 def multiply_blocks(
     ring: Ring,
     weights: WeightMemory,
@@ -38,7 +45,11 @@ def multiply_blocks(
     HALF: gl.constexpr,
     GEMM: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Block fp8. Each half has one scale for each turn."""
+    """Block fp8. Each half has one scale for each turn.
+
+    The other warpgroup's product lasts about as long as this one takes to add its own up. So all else, which is
+    releasing the stage before and waiting for the next, happens while its own products run.
+    """
     ENCODING: gl.constexpr = GEMM.source.encoding
     TURNS: gl.constexpr = GEMM.weights.inputs // SIDE
     APART: gl.constexpr = 8 if GEMM.weights.gated else SIDE
@@ -51,11 +62,13 @@ def multiply_blocks(
 
     left, right = gl.zeros((HALF_ROWS, SIDE), gl.float32, PRODUCTS), gl.zeros((HALF_ROWS, SIDE), gl.float32, PRODUCTS)
     products = gl.zeros((HALF_ROWS, SIDE), gl.float32, PRODUCTS)
+    _await_operands(ring, used, True, GEMM)
     for turn in range(piece.first, piece.end):
-        stage = take(ring, used + (turn - piece.first))
-        hopper.fence_async_shared()
-        x = ring.rows.index(2 * stage + HALF)
+        count = used + (turn - piece.first)
+        stage = count & (STAGES - 1)
+        x = ring.rows.index(stage).slice(HALF * HALF_ROWS, HALF_ROWS)
         pending = _start_product(x, ring.weights.index(2 * stage), products)
+        release(ring, (count - 1) & (STAGES - 1), turn > piece.first)
 
         words = ring.scales.index(stage).slice(HALF * HALF_ROWS, HALF_ROWS).load(gl.SliceLayout(1, PRODUCTS))
         if ENCODING.has_exponent_scales:
@@ -69,9 +82,11 @@ def multiply_blocks(
 
         products = hopper.warpgroup_mma_wait(0, (pending,))
         left = _pinned(gl.fma(products, left_factors[:, None], left))
-        products = hopper.warpgroup_mma_wait(0, (_start_product(x, ring.weights.index(2 * stage + 1), products),))
-        release(ring, stage)
+        pending = _start_product(x, ring.weights.index(2 * stage + 1), products)
+        _await_operands(ring, count + 1, turn + 1 < piece.end, GEMM)
+        products = hopper.warpgroup_mma_wait(0, (pending,))
         right = gl.fma(products, right_factors[:, None], right)
+    release(ring, (used + (piece.end - piece.first) - 1) & (STAGES - 1))
     return left, right
 
 
@@ -85,7 +100,8 @@ def multiply_floats(
         stage = take(ring, count)
         hopper.fence_async_shared()
         w = ring.weights.index(stage).reshape((2 * SIDE, GEMM.weights.chunk)).permute((1, 0))
-        pending = hopper.warpgroup_mma(ring.rows.index(2 * stage + HALF), w, total, is_async=True)
+        x = ring.rows.index(stage).slice(HALF * HALF_ROWS, HALF_ROWS)
+        pending = hopper.warpgroup_mma(x, w, total, is_async=True)
         total = hopper.warpgroup_mma_wait(1, (pending,))
         if count > used:
             release(ring, (count - 1) & (STAGES - 1))

@@ -16,7 +16,7 @@ from ep_kernels.experts.arguments import Groups, RowMemory
 from ep_kernels.experts.scheduler import GemmTile, Piece
 from ep_kernels.experts.sources import scale_pointers, scale_steps
 from ep_kernels.runtime.async_loads import gather, load_box
-from ep_kernels.runtime.target import pointer
+from ep_kernels.runtime.target import pointer, uniform
 
 SIDE = gl.constexpr(128)
 """A tile's rows, half its outputs, and the bytes of a row in one stage: the side of a block of fp8 scales."""
@@ -67,17 +67,17 @@ def claim(ring: Ring, used: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def take(ring: Ring, used: gl.tensor) -> gl.tensor:
+def take(ring: Ring, used: gl.tensor, is_wanted: gl.tensor = True) -> gl.tensor:
     """The same, until it is full."""
     stage = used & (STAGES - 1)
-    mbarrier.wait(ring.full.index(stage), (used & STAGES != 0).to(gl.int32))
+    mbarrier.wait(ring.full.index(stage), (used & STAGES != 0).to(gl.int32), is_wanted)
     return stage
 
 
 @gluon.jit
-def release(ring: Ring, stage: gl.tensor) -> None:
+def release(ring: Ring, stage: gl.tensor, is_wanted: gl.tensor = True) -> None:
     tl.debug_barrier()  # One thread arrives for all four warps.
-    mbarrier.arrive(ring.free.index(stage))
+    mbarrier.arrive(ring.free.index(stage), pred=is_wanted)
 
 
 @gluon.jit
@@ -85,6 +85,11 @@ def slot_range(GEMM: gl.constexpr, WARPS: gl.constexpr) -> gl.tensor:
     """Whole in every warp. Each then plans for itself, which takes no barrier, and anew, which holds no register."""
     SLOTS: gl.constexpr = GEMM.grouping.most_slots
     return gl.arange(0, SLOTS, gl.BlockedLayout([SLOTS // 32], [32], [WARPS], [0]))
+
+
+@gluon.jit
+def lane_range() -> gl.tensor:
+    return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -124,50 +129,64 @@ def _load_weights(
 
 
 @gluon.jit
+def _row_pointers(
+    source: RowMemory,
+    groups: Groups,
+    tile: GemmTile,
+    FIRST: gl.constexpr,
+    COUNT: gl.constexpr,
+    TYPE: gl.constexpr,
+    GEMM: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """To the first turn's inputs of `COUNT` of the tile's rows, and which of them are live."""
+    DEPTH: gl.constexpr = GEMM.weights.chunk
+    LINES: gl.constexpr = gl.BlockedLayout([1, DEPTH // 8], [4, 8], [4, 1], [1, 0])
+    steps, inputs = FIRST + gl.arange(0, COUNT, gl.SliceLayout(1, LINES)), gl.arange(0, DEPTH, gl.SliceLayout(0, LINES))
+    starts = pointer(source.elements, TYPE) + source_rows(groups, tile, steps, GEMM) * GEMM.source.width
+    return starts[:, None] + inputs[None, :], (steps < tile.left)[:, None]
+
+
+@gluon.jit
 def _load_piece(
     ring: Ring,
     weight_map: tma.tensor_descriptor,
     row_map: tma.tensor_descriptor,
     source: RowMemory,
     groups: Groups,
+    tile: GemmTile,
     piece: Piece,
     used: gl.tensor,
+    IS_FULL: gl.constexpr,
     GEMM: gl.constexpr,
-) -> gl.tensor:
+) -> None:
     DEPTH: gl.constexpr = GEMM.weights.chunk
-    LINES: gl.constexpr = gl.BlockedLayout([1, DEPTH // 8], [4, 8], [4, 1], [1, 0])
     SOURCE: gl.constexpr = GEMM.source
     MASKED: gl.constexpr = GEMM.role != "down" and GEMM.grouping.batch_layout == "masked"
     TMA: gl.constexpr = GEMM.role == "down"
-    tile = scheduler.tile_at(plan(groups, GEMM), piece.index, SIDE)
     stripe = tile.slot * (GEMM.weights.outputs // 16) + tile.block * 16
-    steps, inputs = gl.arange(0, HALF_ROWS, gl.SliceLayout(1, LINES)), gl.arange(0, DEPTH, gl.SliceLayout(0, LINES))
-    origin = pointer(source.elements, weight_map.dtype)
-    upper = origin + source_rows(groups, tile, steps, GEMM) * GEMM.source.width
-    lower = origin + source_rows(groups, tile, steps + HALF_ROWS, GEMM) * GEMM.source.width
-    upper, lower = upper[:, None] + inputs[None, :], lower[:, None] + inputs[None, :]
+    upper, upper_live = _row_pointers(source, groups, tile, 0, SIDE if IS_FULL else HALF_ROWS, row_map.dtype, GEMM)
+    lower, lower_live = _row_pointers(source, groups, tile, HALF_ROWS, HALF_ROWS, row_map.dtype, GEMM)
     if GEMM.on_fp8_cores:
-        rows = source_rows(groups, tile, gl.arange(0, SIDE, gl.BlockedLayout([1], [32], [4], [0])), GEMM)
+        rows = source_rows(groups, tile, lane_range(), GEMM)
         scales = scale_pointers(source, tile.slot, rows, SOURCE, MASKED)
     for turn in range(piece.first, piece.end):
         stage = claim(ring, used)
-        full = ring.full.index(stage)
+        full, room = ring.full.index(stage), ring.rows.index(stage)
         mbarrier.expect(full, (3 if TMA else 2) * SIDE * SIDE)
         _load_weights(ring, weight_map, stage, stripe, turn, GEMM)
         if TMA:
-            for half in gl.static_range(2):
-                room = ring.rows.index(2 * stage + half)
-                load_box(row_map, [tile.first_position + HALF_ROWS * half, turn * DEPTH], full, room)
+            load_box(row_map, [tile.first_position, turn * DEPTH], full, room)
+        elif IS_FULL:
+            gather(room, upper + turn * DEPTH)
         else:
-            gather(ring.rows.index(2 * stage), upper + turn * DEPTH, (steps < tile.left)[:, None])
+            gather(room.slice(0, HALF_ROWS), upper + turn * DEPTH, upper_live)
             if tile.left > HALF_ROWS:
-                gather(ring.rows.index(2 * stage + 1), lower + turn * DEPTH, (steps + HALF_ROWS < tile.left)[:, None])
+                gather(room.slice(HALF_ROWS, HALF_ROWS), lower + turn * DEPTH, lower_live)
         if GEMM.on_fp8_cores:
             words = scales + scale_steps(source, turn & -SOURCE.encoding.scale_layout.group, SOURCE)
             gather(ring.scales.index(stage), words.to(gl.pointer_type(gl.int32)))
         async_copy.mbarrier_arrive(full, increment_count=False)
         used += 1
-    return used
 
 
 @gluon.jit
@@ -186,4 +205,10 @@ def fill(
     for item in range(scheduler.most_items(tiles, LEAST_SAVING)):
         piece = scheduler.piece_at(item, tiles, TURNS, LEAST_SAVING)
         if piece.first < piece.end:
-            used = _load_piece(ring, weight_map, row_map, source, groups, piece, used, GEMM)
+            tile = scheduler.tile_at(plan(groups, GEMM), piece.index, SIDE)
+            # This warpgroup only just keeps up, so full tiles get a loop without masks.
+            if GEMM.role == "down" or uniform(tile.left) >= SIDE:
+                _load_piece(ring, weight_map, row_map, source, groups, tile, piece, used, True, GEMM)
+            else:
+                _load_piece(ring, weight_map, row_map, source, groups, tile, piece, used, False, GEMM)
+            used += piece.end - piece.first

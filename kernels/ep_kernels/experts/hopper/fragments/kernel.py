@@ -13,7 +13,8 @@ from ep_kernels.experts.epilogues import router_weights_of
 from ep_kernels.experts.hopper.fragments.loading import fill, passes_of, plan
 from ep_kernels.experts.hopper.fragments.main_loops import multiply_decoded, multiply_folded
 from ep_kernels.experts.hopper.pieces import add_pieces, is_last_piece, store_piece
-from ep_kernels.experts.hopper.ring import SIDE, STAGES, Ring, new_words, ring_of, source_rows
+from ep_kernels.experts.hopper.ring import SIDE, STAGES, Ring, lane_range, new_words, ring_of, slot_range, source_rows
+from ep_kernels.experts.prefetching import prefetch_weights
 from ep_kernels.experts.scheduler import GemmTile, Piece, picks_of
 from ep_kernels.runtime.target import follow_previous_kernel, pointer, uniform
 
@@ -148,6 +149,7 @@ def fragments_gemm_kernel(
     groups: Groups,
     result: RowMemory,
     waiting: PieceMemory,
+    prefetched: gl.int32,
     GEMM: gl.constexpr,
     SIZES: gl.constexpr,
 ) -> None:
@@ -164,6 +166,10 @@ def fragments_gemm_kernel(
     )
     zeros = new_words(SCALES) if GEMM.weights.has_zeros else ring.scales
     memory = Memory(source, weights, groups, result, waiting)
+    slots, lanes = slot_range(GEMM, WARPS), lane_range()
+    prefetch_weights(
+        weights, groups, prefetched, slots, lanes, SIZES.rows, SIZES.outputs, SIDE, SIZES.least_saving, GEMM
+    )
     follow_previous_kernel()
     tiles = plan(groups, GEMM, SIZES).total
     REGISTERS: gl.constexpr = 232 if SIZES.is_folded else 112
