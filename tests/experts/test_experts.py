@@ -98,6 +98,16 @@ def test_the_smallest_nvfp4_scale_survives_beside_the_largest(device, dtype):
     assert run_on_ones(weights, "triton").tolist() == [[2.0**-6] * 32]
 
 
+def test_every_int4_code_is_rounded_once_under_scales_far_apart(device):
+    codes = (torch.arange(32)[:, None] + torch.arange(32)) % 16
+    scales = torch.tensor([-255 * 2.0**-90, 201 * 2.0**10]).repeat(1, 32, 1)
+    down = Projection("int4", (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)[None], scales, (1, 16))
+    weights = by_hand(None, diagonal(1), down, device, activation=Activation("relu2"))
+    batch = make_batch(torch.eye(32, dtype=torch.bfloat16, device=device), [[0]] * 32, [[1]] * 32)
+    expected = (codes - 8) * scales[0].repeat_interleave(16, dim=1)
+    assert torch.equal(Experts(weights, "triton")(batch).cpu(), expected.T.bfloat16())
+
+
 @pytest.mark.parametrize(("format", "global_scale"), [("nvfp4", 0.04), ("mxfp4", None), ("fp8_tensor", 2.0**-8)])
 def test_the_largest_fp16_activations_stay_finite(device, format, global_scale):
     half = torch.float16
