@@ -141,6 +141,14 @@ def test_batch_invariance(device, backend, format):
     assert all(torch.equal(some, results[0][-len(some) :]) for some in results[1:])
 
 
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_a_rows_bits_do_not_depend_on_its_place_in_a_long_batch(device, backend):
+    weights = random_weights("float", 1, 256, 128, dtype=torch.float32, device=device)
+    experts, whole = Experts(weights, backend, batch_invariant=True), random_batch(weights, 200, served=1)
+    parts = whole.activations.values, whole.local_ids, whole.topk_weights
+    assert torch.equal(experts(make_batch(*(part.flip(0) for part in parts))).flip(0), experts(whole))
+
+
 @everywhere
 def test_autocast_and_torchs_defaults_change_nothing(device, backend):
     weights = random_weights("fp8_tensor", 1, dtype=torch.float16, device=device, bias=True)

@@ -51,16 +51,18 @@ def _dot(x: tl.tensor, w: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl
             x, w = narrow.decode_e4m3(x), narrow.decode_e4m3(w)
         else:
             x, w = narrow.widen(x), narrow.widen(w)
+        # In fp32, the CPU's BLAS would round a row's sums by its place in the tile.
+        x, w, total = x.to(tl.float64), w.to(tl.float64), total.to(tl.float64)
     elif x.dtype == tl.float32:
         # The largest floats would round to infinity on their way to tf32.
         bits = x.to(tl.int32, bitcast=True)
         x = tl.where((bits & 0x7FFFF000) == 0x7F7FF000, bits ^ 0x1000, bits).to(tl.float32, bitcast=True)
     PRECISION: tl.constexpr = "tf32x3" if x.dtype == tl.float32 else None
     if SWAP:
-        total = tl.dot(w, tl.trans(x), total, input_precision=PRECISION)
+        total = tl.dot(w, tl.trans(x), total, input_precision=PRECISION, out_dtype=total.dtype)
     else:
-        total = tl.dot(x, tl.trans(w), total, input_precision=PRECISION)
-    return total
+        total = tl.dot(x, tl.trans(w), total, input_precision=PRECISION, out_dtype=total.dtype)
+    return total.to(tl.float32)
 
 
 @triton.jit
