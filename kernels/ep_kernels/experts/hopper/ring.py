@@ -129,7 +129,7 @@ def _load_weights(
 
 
 @gluon.jit
-def _row_pointers(
+def row_starts(
     source: RowMemory,
     groups: Groups,
     tile: GemmTile,
@@ -137,12 +137,20 @@ def _row_pointers(
     COUNT: gl.constexpr,
     TYPE: gl.constexpr,
     GEMM: gl.constexpr,
+) -> gl.tensor:
+    """Pointers to `COUNT` of the tile's rows, laid out for loads of 16 bytes."""
+    LINES: gl.constexpr = gl.BlockedLayout([1, 128 // TYPE.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
+    steps = FIRST + gl.arange(0, COUNT, gl.SliceLayout(1, LINES))
+    return pointer(source.elements, TYPE) + source_rows(groups, tile, steps, GEMM) * GEMM.source.width
+
+
+@gluon.jit
+def _first_inputs(
+    starts: gl.tensor, tile: GemmTile, FIRST: gl.constexpr, DEPTH: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """To the first turn's inputs of `COUNT` of the tile's rows, and which of them are live."""
-    DEPTH: gl.constexpr = GEMM.weights.chunk
-    LINES: gl.constexpr = gl.BlockedLayout([1, DEPTH // 8], [4, 8], [4, 1], [1, 0])
-    steps, inputs = FIRST + gl.arange(0, COUNT, gl.SliceLayout(1, LINES)), gl.arange(0, DEPTH, gl.SliceLayout(0, LINES))
-    starts = pointer(source.elements, TYPE) + source_rows(groups, tile, steps, GEMM) * GEMM.source.width
+    """Pointers to the first turn's inputs of the rows from `FIRST` on, and which of those rows are live."""
+    steps = FIRST + gl.arange(0, starts.shape[0], starts.type.layout)
+    inputs = gl.arange(0, DEPTH, gl.SliceLayout(0, starts.type.layout.parent))
     return starts[:, None] + inputs[None, :], (steps < tile.left)[:, None]
 
 
@@ -164,8 +172,10 @@ def _load_piece(
     MASKED: gl.constexpr = GEMM.role != "down" and GEMM.grouping.batch_layout == "masked"
     TMA: gl.constexpr = GEMM.role == "down"
     stripe = tile.slot * (GEMM.weights.outputs // 16) + tile.block * 16
-    upper, upper_live = _row_pointers(source, groups, tile, 0, SIDE if IS_FULL else HALF_ROWS, row_map.dtype, GEMM)
-    lower, lower_live = _row_pointers(source, groups, tile, HALF_ROWS, HALF_ROWS, row_map.dtype, GEMM)
+    upper = row_starts(source, groups, tile, 0, SIDE if IS_FULL else HALF_ROWS, row_map.dtype, GEMM)
+    upper, upper_live = _first_inputs(upper, tile, 0, DEPTH)
+    lower = row_starts(source, groups, tile, HALF_ROWS, HALF_ROWS, row_map.dtype, GEMM)
+    lower, lower_live = _first_inputs(lower, tile, HALF_ROWS, DEPTH)
     if GEMM.on_fp8_cores:
         rows = source_rows(groups, tile, lane_range(), GEMM)
         scales = scale_pointers(source, tile.slot, rows, SOURCE, MASKED)

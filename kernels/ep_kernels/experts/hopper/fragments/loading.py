@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ep_kernels.experts import scheduler
 from ep_kernels.experts.arguments import Groups, RowMemory, WeightMemory
-from ep_kernels.experts.hopper.ring import SIDE, Ring, claim, slot_range, source_rows
+from ep_kernels.experts.hopper.ring import SIDE, Ring, claim, row_starts, slot_range
 from ep_kernels.experts.scheduler import GemmTile, Piece
 from ep_kernels.runtime.async_loads import gather, load_box
 from ep_kernels.runtime.target import pointer
@@ -24,21 +24,6 @@ def passes_of(weights: WeightMemory, tile: GemmTile, SIZES: gl.constexpr) -> gl.
     if SIZES.is_folded:
         passes = gl.load(pointer(weights.windows, gl.int32) + tile.slot)
     return passes
-
-
-@gluon.jit
-def _row_starts(
-    source: RowMemory,
-    groups: Groups,
-    tile: GemmTile,
-    FIRST: gl.constexpr,
-    COUNT: gl.constexpr,
-    TYPE: gl.constexpr,
-    GEMM: gl.constexpr,
-) -> gl.tensor:
-    LINES: gl.constexpr = gl.BlockedLayout([1, 128 // TYPE.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
-    steps = FIRST + gl.arange(0, COUNT, gl.SliceLayout(1, LINES))
-    return pointer(source.elements, TYPE) + source_rows(groups, tile, steps, GEMM) * GEMM.source.width
 
 
 @gluon.jit
@@ -77,9 +62,9 @@ def _load_piece(
     TYPE: gl.constexpr = ring.rows.dtype
     tile = scheduler.tile_at(plan(groups, GEMM, SIZES), piece.index, SIZES.rows)
     stripe = tile.slot * STRIPES + tile.block * (2 * SIZES.warps)
-    top = _row_starts(source, groups, tile, 0, RUN, TYPE, GEMM)
-    middle = _row_starts(source, groups, tile, RUN, RUN, TYPE, GEMM)
-    bottom = _row_starts(source, groups, tile, 2 * RUN, 64, TYPE, GEMM)
+    top = row_starts(source, groups, tile, 0, RUN, TYPE, GEMM)
+    middle = row_starts(source, groups, tile, RUN, RUN, TYPE, GEMM)
+    bottom = row_starts(source, groups, tile, 2 * RUN, 64, TYPE, GEMM)
     words = gl.arange(0, 2 * SIZES.warps * WORDS, gl.BlockedLayout([1], [32], [4], [0]))
     # Outputs that overhang, and inputs that do, may have any finite scale.
     starts = gl.minimum(stripe + words // WORDS, (tile.slot + 1) * STRIPES - 1).to(gl.int64) * STORED
