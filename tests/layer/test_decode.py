@@ -62,16 +62,15 @@ def test_a_long_batch_is_grouped_by_the_experts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [1023, 1024])
-def test_one_slot_gets_as_many_picks_as_16_bits_count_or_more(device, count):
-    weights = random_weights("float", 64, 64, 64, device=device)
+def test_one_slot_gets_every_pick_of_the_largest_step(device):
+    weights, count = random_weights("float", 64, 64, 64, device=device), 1024
     x = torch.randn(count, 64, generator=torch.Generator().manual_seed(0)).to(device, weights.dtype)
     ids, shares = torch.zeros(count, 64, dtype=torch.int32, device=device), torch.ones(count, 64, device=device) / 64
     with virtual_ranks(ep_comm.Config(64, 64, 64, count), 1, "one_sided", device=device) as ranks:
         with launched_kernels() as names:
             [y] = ranks.run(lambda comm: MoE(comm, Experts(weights, "triton"))(x, ids, shares))
     assert relative_error(y, reference_layer(x.float(), ids, shares, weights)) < 0.01
-    assert ("group_kernel" in names) == (count == 1024)
+    assert "group_kernel" not in names
 
 
 def test_experts_that_another_layer_has_moved_are_refused():

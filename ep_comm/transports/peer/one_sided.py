@@ -14,7 +14,7 @@ from ep_kernels.comm.arguments import Returned
 from ep_kernels.comm.combine import ready_kernel, stage_and_combine_kernel
 from ep_kernels.comm.dispatch import dispatch_kernel
 from ep_kernels.comm.faults import gate_kernel
-from ep_kernels.comm.layout import MOST_GROUPED_PICKS, MOST_GROUPED_ROWS, MOST_GROUPED_SLOTS, SPARE_ZEROS
+from ep_kernels.comm.layout import MOST_GROUPED_ROWS, MOST_GROUPED_SLOTS, SPARE_ZEROS
 from ep_kernels.comm.partials import partial_kind
 from ep_kernels.comm.tiles import DispatchJob, combine_tile, dispatch_job
 from ep_kernels.numerics.encoding import Encoding
@@ -35,8 +35,8 @@ class _Plan(NamedTuple):
 
     kernel: Bound
     senders: int
-    share: int | None
-    """Of a sender. A small step has none."""
+    shares: tuple[int, ...]
+    """The other fields of `Senders`. A small step has none."""
     waiters: int
     grouped_slots: int
     arrival: Arrival | None
@@ -57,9 +57,8 @@ class OneSided(PeerTransport):
         self._plans: dict[tuple[int, ...], _Plan] = {}
         self._small = SmallSteps(self)
         self._by_pick = partial_kind(self.config.dtype, self.config.top_k, by_pick=True)
-        grouped_rows = min(MOST_GROUPED_ROWS, MOST_GROUPED_PICKS // self.config.top_k)
         # Sums that are quantized would have other bits if they skipped being rounded in `expert_output`.
-        self._most_grouped_tokens = grouped_rows // self.size if self.groups_picks and self.is_wire_form else 0
+        self._most_grouped_tokens = MOST_GROUPED_ROWS // self.size if self.groups_picks and self.is_wire_form else 0
 
     def _dispatcher(self, encoding: Encoding, quantized: bool, is_long: bool) -> _Dispatcher:
         job, tile = dispatch_job(encoding, quantized, self.rows, self.sm, is_long)
@@ -119,15 +118,17 @@ class OneSided(PeerTransport):
         arrival = self._arrival(step) if is_fixed else None
         if self._is_small(step):
             kernel, senders, waiters = self._small.dispatch_programs(step, slots)
-            return _Plan(kernel, senders, None, waiters, slots, arrival)
+            return _Plan(kernel, senders, (), waiters, slots, arrival)
         tiled, job = self.dispatch_kernels(encoding, step.is_quantized)[step.max_tokens > self.most_short_tokens]
-        items = 1 + ceil_div(tokens, job.pick_rows) + tiled.tile.count(tokens, self.rows.padded)
-        share = min(ceil_div(items, tiled.resident), _LARGEST_SHARE)
+        picks, values = 1 + ceil_div(tokens, job.pick_rows), tiled.tile.count(tokens, self.rows.padded)
+        share = min(ceil_div(picks + values, tiled.resident), _LARGEST_SHARE)
+        pick_share, first_value = (1, picks * share) if job.picks_apart else (share, picks)
+        senders = ceil_div(first_value + values, share)
         # On a GPU, one more program compares the headers while the others unpack.
         wanted = job.unpacking.count(encoding, self.size * step.max_tokens) + slots + (self.sm != INTERPRETER)
         # Waiters leave room for senders, whichever of them the GPU starts first.
         waiters = max(1, min(wanted, tiled.resident * 7 // 8))
-        return _Plan(tiled.kernel, ceil_div(items, share), share, waiters, slots, arrival)
+        return _Plan(tiled.kernel, senders, (share, pick_share, first_value), waiters, slots, arrival)
 
     @torch.inference_mode(False)
     def _arrival(self, step: Step) -> Arrival:
@@ -149,15 +150,15 @@ class OneSided(PeerTransport):
             if len(self._plans) >= MOST_CACHED_SHAPES:
                 self._plans.clear()
             plan = self._plans[key] = self._new_plan(step)
-        kernel, senders, share, waiters, grouped_slots, arrival = plan
+        kernel, senders, shares, waiters, grouped_slots, arrival = plan
         arguments = (*self.dispatch_arguments(step), self.unpack_options(step, grouped_slots))
         if wait and waiters > self.most_waiting:
             if send:
-                kernel(senders, *arguments, (senders, share))
+                kernel(senders, *arguments, (senders, *shares))
             self._gates[0](1, arguments[0], 0)
             send = False
         senders *= send
-        kernel(senders + waiters * wait, *arguments, senders if share is None else (senders, share))
+        kernel(senders + waiters * wait, *arguments, (senders, *shares) if shares else senders)
         return arrival
 
     def send(self, step: Step) -> None:

@@ -8,7 +8,13 @@ from ep_kernels.comm.arguments import Partials
 from ep_kernels.comm.partials import PartialKind
 from ep_kernels.comm.small_dispatch import FRONT_SENDERS, small_dispatch_kernel
 from ep_kernels.comm.small_return import small_return_kernel
-from ep_kernels.comm.tiles import SmallDispatchJob, SmallReturnJob, small_dispatch_job, small_return_job
+from ep_kernels.comm.tiles import (
+    SMALL_REGISTERS,
+    SmallDispatchJob,
+    SmallReturnJob,
+    small_dispatch_job,
+    small_return_job,
+)
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
 from ep_kernels.runtime.launch import Bound
@@ -34,7 +40,8 @@ class SmallSteps:
         self._returners: dict[PartialKind, _Returner] = {}
 
     def _load(self, kernel: object, job: SmallDispatchJob | SmallReturnJob) -> tuple[Bound, int]:
-        bound, resident = self._bind(kernel, job.warps, LANE=self._layout, JOB=job)
+        registers = SMALL_REGISTERS if job.warps == 1 else None
+        bound, resident = self._bind(kernel, job.warps, maxnreg=registers, LANE=self._layout, JOB=job)
         # Waiters leave room for senders, whichever of them the GPU starts first.
         return bound, max(1, min(resident * 7 // 8, self._most_waiting))
 

@@ -45,7 +45,11 @@ from ep_kernels.runtime.target import follow_previous_kernel, pointer
 class Senders(NamedTuple):
     programs: tl.int32
     share: tl.int32
-    """How many items each takes."""
+    """How many tiles of values each takes."""
+    pick_share: tl.int32
+    """The same of picks, among which the header counts as the first."""
+    first_value: tl.int32
+    """The shares of values begin this late, so that the programs with picks get fewer or none."""
 
 
 @triton.jit
@@ -192,16 +196,14 @@ def dispatch_kernel(
         both = rank_threads(KINDS * LANE.rows.padded_ranks)
         peers = both // KINDS
         flags = peer_bases(local, peers, LANE) + tl.where(both % KINDS == 0, LANE.arrived, LANE.started) + 8 * rank
-        # Each sender takes its share of items in a row from one list: the header, tiles of picks, and of values.
-        first, end = program * senders.share, (program + 1) * senders.share
-        values_start = 1 + tl.cdiv(header.token_count, JOB.pick_rows)
+        first, end = program * senders.share - senders.first_value, (program + 1) * senders.share - senders.first_value
+        first_picks = tl.maximum(program * senders.pick_share - 1, 0)
+        end_picks = tl.minimum((program + 1) * senders.pick_share - 1, tl.cdiv(header.token_count, JOB.pick_rows))
         if program == 0:
             post_header(lane, healthy, step, header, global_scale, placement, LANE)
-        first_picks, end_picks = tl.maximum(first, 1) - 1, tl.minimum(end, values_start) - 1
         _send_picks(lane, healthy, step, inputs, header, first_picks, end_picks, LANE, JOB)
-        if (end > values_start) & (inputs.x != 0):
-            item, last = tl.maximum(first - values_start, 0), end - values_start
-            _send_values(lane, healthy, inputs, header, global_scale, item, last, LANE, JOB)
+        if (end > 0) & (inputs.x != 0):
+            _send_values(lane, healthy, inputs, header, global_scale, tl.maximum(first, 0), end, LANE, JOB)
         # The last sender to finish has acquired all the others' stores, and its release carries them along.
         tl.debug_barrier()
         if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope="gpu") == senders.programs - 1:

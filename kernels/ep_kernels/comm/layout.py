@@ -49,8 +49,6 @@ MOST_KEPT_ROWS = 256
 
 MOST_GROUPED_ROWS, MOST_GROUPED_SLOTS = 1024, 512
 """Of a batch whose picks are listed by slot as it arrives."""
-MOST_GROUPED_PICKS = 0xFFFF
-"""They are counted in 16 bits, and one slot may get them all."""
 SPARE_ZEROS = 8192
 
 

@@ -54,6 +54,39 @@ def _results(
 
 
 @triton.jit
+def _add_by_pick(
+    partials: Partials,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    tile: tl.tensor,
+    KIND: tl.constexpr,
+    SHAPES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """A pick that is masked costs as much arithmetic as any, so rows with at most two here take a short cut."""
+    UNROLLED: tl.constexpr = KIND.picks if KIND.picks < 8 else 8
+    total = tl.zeros((rows.shape[0], COLUMNS), tl.float32)
+    earlier, last = tl.full(rows.shape, -1, tl.int32), tl.full(rows.shape, -1, tl.int32)
+    count = tl.zeros(rows.shape, tl.int32)
+    for pick in tl.range(KIND.picks, loop_unroll_factor=UNROLLED):
+        is_served = _positions(partials, rows, mask, pick, KIND) >= 0
+        earlier, last = tl.where(is_served, last, earlier), tl.where(is_served, pick, last)
+        count += is_served.to(tl.int32)
+    if tl.max(count, axis=0) <= 2:
+        first = tl.where(earlier >= 0, rows * KIND.picks + earlier, -1)
+        second = tl.where(last >= 0, rows * KIND.picks + last, -1)
+        one, one_weight = _results(partials, first, tile, KIND, SHAPES, COLUMNS)
+        other, other_weight = _results(partials, second, tile, KIND, SHAPES, COLUMNS)
+        total = tl.fma(other, other_weight, tl.fma(one, one_weight, total))
+    elif KIND.picks > 2:
+        for pick in tl.range(KIND.picks, loop_unroll_factor=UNROLLED):
+            positions = tl.where(_positions(partials, rows, mask, pick, KIND) >= 0, rows * KIND.picks + pick, -1)
+            results, weights = _results(partials, positions, tile, KIND, SHAPES, COLUMNS)
+            total = tl.fma(results, weights, total)
+    return total
+
+
+@triton.jit
 def load_sums(
     partials: Partials,
     rows: tl.tensor,
@@ -68,11 +101,7 @@ def load_sums(
     if KIND.picks == 0:
         total = load_tile(partials.rows, rows, mask, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
     elif KIND.by_pick:
-        total = tl.zeros((rows.shape[0], COLUMNS), tl.float32)
-        for pick in tl.range(KIND.picks, loop_unroll_factor=KIND.picks if KIND.picks < 8 else 8):
-            positions = tl.where(_positions(partials, rows, mask, pick, KIND) >= 0, rows * KIND.picks + pick, -1)
-            results, weights = _results(partials, positions, tile, KIND, SHAPES, COLUMNS)
-            total = tl.fma(results, weights, total)
+        total = _add_by_pick(partials, rows, mask, tile, KIND, SHAPES, COLUMNS)
     else:
         # Most rows have one or two picks on a rank, so two at a time wastes little and seldom takes another turn.
         first, second = _positions(partials, rows, mask, 0, KIND), _positions(partials, rows, mask, 1, KIND)

@@ -6,7 +6,7 @@ import triton.language as tl
 from ep_kernels.comm.arguments import Inputs
 from ep_kernels.comm.faults import BAD_ID, fault_word, peer_bases, report
 from ep_kernels.comm.layout import TABLE_START
-from ep_kernels.runtime.target import or_columns, pointer
+from ep_kernels.runtime.target import lowest_bit, or_columns, pointer
 
 
 @triton.jit
@@ -83,9 +83,8 @@ def next_destination(
     if LANE.rows.fanout == LANE.rows.ranks:
         destination, hit = tl.full((), INDEX, tl.int32), ((bits >> INDEX) & 1) != 0
     else:
-        lowest = bits & -bits
-        exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF
-        destination, hit, bits = 32 * word + tl.maximum(exponent - 127, 0), bits != 0, bits ^ lowest
+        lowest, others = lowest_bit(bits)
+        destination, hit, bits = 32 * word + lowest, bits != 0, others
     return destination, hit, bits
 
 

@@ -18,6 +18,10 @@ MOST_SHORT_ROWS = 2048
 # In a small step: a program's warps, the words that a sender takes, and those that a receiver does.
 _SMALL_DISPATCH = 1, 128, 512
 _SMALL_RETURN = 1, 512, 32
+SMALL_REGISTERS = 168
+"""Of a lone warp in a small step, which must poll all ranks' words at once. See `Tile.registers`."""
+_MOST_GROUPED_TILES = 32
+"""They are marked in the bits of a word."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +48,10 @@ def row_tile(encoding: Encoding, width: int, sm: int, stores_per_thread: int = 1
 
 
 def _dispatch_tile(encoding: Encoding, rows: Rows, sm: int, is_long: bool) -> Tile:
-    if sm == INTERPRETER or not (encoding.block > 0 or (encoding.is_plain and is_long)):
+    if sm == INTERPRETER or not (encoding.block > 0 or encoding.is_plain):
         return row_tile(encoding, rows.padded, sm)
     if encoding.is_plain:
-        return dataclasses.replace(row_tile(encoding, rows.padded, sm, stores_per_thread=2), registers=72)
+        return dataclasses.replace(row_tile(encoding, rows.padded, sm, 1 + is_long), registers=72 if is_long else 64)
     # A lone warp passes its scales between threads without waiting for another. Many ranks' picks would overflow it.
     warps = 1 if rows.padded_ranks * rows.padded_picks <= 256 else 2
     return Tile(1, encoding.tile_columns(rows.padded, 1024 * warps), warps, registers=128)
@@ -80,13 +84,24 @@ class Unpacking:
     """How many tiles a row's scales take."""
     tallies: bool
     """A tile counts its picks before it adds them to the expert load, where additions to one counter take turns."""
-    group_runs: int = 0
     group_tokens: int = 0
-    """The picks of this many tokens of so many ranks are grouped at once. With 0, the kernel can't group."""
+    """A tile of picks to be grouped has this many tokens of every rank. With 0, the kernel can't group."""
+    group_tiles: int = 0
+    """How many of them are read at once."""
 
     def count(self, encoding: Encoding, rows: int) -> int:
         covered = round_up(rows, encoding.scale_layout.row_multiple)
         return ceil_div(rows, self.pick_rows) + ceil_div(covered, self.scale_rows) * self.scale_tiles
+
+
+def _grouping(rows: Rows, sm: int, warps: int, most_tokens: int) -> tuple[int, int]:
+    """`group_tokens` and `group_tiles`, for as many picks at once as the dispatch has registers to spare."""
+    if not most_tokens:
+        return 0, 0
+    picks = 512 if sm == INTERPRETER else max(256, 128 * warps)
+    tokens = max(picks // (rows.padded_ranks * rows.padded_picks), ceil_div(most_tokens, _MOST_GROUPED_TILES))
+    tokens = power_of_two_above(min(tokens, most_tokens))
+    return tokens, power_of_two_above(min(4 if warps == 1 else 2, ceil_div(most_tokens, tokens)))
 
 
 def unpacking(encoding: Encoding, rows: Rows, sm: int, warps: int, is_long: bool, grouped: int = 0) -> Unpacking:
@@ -97,9 +112,7 @@ def unpacking(encoding: Encoding, rows: Rows, sm: int, warps: int, is_long: bool
     widest = 1024 if sm == INTERPRETER else scale_bytes // (encoding.scale_layout.group * encoding.scale_dtype.itemsize)
     width = min(power_of_two_above(max(units, 4)), widest)
     heights = (128, 128) if sm == INTERPRETER else (max(4, picks // rows.padded_picks), 32)
-    runs, at_once = min(rows.padded_ranks, 8), 8192 if sm == INTERPRETER else 8 * threads if warps > 1 else 512
-    tokens = min(power_of_two_above(grouped), max(1, at_once // (runs * rows.padded_picks))) if grouped else 0
-    return Unpacking(*heights, width, ceil_div(units, width), is_long, runs, tokens)
+    return Unpacking(*heights, width, ceil_div(units, width), is_long, *_grouping(rows, sm, warps, grouped))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,14 +126,17 @@ class DispatchJob:
     columns: int
     pick_rows: int
     """How many tokens' picks one program sends to all ranks at a time."""
+    picks_apart: bool
+    """Each such tile has a program to itself. It is a long chain of loads, and a short step would wait for several."""
     unpacking: Unpacking
 
 
 def dispatch_job(encoding: Encoding, quantized: bool, rows: Rows, sm: int, is_long: bool) -> tuple[DispatchJob, Tile]:
     tile = _dispatch_tile(encoding, rows, sm, is_long)
-    pick_rows = 64 if sm == INTERPRETER else max(1, 32 // rows.padded_ranks)
+    pick_rows = 64 if sm == INTERPRETER else min(8, max(1, 32 // rows.padded_ranks))
     receiving = unpacking(encoding, rows, sm, tile.warps, is_long, 0 if is_long else MOST_GROUPED_ROWS // rows.ranks)
-    return DispatchJob(encoding, quantized, tile.rows, tile.columns, pick_rows, receiving), tile
+    picks_apart = not is_long and sm != INTERPRETER
+    return DispatchJob(encoding, quantized, tile.rows, tile.columns, pick_rows, picks_apart, receiving), tile
 
 
 @dataclasses.dataclass(frozen=True)

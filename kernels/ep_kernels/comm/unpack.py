@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ep_kernels.comm.arguments import Unpack
 from ep_kernels.comm.copy import load_rows
+from ep_kernels.comm.grouping import group_picks, tile_rows
 from ep_kernels.comm.layout import (
     HEADER_WORDS,
     ID_MASK,
@@ -163,43 +164,10 @@ def _unpack_scales(
 
 
 @triton.jit
-def _slots_at(
-    inbox: Inbox, tile: tl.tensor, token_tiles: tl.tensor, LANE: tl.constexpr, UNPACKING: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """One tile [runs, tokens, picks] of the batch's local ids, as unsigned numbers, and their indices."""
-    runs = (tile // token_tiles * UNPACKING.group_runs + tl.arange(0, UNPACKING.group_runs))[:, None, None]
-    tokens = (tile % token_tiles * UNPACKING.group_tokens + tl.arange(0, UNPACKING.group_tokens))[None, :, None]
-    rows, picks = runs * inbox.max_tokens + tokens, tl.arange(0, LANE.rows.padded_picks)[None, None, :]
-    exists = (runs < LANE.rows.ranks) & (tokens < inbox.max_tokens)
-    places = tl.load(pointer(inbox.side, tl.int32) + rows * (LANE.pick_stride // 4) + picks, exists, other=-1)
-    served = (tokens < _fresh_tokens(inbox, (runs + inbox.rank) % LANE.rows.ranks, LANE)) & inbox.healthy
-    served = served & ((places >> LANE.rows.rank_shift) == inbox.rank)
-    slots = tl.where(served, (places >> SLOT_SHIFT) & LANE.rows.slot_mask, -1)
-    return slots.to(tl.uint32, bitcast=True), rows * LANE.rows.top_k + picks
-
-
-@triton.jit
 def _group_picks(inbox: Inbox, slot: tl.tensor, LANE: tl.constexpr, UNPACKING: tl.constexpr) -> None:
-    """Count a slot's picks, and list them after those of the slots before it, as the experts' own kernel would.
-
-    Each row of a tile owns a run of the list, so there are no atomics and only one long scan.
-    """
-    token_tiles = tl.cdiv(inbox.max_tokens, UNPACKING.group_tokens)
-    tiles = token_tiles * ((LANE.rows.ranks + UNPACKING.group_runs - 1) // UNPACKING.group_runs)
-    # Picks of earlier slots in the upper half, and this slot's in the lower.
-    both = tl.zeros((tl.constexpr(UNPACKING.group_runs), tl.constexpr(UNPACKING.group_tokens)), tl.int32)
-    for tile in range(tiles):
-        slots, _picks = _slots_at(inbox, tile, token_tiles, LANE, UNPACKING)
-        both += tl.sum(tl.where(slots < slot.to(tl.uint32), 0x10000, (slots == slot.to(tl.uint32)).to(tl.int32)), 2)
-    total, own = tl.sum(tl.ravel(both), 0), tl.ravel(both) & 0xFFFF
-    tl.store(pointer(inbox.local + LANE.group_counts, tl.int32) + slot, total & 0xFFFF)
-    positions = tl.reshape(((total >> 16) & 0xFFFF) + tl.cumsum(own, 0) - own, both.shape)
-    for tile in range(tl.where(total & 0xFFFF > 0, tiles, 0)):
-        slots, picks = _slots_at(inbox, tile, token_tiles, LANE, UNPACKING)
-        is_own = (slots == slot.to(tl.uint32)).to(tl.int32)
-        listed = positions[:, :, None] + tl.cumsum(is_own, 2) - 1
-        tl.store(pointer(inbox.local + LANE.group_order, tl.int32) + listed, picks, is_own != 0)
-        positions += tl.sum(is_own, 2)
+    runs, _ = tile_rows(LANE, UNPACKING)
+    counts = tl.where(inbox.healthy, _fresh_tokens(inbox, (runs + inbox.rank) % LANE.rows.ranks, LANE), 0)
+    group_picks(inbox.local, inbox.side, inbox.rank, slot, inbox.max_tokens, counts, LANE, UNPACKING)
 
 
 @triton.jit

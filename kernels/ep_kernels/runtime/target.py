@@ -66,6 +66,14 @@ def uniform(x: tl.tensor) -> tl.tensor:
     return x
 
 
+@triton.jit
+def lowest_bit(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The index of each int32's lowest set bit, or 0 if it has none, and its other bits."""
+    lowest = bits & -bits
+    exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF
+    return tl.maximum(exponent - 127, 0), bits ^ lowest
+
+
 @python_function
 def _interpreted_or(bits: tl.tensor) -> tl.tensor:
     merged = np.bitwise_or.reduce(interpreter.to_array(bits), axis=1)
