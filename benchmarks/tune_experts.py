@@ -89,7 +89,8 @@ class Layer:
         picks = Picks(ids.data_ptr(), batch.topk_weights.data_ptr(), *ids.shape, pipeline.slots)
 
         def call() -> None:
-            pipeline.add_picks(pipeline.multiply_picks(plan, source, picks, None), picks, output.data_ptr())
+            launches = pipeline.multiply_picks(plan, source, picks, None)
+            pipeline.add_picks(launches, picks, picks_per_slot * pipeline.slots / len(ids), output.data_ptr())
 
         # So that a tiling can't pass on what the one before it left in the scratch memory.
         pipeline.multiply_picks(plan, source, picks, None).scratch.fill_(0xFF)

@@ -103,11 +103,12 @@ class Implementation(Backend):
     def run_by_pick(self, batch: Batch, also_sum: bool) -> PickResults:
         assert batch._grouped is not None
         pipeline, source, _copies = self._source(batch)
-        ids, plan = batch.local_ids, pipeline.plan_for(self._picks_per_slot(batch, pipeline.slots), is_grouped=True)
+        ids, expected = batch.local_ids, self._picks_per_slot(batch, pipeline.slots)
+        plan = pipeline.plan_for(expected, is_grouped=True)
         picks = Picks(ids.data_ptr(), batch.topk_weights.data_ptr(), len(ids), ids.shape[1], pipeline.slots)
         launches = pipeline.multiply_picks(plan, source, picks, Grouped(*batch._grouped))
         if also_sum:
-            pipeline.add_picks(launches, picks, batch.expert_output.data_ptr())
+            pipeline.add_picks(launches, picks, expected * pipeline.slots / len(ids), batch.expert_output.data_ptr())
         return PickResults(launches.part("shared").view(self._dtype), weighted=not pipeline.leaves_router_weights)
 
     def run(self, batch: Batch) -> None:
@@ -133,7 +134,8 @@ class Implementation(Backend):
             ids, router_weights = _row_address(batch.local_ids, first), _row_address(batch.topk_weights, first)
             picks = Picks(ids, router_weights, rows, top_k, pipeline.slots)
             plan = pipeline.plan_for(expected * rows / all_rows)
-            pipeline.add_picks(pipeline.multiply_picks(plan, own, picks, None), picks, _row_address(output, first))
+            launches = pipeline.multiply_picks(plan, own, picks, None)
+            pipeline.add_picks(launches, picks, expected * pipeline.slots / all_rows, _row_address(output, first))
 
     def _run_groups(self, pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
         counts, router_weights = address(batch.counts), batch.topk_weights.data_ptr()

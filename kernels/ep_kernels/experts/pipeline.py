@@ -24,6 +24,12 @@ from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
 from ep_kernels.runtime.launch import INTERPRETER, address, architecture, load, load_together, multiprocessors
 
 _FEW_PICKS = 2048
+_SUMS: tuple[dict[str, Any], ...] = (
+    {"AT_ONCE": 2, "COLUMNS": 2 * COLUMNS},
+    {"AT_ONCE": 8, "COLUMNS": COLUMNS, "maxnreg": 128},
+)
+"""With few picks a row, narrow programs would end faster than the GPU can start them. With many, the assembler
+needs an allowance of registers, or it makes the loads wait for each other."""
 HOPPER_FROM = 16
 """Picks for each slot. With fewer, reading the weights takes all the time, and the plain loop's tiles read faster."""
 FOLDS_FROM = 1024
@@ -107,11 +113,11 @@ class Pipeline:
 
         if kind.layout == "rows":
             kernel = functools.partial(load, device=self.device, overlap=True)
-            self._group = kernel(group_kernel, AT_ONCE=512), kernel(group_kernel, num_warps=16, AT_ONCE=8192)
+            self._group = kernel(group_kernel, AT_ONCE=512), kernel(group_kernel, num_warps=16, AT_ONCE=4096)
             options: dict[str, Any] = {"PARTIALS": Rows(plain, self.gemms[-1].result_width), "RESULT": kind.output}
-            options |= {"HIDDEN": up.inputs, "APPLIES_ROUTER_WEIGHTS": self.leaves_router_weights, "COLUMNS": COLUMNS}
             self._sum_rows = rows_per_program(self.device)
-            self._sum = kernel(sum_kernel, num_warps=2, ROWS=self._sum_rows, **options)
+            options |= {"HIDDEN": up.inputs, "APPLIES_ROUTER_WEIGHTS": self.leaves_router_weights}
+            self._sums = [kernel(sum_kernel, num_warps=2, ROWS=self._sum_rows, **options, **own) for own in _SUMS]
 
     def _new_plan(self, demand: Demand) -> Plan:
         gemms = self.folded_gemms if demand.picks >= self.folds_from else self.gemms
@@ -150,9 +156,10 @@ class Pipeline:
         launches.multiply(launches.decode(source, groups), self._weights, groups, tickets, at["shared"])
         return launches
 
-    def add_picks(self, launches: Launches, picks: Picks, output: int) -> None:
-        programs = ceil_div(picks.rows, self._sum_rows) * ceil_div(self.kind.output.width, COLUMNS)
-        self._sum(programs, launches.addresses["shared"], picks, output)
+    def add_picks(self, launches: Launches, picks: Picks, picks_per_row: float, output: int) -> None:
+        has_many = picks_per_row > _SUMS[0]["AT_ONCE"]
+        programs = ceil_div(picks.rows, self._sum_rows) * ceil_div(self.kind.output.width, _SUMS[has_many]["COLUMNS"])
+        self._sums[has_many](programs, launches.addresses["shared"], picks, output)
 
     def run_groups(self, plan: Plan, source: RowMemory, groups: Groups, rows: int, output: int) -> None:
         launches = Launches(plan, None, rows, self.device)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ep_kernels.experts.arguments import Groups, Picks
 from ep_kernels.numerics import narrow
-from ep_kernels.runtime.target import follow_previous_kernel, pointer
+from ep_kernels.runtime.target import follow_previous_kernel, lowest_bit, pointer
 
 
 @triton.jit
@@ -28,8 +28,9 @@ def group_kernel(
 ) -> None:
     """Program s counts slot s's picks, and lists them in `order` after those of the slots before it.
 
-    Each element of a pass owns a run of the list, so there are no atomics and only one scan. The GEMMs' tickets
-    are cleared on the way.
+    Each element of a tile owns a run of the list, so there are no atomics and only one scan. It marks in one word the
+    tiles in which its pick is the slot's, so only those past the 32nd are read twice. The GEMMs' tickets are cleared
+    on the way.
     """
     follow_previous_kernel()
     slot, pick_count = tl.program_id(0).to(tl.uint32), picks.rows * picks.top_k
@@ -40,16 +41,24 @@ def group_kernel(
         first += tl.num_programs(0) * AT_ONCE
 
     earlier, own = tl.zeros((AT_ONCE,), tl.int32), tl.zeros((AT_ONCE,), tl.int32)
-    first = 0
+    marks, upcoming = tl.zeros((AT_ONCE,), tl.int32), load_ids(picks, steps, steps < pick_count)
+    first, mark = 0, tl.full((), 1, tl.int32)
     while first < pick_count:
-        chosen = load_ids(picks, first + steps, first + steps < pick_count)
+        first += AT_ONCE
+        chosen, upcoming = upcoming, load_ids(picks, first + steps, first + steps < pick_count)
         earlier += (chosen < slot).to(tl.int32)
         own += (chosen == slot).to(tl.int32)
-        first += AT_ONCE
+        marks = tl.where(chosen == slot, marks | mark, marks)
+        mark <<= 1
     tl.store(pointer(groups.counts, tl.int32) + tl.program_id(0), tl.sum(own, 0))
 
     positions = tl.sum(earlier, 0) + tl.cumsum(own, 0) - own
-    first = 0
+    for _ in range(tl.minimum(tl.max(own, 0), 32)):
+        tiles, others = lowest_bit(marks)
+        tl.store(pointer(groups.order, tl.int32) + positions, tiles * AT_ONCE + steps, marks != 0)
+        positions += (marks != 0).to(tl.int32)
+        marks = others
+    first = 32 * AT_ONCE
     while first < pick_count:
         is_own = load_ids(picks, first + steps, first + steps < pick_count) == slot
         tl.store(pointer(groups.order, tl.int32) + positions, first + steps, is_own)
@@ -68,8 +77,9 @@ def sum_kernel(
     APPLIES_ROUTER_WEIGHTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:
-    """Each live row's picks, added in fp32 in the order that the router gave them."""
+    """Each live row's picks, added in fp32 in the order that the router gave them. `AT_ONCE` are read together."""
     follow_previous_kernel()
     rows, first = own_rows(RESULT.width, ROWS, COLUMNS)
     columns = first + tl.arange(0, COLUMNS)[None, :]
@@ -77,17 +87,22 @@ def sum_kernel(
     live, row_picks = rows < 0, tl.where(rows < picks.rows, picks.top_k, 0)
     first_pick = 0
     while first_pick < picks.top_k:
+        indices, left = rows * picks.top_k + first_pick, tl.zeros(rows.shape, tl.int32)
         for k in tl.static_range(8):
-            indices = rows * picks.top_k + first_pick + k
-            exists = first_pick + k < row_picks
-            served = load_ids(picks, indices, exists) < picks.slots.to(tl.uint32)
-            share = 1.0
-            if APPLIES_ROUTER_WEIGHTS:
-                share = tl.load(picks.router_weights.to(tl.pointer_type(tl.float32)) + indices, exists, other=0)
-            pointers = pointer(partials, PARTIALS.encoding.value_type) + indices * PARTIALS.width + columns
-            partial = narrow.widen(tl.load(pointers, served & (columns < PARTIALS.width), other=0))
-            total = tl.fma(partial, tl.broadcast_to(tl.where(served, share, 0.0), total.shape), total)
-            live |= served
+            served = load_ids(picks, indices + k, first_pick + k < row_picks) < picks.slots.to(tl.uint32)
+            left |= served.to(tl.int32) << k
+        live |= left != 0
+        while tl.max(left) != 0:
+            for _ in tl.static_range(AT_ONCE):
+                served = left != 0
+                pick, left = lowest_bit(left)
+                share = 1.0
+                if APPLIES_ROUTER_WEIGHTS:
+                    shares = picks.router_weights.to(tl.pointer_type(tl.float32))
+                    share = tl.load(shares + indices + pick, served, other=0)
+                pointers = pointer(partials, PARTIALS.encoding.value_type) + (indices + pick) * PARTIALS.width + columns
+                partial = narrow.widen(tl.load(pointers, served & (columns < PARTIALS.width), other=0))
+                total = tl.fma(partial, tl.broadcast_to(tl.where(served, share, 0.0), total.shape), total)
         first_pick += 8
     if RESULT.width > HIDDEN:
         total = tl.where(columns < HIDDEN, total, 0.0)
