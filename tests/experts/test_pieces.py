@@ -41,6 +41,13 @@ def test_pieces_cover_every_turn_once_and_have_rooms_of_their_own(tiles, program
         assert [row[4] for row in cut if row[0] == tile] == list(range(first, last + 1))
 
 
+def test_a_slightly_longer_share_is_taken_if_it_divides_a_tile():
+    found = torch.zeros(2, 5, 7, dtype=torch.int32)
+    launch(list_pieces, (5,), torch.device("cpu"), found, 2, TURNS=20, SAVING=1)
+    pieces = [row[:3] for row in found.view(-1, 7).tolist() if row[1] < row[2]]
+    assert pieces == [[0, 0, 10], [0, 10, 20], [1, 0, 10], [1, 10, 20]]
+
+
 @pytest.mark.parametrize(
     ("format", "layout", "tiling"),
     [

@@ -19,6 +19,7 @@ from ep_kernels.runtime.target import pointer
 
 MOST_PIECES = tl.constexpr(8)
 """No share is less than this fraction of a tile, since one program has to add up all its pieces."""
+_TURNS_A_PIECE = tl.constexpr(4)
 
 
 class Schedule(NamedTuple):
@@ -105,6 +106,10 @@ def piece_at(item: tl.tensor, tiles: tl.tensor, TURNS: tl.constexpr, LEAST_SAVIN
         if item >= rounds:
             turns = (tiles - rounds * programs) * TURNS
             share = tl.maximum((turns + programs - 1) // programs, (TURNS + MOST_PIECES - 1) // MOST_PIECES)
+            # A piece costs a few turns, and a share that divides a tile evenly is one piece instead of two.
+            pieces = programs // tl.maximum(tiles - rounds * programs, 1)
+            even = TURNS // pieces
+            share = tl.where((even * pieces == TURNS) & (share < even) & (even <= share + _TURNS_A_PIECE), even, share)
             share = tl.where(share + LEAST_SAVING <= TURNS, share, TURNS)
             place = program * share // TURNS + (item - rounds)
             index, first = rounds * programs + place, tl.maximum(program * share - place * TURNS, 0)

@@ -18,9 +18,10 @@ CANDIDATES = {
     ),
     "fp8": (
         Candidate(Tiling(16, 128, 128, 4, 3), 4, 12),
+        Candidate(Tiling(16, 128, 128, 4, 4), 3, 12),
         Candidate(Tiling(16, 256, 128, 4, 3), 2, 13),
-        Candidate(Tiling(32, 128, 128, 4, 3, 16), 3, 17, 13),
-        Candidate(Tiling(64, 128, 128, 4, 4, 16, swap=False), 2, 23, 17),
+        Candidate(Tiling(32, 128, 128, 4, 3, 16), 3, 17, 14),
+        Candidate(Tiling(64, 128, 128, 4, 4, 32, swap=False), 2, 21, 17),
     ),
     "fragments": (
         Candidate(Tiling(16, 128, 128, 4, 4, registers=168), 3, 18),
