@@ -1,6 +1,7 @@
 """The lists of picks by slot that `one_sided` makes for a decode step, and the sums of their results."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ import ep_comm
 from ep_comm.comm.link import LayerLink
 from ep_comm.comm.requests import Request
 from ep_comm.data.batch import PickResults
+from ep_comm.data.config import plan_rows
+from ep_comm.data.formats import encoding_of
 from ep_comm.testing import virtual_ranks
 from ep_comm.transports.peer import one_sided
-from ep_kernels.comm.tiles import dispatch_job
+from ep_kernels.comm.tiles import dispatch_job, most_grouped_tokens
 from tests.transports.common import poison
 
 HIDDEN, SLOTS = 128, 3
@@ -63,3 +66,12 @@ def test_every_pick_is_listed_and_added_once(monkeypatch, device, format, counts
         # The rows of that step are still there, and no longer count.
         if len(counts) > 1:
             ranks.run(lambda comm: step(comm, counts[comm.rank]))
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "none"])
+def test_a_step_fits_in_32_tiles_that_are_small_enough_to_compile(format):
+    for ranks, top_k in itertools.product((1, 3, 8, 9, 33, 65, 129, 512), (1, 8, 9, 64)):
+        rows = plan_rows(ep_comm.Config(HIDDEN, 512, top_k, 2), ranks)
+        tokens = dispatch_job(encoding_of(format), False, rows, 90, False)[0].unpacking.group_tokens
+        assert most_grouped_tokens(rows) <= 32 * tokens and tokens * rows.padded_ranks * rows.padded_picks <= 4096
+        assert most_grouped_tokens(rows) == 1024 // ranks or (ranks > 64 and top_k > 8)

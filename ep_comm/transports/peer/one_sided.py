@@ -14,9 +14,9 @@ from ep_kernels.comm.arguments import Returned
 from ep_kernels.comm.combine import ready_kernel, stage_and_combine_kernel
 from ep_kernels.comm.dispatch import dispatch_kernel
 from ep_kernels.comm.faults import gate_kernel
-from ep_kernels.comm.layout import MOST_GROUPED_ROWS, MOST_GROUPED_SLOTS, SPARE_ZEROS
+from ep_kernels.comm.layout import MOST_GROUPED_SLOTS, SPARE_ZEROS
 from ep_kernels.comm.partials import partial_kind
-from ep_kernels.comm.tiles import DispatchJob, combine_tile, dispatch_job
+from ep_kernels.comm.tiles import DispatchJob, combine_tile, dispatch_job, most_grouped_tokens
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
 from ep_kernels.runtime.launch import INTERPRETER, Bound, load_together
@@ -58,7 +58,7 @@ class OneSided(PeerTransport):
         self._small = SmallSteps(self)
         self._by_pick = partial_kind(self.config.dtype, self.config.top_k, by_pick=True)
         # Sums that are quantized would have other bits if they skipped being rounded in `expert_output`.
-        self._most_grouped_tokens = MOST_GROUPED_ROWS // self.size if self.groups_picks and self.is_wire_form else 0
+        self._most_grouped_tokens = most_grouped_tokens(self.rows) if self.groups_picks and self.is_wire_form else 0
 
     def _dispatcher(self, encoding: Encoding, quantized: bool, is_long: bool) -> _Dispatcher:
         job, tile = dispatch_job(encoding, quantized, self.rows, self.sm, is_long)

@@ -94,6 +94,11 @@ class Unpacking:
         return ceil_div(rows, self.pick_rows) + ceil_div(covered, self.scale_rows) * self.scale_tiles
 
 
+def most_grouped_tokens(rows: Rows) -> int:
+    """Of a rank. A tile holds a token of every rank, and one of over 4,096 picks would take minutes to compile."""
+    return MOST_GROUPED_ROWS // rows.ranks if rows.padded_ranks * rows.padded_picks <= 4096 else 0
+
+
 def _grouping(rows: Rows, sm: int, warps: int, most_tokens: int) -> tuple[int, int]:
     """`group_tokens` and `group_tiles`, for as many picks at once as the dispatch has registers to spare."""
     if not most_tokens:
@@ -134,7 +139,7 @@ class DispatchJob:
 def dispatch_job(encoding: Encoding, quantized: bool, rows: Rows, sm: int, is_long: bool) -> tuple[DispatchJob, Tile]:
     tile = _dispatch_tile(encoding, rows, sm, is_long)
     pick_rows = 64 if sm == INTERPRETER else min(8, max(1, 32 // rows.padded_ranks))
-    receiving = unpacking(encoding, rows, sm, tile.warps, is_long, 0 if is_long else MOST_GROUPED_ROWS // rows.ranks)
+    receiving = unpacking(encoding, rows, sm, tile.warps, is_long, 0 if is_long else most_grouped_tokens(rows))
     picks_apart = not is_long and sm != INTERPRETER
     return DispatchJob(encoding, quantized, tile.rows, tile.columns, pick_rows, picks_apart, receiving), tile
 
