@@ -31,7 +31,8 @@ def tokens(comm, count):
     [("fp8_block", torch.bfloat16, 1), ("int4", torch.float16, 1), ("float", torch.bfloat16, 2)],
 )
 def test_four_launches_give_the_bits_of_the_separate_calls(device, format, dtype, lanes, counts):
-    weights = random_weights(format, EXPERTS, HIDDEN, 128, dtype=dtype, device=device)
+    # With many picks a slot, a GPU requantizes in the first GEMM only on the Hopper loop, which needs 256 channels.
+    weights = random_weights(format, EXPERTS, HIDDEN, 256 if device.type == "cuda" else 128, dtype=dtype, device=device)
     config = ep_comm.Config(HIDDEN, EXPERTS, TOP_K, 130, dtype, max_in_flight=lanes)
     with virtual_ranks(config, 2, "one_sided", device=device) as ranks:
         layers = [MoE(comm, Experts(weights._select(comm.local_experts), "triton")) for comm in ranks]
