@@ -1,21 +1,44 @@
 """DeepEP's V1 API on ep_comm's communicator. After `install()`, `import deep_ep` gives this module.
 
 Servers probe for `ElasticBuffer` and `Buffer.low_latency_dispatch_fp4`, so those names must stay undefined.
+They also import this module when it is off, so the API, and torch, are imported only when they are used.
 """
 
 import os
+import pkgutil
 import sys
-
-import torch
+from typing import TYPE_CHECKING
 
 from ep_comm.data.errors import ArgumentError
-from ep_comm.integrations.deep_ep._buffer import Buffer
-from ep_comm.integrations.deep_ep._config import Config
-from ep_comm.integrations.deep_ep._events import EventHandle, EventOverlap
+
+if TYPE_CHECKING:
+    from torch import int64 as topk_idx_t
+
+    from ep_comm.integrations.deep_ep._buffer import Buffer
+    from ep_comm.integrations.deep_ep._config import Config
+    from ep_comm.integrations.deep_ep._events import EventHandle, EventOverlap
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "install", "register", "topk_idx_t"]
 
-topk_idx_t = torch.int64
+_HOMES = {
+    "Buffer": f"{__name__}._buffer:Buffer",
+    "Config": f"{__name__}._config:Config",
+    "EventHandle": f"{__name__}._events:EventHandle",
+    "EventOverlap": f"{__name__}._events:EventOverlap",
+    "topk_idx_t": "torch:int64",
+}
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, pkgutil.resolve_name(_HOMES[name]))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def install() -> None:

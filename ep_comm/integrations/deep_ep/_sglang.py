@@ -5,10 +5,7 @@ import logging
 import os
 from typing import Any
 
-import torch
-
 from ep_comm.integrations.deep_ep import install
-from ep_comm.integrations.deep_ep._buffer import check_buffers
 
 
 def register() -> None:
@@ -30,6 +27,10 @@ def _announce() -> None:
 
 def _check(scheduler: Any, batch: Any, result: Any) -> None:
     """Waits only for what the scheduler is about to wait for: this batch, and not the one that overlaps it."""
+    import torch
+
+    from ep_comm.integrations.deep_ep._buffer import check_buffers
+
     _announce()
     if getattr(result, "copy_done", None) is not None:
         result.copy_done.synchronize()

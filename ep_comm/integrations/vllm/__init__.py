@@ -1,14 +1,13 @@
 """ep_comm as the prepare-finalize of vLLM.
 
 vLLM imports this package in every process once ep_comm is installed, and only logs an exception raised by that
-import. So nothing here touches vLLM until `register` is called.
+import. So nothing here imports vLLM or torch until `register` finds that ep_comm is turned on.
 """
 
 import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ep_comm.data.config import TRANSPORTS
 from ep_comm.data.errors import ArgumentError
 from ep_comm.integrations.vllm._contract import check_contract, check_worker_contract
 from ep_comm.integrations.vllm._log import show_library_log
@@ -24,6 +23,8 @@ def register() -> None:
     transport = os.environ.get("EP_COMM_TRANSPORT")
     if not transport and not _stands_in_for_deep_ep():
         return
+    from ep_comm.data.config import TRANSPORTS
+
     if transport and transport not in ("auto", *TRANSPORTS):
         raise ArgumentError(f"EP_COMM_TRANSPORT is {transport!r}; choose from auto, {', '.join(TRANSPORTS)}")
     timeout = os.environ.get("EP_COMM_TIMEOUT_S")
