@@ -33,6 +33,16 @@ def test_one_wrong_token_in_a_hundred_fails(wrong):
     assert not Distance.between(reference, answer(*[right] * 99, wrong)).is_within(yardstick)
 
 
+def test_a_failure_shows_the_first_error_and_the_end_of_the_log(tmp_path):
+    server = Server(None, None, tmp_path, 0, 0)
+    assert server.last_words() == ""
+    harmless = ["WARNING Traceback (most recent call last):", "WARNING ImportError: optional"]
+    first = ["(Worker) Traceback (most recent call last):", "(Worker)   load()", "(Worker) ValueError: the cause"]
+    later = ["Traceback (most recent call last):", *"abcde", "RuntimeError: the engine died"]
+    server.log.write_text("\n".join(harmless + first + later))
+    assert server.last_words().split("\n    ") == ["", *first, *later[-5:]]
+
+
 def toy_server(folder, flags, **stall):
     metadata = folder / "toy-0.dist-info"
     metadata.mkdir()

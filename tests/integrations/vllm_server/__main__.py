@@ -46,17 +46,19 @@ class Check:
             print(f"[{time.monotonic() - self._began:3.0f} s] {name}: {line}", flush=True)
 
     @contextlib.contextmanager
-    def _reported(self, name):
+    def _reported(self, name, server=None):
+        """Whatever goes wrong with one server, the others go on."""
         try:
             yield
-        except (Failed, OSError) as error:
+        except Exception as error:
             self._failed.add(name)
-            self._say(name, f"FAILED: {error}")
+            cause = error if isinstance(error, Failed) else repr(error)
+            self._say(name, f"FAILED: {cause}{server.last_words() if server else ''}")
 
     def _try(self, name, case, port, under_test):
         server, got = Server(case, self._folder / case.model.name, self._folder / name, port, self._timeout_s), {}
         diff = None
-        with self._reported(name), ThreadPoolExecutor(1) as aside, server:
+        with self._reported(name, server), ThreadPoolExecutor(1) as aside, server:
             self._servers.append(server)
             server.wait_until_healthy(self._start_s)
             self._say(name, "started")

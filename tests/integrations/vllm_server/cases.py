@@ -45,28 +45,23 @@ def _references(model):
     }
 
 
-def _adapter(transport, **more):
-    return {
-        "environment": {"EP_COMM_TRANSPORT": transport, **more},
-        "transport": transport.replace("auto", "one_sided"),
-    }
+def _adapter(transport):
+    return {"environment": {"EP_COMM_TRANSPORT": transport}, "transport": transport.replace("auto", "one_sided")}
 
 
 _DEEP_GEMM = "--moe-backend deep_gemm"
 _DEEP_EP = {"EP_COMM_DEEP_EP": "1"}
 _LOW_LATENCY = f"{_DEEP_GEMM} --all2all-backend deepep_low_latency"
 _HIGH_THROUGHPUT = f"{_DEEP_GEMM} --all2all-backend deepep_high_throughput"
-# With FlashAttention, vLLM 0.26 gives the second microbatch the first one's attention metadata.
-_MICROBATCHES = (
-    "--enable-dbo --dbo-decode-token-threshold 4 --dbo-prefill-token-threshold 16 --attention-backend TRITON_ATTN"
-)
+_MICROBATCHES = "--enable-dbo --dbo-decode-token-threshold 4 --dbo-prefill-token-threshold 16"
 _TENSOR_PARALLEL = "--tensor-parallel-size 2 --distributed-executor-backend mp --disable-custom-all-reduce"
 
 REFERENCES = _references(BF16) | _references(FP8) | _references(WIDE_FP8)
+# They start in this order. The slowest goes first, and the fp8 cases find the references' kernels already compiled.
 CASES = {
-    "bf16": Case(BF16, **_adapter("one_sided", VLLM_USE_V2_MODEL_RUNNER="0"), stalled="idle"),
-    "bf16_runner_v2": Case(BF16, **_adapter("two_sided", VLLM_USE_V2_MODEL_RUNNER="1"), stalled="idle"),
     "bf16_tp2": Case(BF16, _TENSOR_PARALLEL, **_adapter("one_sided"), workers_per_replica=2, stalled="idle"),
+    "bf16_one_sided": Case(BF16, **_adapter("one_sided"), stalled="idle"),
+    "bf16_two_sided": Case(BF16, **_adapter("two_sided"), stalled="idle"),
     "fp8": Case(FP8, _DEEP_GEMM, **_adapter("auto"), stalled="serving", for_good=True),
     "fp8_eager": Case(
         FP8,

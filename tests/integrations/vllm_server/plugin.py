@@ -59,8 +59,8 @@ class _Agent:
 
         def counted_replay(graph):
             self._counts["replays"] += 1
-            microbatch_graphs = getattr(self._worker.model_runner.model, "cudagraphs", {})
-            self._counts["microbatched"] += any(kept.cudagraph is graph for kept in microbatch_graphs.values())
+            kept = self._worker.model_runner.cudagraph_manager.graphs.items()
+            self._counts["microbatched replays"] += any(graph is one and batch.num_ubatches > 1 for batch, one in kept)
             self._stall_if_due()
             replay(graph)
 
@@ -77,7 +77,7 @@ class _Agent:
         self._communicators.add(comm)
 
     def finalizing(self, *_):
-        self._counts["microbatched"] += threading.current_thread() is not self._main_thread
+        self._counts["microbatched calls"] += threading.current_thread() is not self._main_thread
         self._stall_if_due()
 
     def serving(self, *_): ...

@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,7 +22,7 @@ REQUEST_TIMEOUT_S = 120
 _FLAGS = """
     --served-model-name check --host 127.0.0.1 --skip-tokenizer-init --return-tokens-as-token-ids
     --max-model-len 512 --max-num-seqs 8 --max-num-batched-tokens 512 --no-enable-prefix-caching
-    --gpu-memory-utilization 0.05 --kv-cache-memory-bytes 268435456
+    --gpu-memory-utilization 0.05 --kv-cache-memory-bytes 268435456 --no-numa-bind
 """
 ENVIRONMENT = {
     "NCCL_P2P_DISABLE": "1",
@@ -33,6 +34,7 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_DEEP_GEMM_WARMUP": "skip",
     "HF_HUB_OFFLINE": "1",
@@ -70,8 +72,6 @@ class Server:
         settings = {
             plugin.FOLDER_VARIABLE: str(folder),
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            "VLLM_CACHE_ROOT": str(folder / "cache"),
-            "DG_JIT_CACHE_DIR": str(folder.parent / "cache"),
             "EP_COMM_TIMEOUT_S": str(self.timeout_s),
         }
         if case.recorded:
@@ -79,7 +79,7 @@ class Server:
             settings["EP_COMM_RECORD_START_FILE"] = str(folder / "record_now")
             settings["EP_COMM_RECORD_STEPS"] = "0-71"
         with self.log.open("w") as log:
-            environment = inherited | ENVIRONMENT | settings | case.environment
+            environment = inherited | ENVIRONMENT | _caches(folder) | settings | case.environment
             self._process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         return self
 
@@ -90,6 +90,15 @@ class Server:
     def kill(self):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+
+    def last_words(self):
+        """The end of the first traceback, since later ones only say that the engine died, and the end of the log."""
+        lines = self.log.read_text(errors="replace").splitlines() if self.log.exists() else []
+        lines = [line for line in lines if not re.search(r"[~^]{3}$", line)]
+        start = next((i for i, line in enumerate(lines) if "Traceback" in line and "WARNING" not in line), len(lines))
+        end = next((i + 1 for i in range(start, len(lines)) if re.search(r"\w(Error|Exception)(: |$)", lines[i])), 0)
+        chosen = {*range(max(start, end - 8), end), *range(len(lines))[-5:]}
+        return "".join(f"\n    {lines[i][:300]}" for i in sorted(chosen))
 
     def wait_until_healthy(self, seconds):
         deadline = time.monotonic() + seconds
@@ -157,6 +166,17 @@ class Server:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=REQUEST_TIMEOUT_S)) as link:
             link.request(*request)
             yield link.getresponse()
+
+
+def _caches(folder):
+    """Servers share the caches that are keyed by content and written whole. torch.compile's is neither."""
+    own, shared = folder / "cache", folder.parent / "cache"
+    own.mkdir()
+    # Without an entry here, a server starts another process to import the model's class.
+    (shared / "modelinfos").mkdir(parents=True, exist_ok=True)
+    (own / "modelinfos").symlink_to(shared / "modelinfos")
+    kernels = {"TRITON_CACHE_DIR": shared / "triton", "DG_JIT_CACHE_DIR": shared / "deep_gemm"}
+    return {"VLLM_CACHE_ROOT": str(own)} | {name: os.environ.get(name) or str(path) for name, path in kernels.items()}
 
 
 def declare_plugins(folder):

@@ -19,15 +19,15 @@ def prove_what_ran(case, before, after):
     needed = sum(len(prompt) + answers.NEW_TOKENS - 1 for prompt in asked) * TOP_K * LAYERS
     line = (
         f"ep_comm served {counts['picks']} picks on {', '.join(transports) or 'no transport'} (the prompts need "
-        f"{needed}); {counts['replays']} graph replays; {counts['microbatched']} microbatched calls or replays"
-        f"; {after['deep_gemm']} calls of DeepGEMM's experts since the start"
+        f"{needed}); {counts['replays']} graph replays; microbatches in {counts['microbatched calls']} calls and "
+        f"{counts['microbatched replays']} replays; {after['deep_gemm']} calls of DeepGEMM's experts since the start"
     )
     if (
         counts["picks"] < needed
         or (case.transport and transports != [case.transport])
         or bool(after["deep_gemm"]) != case.model.fp8
         or bool(counts["replays"]) != case.in_graphs
-        or bool(counts["microbatched"]) != ("--enable-dbo" in case.flags)
+        or bool(counts["microbatched calls"] + counts["microbatched replays"]) != ("--enable-dbo" in case.flags)
     ):
         raise Failed(f"not the path that the case names: {line}")
     return line
