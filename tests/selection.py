@@ -29,8 +29,10 @@ def _without_network_namespaces():
 
 NEEDS = {
     "gpu": lambda: None if torch.cuda.is_available() else "torch sees no CUDA device",
+    "nccl": lambda: None if torch.distributed.is_nccl_available() else "this build of torch has no NCCL",
     "flashinfer": lambda: _without_package("flashinfer"),
-    "deep_gemm": lambda: _without_package("deep_gemm"),
+    # vLLM has a copy of its own.
+    "deep_gemm": lambda: _without_package("vllm") and _without_package("deep_gemm"),
     "vllm": lambda: _without_package("vllm"),
     "vllm_server": lambda: _without_package("vllm") or _without_package("fastapi"),
     "peft": lambda: _without_package("peft"),

@@ -211,7 +211,7 @@ def _show(found: dict[str, Any], console: Console) -> None:
         for sentence in machine["untested_versions"]:
             say(f"  untested: {sentence}", style="yellow")
         if not machine["untested_versions"]:
-            say("  tested:   ep_comm has run with these releases of torch and triton")
+            say("  tested:   ep_comm supports these releases of torch and triton")
         if not machine["gpus"]:
             say(f"  GPUs:     {'none is visible' if versions['CUDA'] else 'none, as this PyTorch has no CUDA'}")
         for index, gpu in enumerate(machine["gpus"]):

@@ -9,10 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ep_comm.data.errors import ArgumentError, UnavailableError
-from ep_comm.ranks import machine
-from ep_comm.ranks.group import Group
-
-_START_TIMEOUT_S = 300.0
+from ep_comm.ranks.default_group import make_default_group
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,13 +111,4 @@ def init(*, device: str | None = None) -> None:
     readers = {"torchrun": _from_torchrun, "mpirun": _from_mpirun, "slurm": _from_slurm}
     launcher = detect_launcher()
     launch = readers[launcher]() if launcher else Launch(0, 1, 0, dist.HashStore())
-    if on_gpu:
-        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
-    backend = machine.default_backend(on_gpu)
-    dist.init_process_group(backend, store=launch.store, rank=launch.rank, world_size=launch.size)
-    if on_gpu:
-        # Ask rather than count: a launcher may show each rank only its own GPU.
-        identity = machine.device_identity(torch.device("cuda", torch.cuda.current_device()))
-        devices = Group.of(None, _START_TIMEOUT_S).exchange(identity)
-        if len(set(devices)) < launch.size:
-            machine.allow_sharing_a_gpu(launch.rank)
+    make_default_group(launch.store, launch.rank, launch.size, launch.local_rank, on_gpu)

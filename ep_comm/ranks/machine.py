@@ -34,15 +34,6 @@ def free_bytes(device: torch.device) -> int:
     return int(fields["MemAvailable"].split()[0]) * 1024
 
 
-def default_backend(on_gpu: bool) -> str:
-    """For a default process group that is about to be made."""
-    if not on_gpu:
-        return "gloo"
-    # Or the first NCCL group's monitor would end the process some minutes after any other group has failed.
-    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-    return "cpu:gloo,cuda:nccl"
-
-
 def allow_sharing_a_gpu(rank: int) -> None:
     """NCCL refuses two ranks on one GPU, unless each poses as a host of its own.
 

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from ep_comm.comm.connecting import resolve_device
 from ep_comm.data.config import check_ranks
 from ep_comm.data.errors import ArgumentError, Error, FaultError
-from ep_comm.ranks import machine
+from ep_comm.ranks.default_group import make_default_group
 
 _Result = TypeVar("_Result")
 # After one rank has failed, the others get this long to report their own view.
@@ -66,20 +66,14 @@ def _rank_main(
     os.register_at_fork(after_in_child=pipe.close)
     try:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // size))
-        if on_gpu:
-            if size > torch.cuda.device_count():
-                machine.allow_sharing_a_gpu(rank)
-                # Virtual ranks ask for many hardware queues, which all processes on a GPU take from one pool.
-                os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
-            torch.cuda.set_device(rank % torch.cuda.device_count())
-        else:
+        if not on_gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        elif size > torch.cuda.device_count():
+            # Virtual ranks ask for many hardware queues, which all processes on a GPU take from one pool.
+            os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
         # A file outlives any one rank, so survivors can still form a new group.
         store = dist.FileStore(os.path.join(folder, "store"), -1)
-        backend = machine.default_backend(on_gpu)
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=size, timeout=datetime.timedelta(minutes=10)
-        )
+        make_default_group(store, rank, size, rank, on_gpu, datetime.timedelta(minutes=10))
         function, args = pickle.loads(job)
         outcome = pickle.dumps((None, function(*args)))
     except BaseException as error:

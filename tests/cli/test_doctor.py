@@ -55,7 +55,7 @@ def test_the_probes_are_real(monkeypatch):
     lines = " ".join(result.stdout.split())
     for expected in (
         "naive broken on rank 1: a round trip came back wrong",
-        "untested: ep_comm has run with triton 3.6, 3.7, 3.8, 3.9, but this is triton 4.0.0",
+        "untested: ep_comm has run with triton up to 3.9, but this is triton 4.0.0",
         "all_to_all available",
         "one_sided unavailable rank 0 could not set up peer memory: no space left",
         "torch broken a small layer is off by",

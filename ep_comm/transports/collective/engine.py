@@ -4,6 +4,7 @@ With its own group a communicator has its own timeout, can abort without harming
 NCCL even if the caller's group is gloo.
 """
 
+import atexit
 import contextlib
 import datetime
 import math
@@ -31,6 +32,9 @@ _WATCHDOG_SETTINGS = {
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
 }
+# Like torch's own groups, an NCCL backend lasts until it is closed or the program ends.
+_OPEN: set["Engine"] = set()
+os.register_at_fork(after_in_child=_OPEN.clear)
 
 
 class CollectiveFailed(Exception):
@@ -76,7 +80,9 @@ class Engine:
         except (RuntimeError, CollectiveFailed) as error:
             raise UnavailableError(f"{'NCCL' if self._is_nccl else 'gloo'} could not connect: {error}") from error
         # `wait_for_stream` gives a better error, so NCCL's own watchdog is only the backstop.
-        torch_collectives.set_timeout(self._backend, datetime.timedelta(seconds=timeout_s + 2 * self._is_nccl))
+        self._backend.set_timeout(datetime.timedelta(seconds=timeout_s + 2 * self._is_nccl))
+        if self._is_nccl:
+            _OPEN.add(self)
 
     def _connect(self, store: dist.Store, group: Group) -> None:
         with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
@@ -86,9 +92,8 @@ class Engine:
     def _new_backend(self, store: dist.Store, group: Group) -> Any:
         if not self._is_nccl:
             return dist.ProcessGroupGloo(store, group.rank, group.size, group.setup_timeout)
-        options = torch_collectives.nccl_options(group.setup_timeout)
         with _environment(_WATCHDOG_SETTINGS):
-            return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+            return torch_collectives.nccl_backend(store, group.rank, group.size, self._device, group.setup_timeout)
 
     def _connect_all_pairs(self, group: Group) -> None:
         """NCCL connects on first use, with no timeout, so that must not be in a step."""
@@ -161,8 +166,32 @@ class Engine:
         """Teardown blocks while a graph or an unfinished collective uses the backend, so a thread may be left to it."""
         backend, self._backend = [self._backend], None
         if backend[0] is not None and self._is_nccl:
-            teardown = threading.Thread(target=backend[0].shutdown if flush else backend[0].abort, daemon=True)
+            _OPEN.discard(self)
+            # Collectives that were started point at the backend without keeping it alive.
+            self._closed_backend = backend[0]
+            teardown = threading.Thread(target=_tear_down, args=(backend[0], flush), daemon=True)
             teardown.start()
             teardown.join(1.0 if self.was_captured else self._timeout_s + 5)
         elif self.is_interrupted:
             threading.Thread(target=backend.clear, daemon=True).start()
+
+    def close_at_exit(self) -> None:
+        """No thread can start now, and a graph that is still alive would block the teardown for ever."""
+        if not self.was_captured:
+            _tear_down(self._backend, flush=True)
+
+
+def _tear_down(backend: Any, flush: bool) -> None:
+    # The step that failed has its own error. Here torch would only repeat it.
+    with contextlib.suppress(RuntimeError):
+        if flush:
+            backend.shutdown()
+        else:
+            backend.abort()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """A program need not close its communicators, but torch would warn of each NCCL backend that is left."""
+    for engine in _OPEN:
+        engine.close_at_exit()

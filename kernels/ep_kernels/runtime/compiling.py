@@ -1,9 +1,11 @@
 """Compiles a kernel for a GPU generation, under a cache key that covers all the source that it can reach."""
 
+import atexit
 import dataclasses
 import functools
 import hashlib
 import inspect
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -66,6 +68,17 @@ class _KeyedBySource:
             return super().make_ir(*args, **keywords)  # type: ignore[misc]
 
 
+def _let_python_clear_gluon() -> None:
+    """Keeps nanobind from reporting a leak at exit.
+
+    Triton's C++ holds Gluon's layout classes for ever, and through their globals its own bindings. Python empties a
+    module's globals at exit only if the module is still alive then, so one of those classes gets to hold the modules.
+    """
+    from triton.experimental.gluon.language import BlockedLayout
+
+    BlockedLayout.ep_comm_modules = [module for name, module in list(sys.modules.items()) if name.startswith("triton.")]
+
+
 @functools.cache
 def _source_class(is_gluon: bool) -> type[ASTSource]:
     base = ASTSource
@@ -73,6 +86,7 @@ def _source_class(is_gluon: bool) -> type[ASTSource]:
         from triton.experimental.gluon._runtime import GluonASTSource
 
         base = GluonASTSource
+        atexit.register(_let_python_clear_gluon)
     return type(base.__name__, (_KeyedBySource, base), {})
 
 

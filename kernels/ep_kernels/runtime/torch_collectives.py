@@ -1,4 +1,4 @@
-"""What a gloo or NCCL backend outside torch's registry of groups offers only under private names."""
+"""Gloo and NCCL backends outside torch's registry of groups, whose API differs between releases of torch."""
 
 import datetime
 from typing import Any
@@ -7,19 +7,30 @@ import torch
 import torch.distributed as dist
 
 
-def nccl_options(timeout: datetime.timedelta) -> Any:
+def lazy_nccl_options(timeout: datetime.timedelta) -> Any:
+    """For a backend that connects in its first collective. From torch 2.15 the default is to connect at once."""
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
+    if hasattr(options, "lazy_init"):
+        options.lazy_init = True
     return options
 
 
-def set_timeout(backend: Any, timeout: datetime.timedelta) -> None:
-    backend._set_default_timeout(timeout)
+def nccl_backend(store: dist.Store, rank: int, size: int, device: torch.device, timeout: datetime.timedelta) -> Any:
+    """Not yet connected."""
+    backend: Any = dist.ProcessGroupNCCL
+    # Without a device, the class of torch 2.16 would guess one from the rank. The older class takes its tensors'.
+    where = (device,) if backend is getattr(dist, "ProcessGroupNCCL2", None) else ()
+    return backend(store, rank, size, lazy_nccl_options(timeout), *where)
 
 
 def all_gather(backend: Any, output: torch.Tensor, source: torch.Tensor) -> dist.Work:
-    return backend._allgather_base(output, source)
+    return _public_or_private(backend, "all_gather_single", "_allgather_base")(output, source)
 
 
 def reduce_scatter(backend: Any, output: torch.Tensor, source: torch.Tensor) -> dist.Work:
-    return backend._reduce_scatter_base(output, source)
+    return _public_or_private(backend, "reduce_scatter_single", "_reduce_scatter_base")(output, source)
+
+
+def _public_or_private(backend: Any, public: str, private: str) -> Any:
+    return getattr(backend, public, None) or getattr(backend, private)

@@ -17,11 +17,11 @@ def warnings_of_import(monkeypatch, torch_version, triton_version):
     return [str(warning.message) for warning in caught]
 
 
-@pytest.mark.parametrize("versions", [("2.11.0+cu130", "3.6.0"), ("2.13.1", "3.9.0+git1a2b")])
-def test_releases_that_have_run_are_silent(monkeypatch, versions):
+@pytest.mark.parametrize("versions", [("2.11.0+cu130", "3.6.0"), ("2.12.1", "3.7.1"), ("2.16.1", "3.9.0+git1a2b")])
+def test_supported_releases_are_silent(monkeypatch, versions):
     assert warnings_of_import(monkeypatch, *versions) == []
 
 
-def test_other_releases_get_one_warning(monkeypatch):
+def test_later_releases_get_one_warning(monkeypatch):
     (message,) = warnings_of_import(monkeypatch, "2.110.0a0", "3.10.0")
-    assert "2.11, 2.13, but this is torch 2.110.0a0" in message and "this is triton 3.10.0" in message
+    assert "up to 2.16, but this is torch 2.110.0a0" in message and "this is triton 3.10.0" in message
