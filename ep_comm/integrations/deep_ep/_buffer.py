@@ -1,5 +1,6 @@
 """`Buffer`: DeepEP's names, parameter order and defaults, and the refusal of what ep_comm lacks."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -17,11 +18,14 @@ from ep_comm.integrations.deep_ep._config import Config, low_latency_bytes
 from ep_comm.integrations.deep_ep._events import EventHandle, EventOverlap, event_if, run_on
 
 _LIVE_CHANNELS: weakref.WeakSet[Channels] = weakref.WeakSet()
+_LIVE_LOCK = threading.Lock()
 
 
 def check_buffers() -> None:
-    """Raise any fault that a buffer of this process has recorded. Doesn't wait for the device."""
-    for channels in _LIVE_CHANNELS:
+    """Raise any fault that a buffer of this process has recorded. Doesn't wait for the device. Thread-safe."""
+    with _LIVE_LOCK:
+        live = list(_LIVE_CHANNELS)
+    for channels in live:
         for comm in channels.communicators():
             comm.check(wait=False)
 
@@ -65,7 +69,8 @@ class Buffer:
         self.explicitly_destroy, self.enable_shrink = explicitly_destroy, False
         self._channels = Channels(group)
         self._streams: dict[int, torch.cuda.Stream] = {}
-        _LIVE_CHANNELS.add(self._channels)
+        with _LIVE_LOCK:
+            _LIVE_CHANNELS.add(self._channels)
 
     def destroy(self) -> None:
         self._channels.close()

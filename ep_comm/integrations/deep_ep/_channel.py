@@ -144,7 +144,8 @@ class Channels:
         return connect(config, self._group, device=device, capturable=not prefill)
 
     def communicators(self) -> list[Communicator]:
-        return [channel.comm for channel in self._channels.values()]
+        # A copy, because another thread may be connecting.
+        return [channel.comm for channel in self._channels.copy().values()]
 
     def close(self) -> None:
         self._closed = True
