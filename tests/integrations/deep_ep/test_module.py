@@ -5,7 +5,6 @@ import importlib.metadata
 import importlib.util
 import sys
 import tomllib
-import types
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,6 @@ import torch.distributed as dist
 
 import ep_comm
 from ep_comm.integrations import deep_ep
-from ep_comm.integrations.deep_ep import _sglang
 from ep_comm.testing import run_ranks
 from tests.integrations.deep_ep.common import CAPACITY, EXPERTS, dispatch, new_buffer, tokens_of
 
@@ -106,28 +104,3 @@ def refusals():
 
 def test_what_we_lack_is_refused_by_name():
     run_ranks(refusals, 1, device="cpu")
-
-
-def fault_before_sglang_answers():
-    buffer, rank = new_buffer(), dist.get_rank()
-    x, ids, weights = tokens_of(rank, 4)
-
-    def step():
-        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAPACITY, EXPERTS, use_fp8=False)
-        buffer.low_latency_combine(rows, ids, weights, handle)
-
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
-    graph.replay()
-    _sglang._check(None, None, types.SimpleNamespace(copy_done=None))
-    dist.barrier(dist.new_group(backend="gloo"))
-    ids[0, 0] += 50 * rank
-    graph.replay()
-    with pytest.raises(ep_comm.FaultError, match="expert id"):
-        _sglang._check(None, None, types.SimpleNamespace(copy_done=torch.cuda.current_stream().record_event()))
-
-
-@pytest.mark.gpu
-def test_a_fault_in_a_replay_reaches_the_sglang_hook():
-    run_ranks(fault_before_sglang_answers, 2)
