@@ -1,5 +1,6 @@
 """A fault that no call of ours raises, as after a graph replay, still stops vLLM before a token gets out."""
 
+import collections
 import contextlib
 import logging
 import os
@@ -17,15 +18,11 @@ pytestmark = pytest.mark.vllm
 CAUSE = "rank 0.*expert id 7"
 
 
-def start_worker(h, output=None, kind=None, rank=0, device="cpu", **parallel):
+def start_worker(h, output=None, rank=0, device="cpu", **parallel):
     """vLLM's wrapper around a worker whose steps return `output`."""
-
-    def steps():
-        return {name: lambda *_: output for name in ("execute_model", "sample_tokens", "execute_dummy_batch")}
-
-    wrapper = (kind or h.WorkerWrapperBase)()
-    runner = SimpleNamespace(**steps())
-    wrapper.worker = SimpleNamespace(rank=rank, device=torch.device(device), model_runner=runner, **steps())
+    steps = {name: lambda *_: output for name in ("execute_model", "sample_tokens", "execute_dummy_batch")}
+    wrapper = h.WorkerWrapperBase()
+    wrapper.worker = SimpleNamespace(rank=rank, device=torch.device(device), **steps)
     wrapper.worker.init_device = lambda: None
     wrapper.vllm_config = h.settings(**parallel)
     wrapper.vllm_config.model_config = SimpleNamespace(runner_type="generate")
@@ -34,6 +31,22 @@ def start_worker(h, output=None, kind=None, rank=0, device="cpu", **parallel):
         wrapper.init_device()
     wrapper.patrol = lambda: thread.call_args.kwargs["target"](*thread.call_args.kwargs["args"])
     return wrapper
+
+
+def start_executor(h, *replies):
+    """vLLM's executor and its workers' loops in one thread. Each worker has its `replies`, and the last the tokens."""
+    workers = [object.__new__(h.multiproc_executor.WorkerProc) for _ in replies]
+    for rank, (process, own) in enumerate(zip(workers, replies, strict=True)):
+        sent = collections.deque()
+        queue = SimpleNamespace(enqueue=sent.append, dequeue=lambda timeout, sent=sent: sent.popleft())
+        worker = SimpleNamespace(sample_tokens=mock.Mock(side_effect=own))
+        vars(process).update(rank=rank, worker=worker, worker_response_mq=queue, use_async_scheduling=False)
+    everyone = SimpleNamespace(enqueue=lambda call: [process._execute_worker_rpc(call) for process in workers])
+    executor = object.__new__(h.multiproc_executor.MultiprocExecutor)
+    vars(executor).update(rpc_broadcast_mq=everyone, response_mqs=[process.worker_response_mq for process in workers])
+    vars(executor).update(output_rank=len(workers) - 1, is_failed=False, futures_queue=collections.deque())
+    vars(executor).update(kv_output_aggregator=None, ec_output_aggregator=None, vllm_config=h.settings())
+    return executor
 
 
 def replay(comm, expert=0):
@@ -51,20 +64,15 @@ def connected():
 
 @on_ranks(1)
 def test_every_reply_of_a_worker_is_checked(h):
-    class RayWrapper(h.WorkerWrapperBase):
-        def execute_model_ray(self):
-            return self.worker.model_runner.sample_tokens(None)
-
     os.environ["EP_COMM_TRANSPORT"] = "naive"
     register()
-    lines, wrapper, ray = h.log_lines(), start_worker(h, "tokens"), start_worker(h, "tokens", RayWrapper)
+    lines, wrapper = h.log_lines(), start_worker(h, "tokens")
     calls = [lambda: wrapper.execute_model(None), lambda: wrapper.sample_tokens(None), wrapper.execute_dummy_batch]
-    calls.append(ray.execute_model_ray)
     comm = connected()
     connected().close()
     with mock.patch.object(comm, "check", wraps=comm.check) as check:
-        assert [call() for call in calls] == ["tokens"] * 4
-    assert check.call_args_list == [mock.call(wait=False)] * 4
+        assert [call() for call in calls] == ["tokens"] * 3
+    assert check.call_args_list == [mock.call(wait=False)] * 3
     replay(comm, expert=7)
     for call in calls:
         with pytest.raises(ep_comm.FaultError, match=CAUSE):
@@ -91,14 +99,7 @@ def test_async_tokens_are_checked_after_vllms_wait_and_for_deep_ep_too(h):
 def test_a_fault_on_a_worker_that_returns_no_tokens_fails_the_step(h):
     os.environ["EP_COMM_TRANSPORT"] = "naive"
     register()
-    status = h.multiproc_executor.WorkerProc.ResponseStatus
-    executor = object.__new__(h.multiproc_executor.MultiprocExecutor)
-    queues = [mock.Mock(), mock.Mock()]
-    vars(executor).update(output_rank=1, response_mqs=queues, rpc_broadcast_mq=mock.Mock(), is_failed=False)
-    vars(executor).update(kv_output_aggregator=None, ec_output_aggregator=None, vllm_config=h.settings())
-    executor.futures_queue = h.multiproc_executor.deque()
-    queues[0].dequeue.side_effect = [(status.SUCCESS, None), (status.FAILURE, "rank 3 is late")]
-    queues[1].dequeue.return_value = status.SUCCESS, "tokens"
+    executor = start_executor(h, [None, RuntimeError("rank 3 is late")], ["tokens", "spoilt tokens"])
     assert executor.sample_tokens(None) == "tokens"
     with pytest.raises(RuntimeError, match="rank 3 is late"):
         executor.sample_tokens(None)

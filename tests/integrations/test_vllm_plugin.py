@@ -3,10 +3,7 @@
 import abc
 import contextlib
 import os
-import pkgutil
 import sys
-import tomllib
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,15 +18,6 @@ from tests.integrations.vllm_ranks import on_ranks
 def enable(transport="all_to_all"):
     os.environ["EP_COMM_TRANSPORT"] = transport
     register()
-
-
-def test_entry_point_does_nothing_without_the_variable(monkeypatch):
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    monkeypatch.delenv("EP_COMM_TRANSPORT", raising=False)
-    monkeypatch.delitem(sys.modules, "deep_ep", raising=False)
-    # Any import of vLLM would now raise.
-    monkeypatch.setitem(sys.modules, "vllm", None)
-    assert pkgutil.resolve_name(project["entry-points"]["vllm.general_plugins"]["ep_comm"])() is None
 
 
 @pytest.mark.parametrize(
@@ -123,26 +111,6 @@ def test_vllms_own_all_gather_is_refused(h, expert_parallel):
             h.mk.FusedMoEKernel(theirs, monolithic if expert_parallel else h.ToyExperts(moe, h.Quantization.make()))
         with pytest.raises(ep_comm.ArgumentError, match="layers that route after vLLM's all-gather"):
             h.distributed.get_ep_group().dispatch_router_logits(torch.ones(1, 4), torch.ones(1, 5))
-
-
-@pytest.mark.vllm
-@on_ranks(2)
-def test_blackwells_first_choice_is_passed_over(h):
-    from vllm.model_executor.layers.fused_moe.experts import trtllm_bf16_moe as trtllm
-    from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
-
-    moe = h.Shape(hidden=256, experts=8).layer_config()
-    moe.routing_method = h.moe_config.RoutingMethodType.Renormalize
-    platform = mock.Mock(**{f"is_{name}.return_value": False for name in ("cpu", "tpu", "out_of_tree", "rocm", "xpu")})
-    platform.is_device_capability_family = lambda family: family == 100
-    with (
-        mock.patch.object(oracle, "current_platform", platform),
-        mock.patch.object(trtllm.TrtLlmBf16ExpertsBase, "_supports_current_device", return_value=True),
-        mock.patch("vllm.model_executor.layers.fused_moe.experts.triton_moe.current_platform"),
-    ):
-        assert oracle.select_unquantized_moe_backend(moe)[1] is trtllm.TrtLlmBf16ExpertsMonolithic
-        enable()
-        assert not oracle.select_unquantized_moe_backend(moe)[1].is_monolithic()
 
 
 @pytest.mark.vllm

@@ -237,8 +237,7 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             self._timeout_s,
             placement=placement,
             padded_size=round_up(width, wire.alignment),
-            # Before vLLM had this method, the output was as wide as the input.
-            output_size=getattr(self._experts, "output_hidden_dim", int)(width),
+            output_size=self._experts.output_hidden_dim(width),
             extra_bytes=0 if self._lora_context is None else torch.int32.itemsize,
         )
         capturable = self._transport == "auto" and bool(self._layer.moe.max_capture_size)
@@ -257,8 +256,13 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         log_once(logging.INFO, line)
 
     def _expert_ids(self, experts: tuple[int, ...], num_experts: int) -> list[int]:
+        modules = {base.__module__.rpartition(".experts.")[2] for base in type(self._experts).__mro__}
+        # TensorRT-LLM's routing expects a token to name an expert once, so it gets -1, as it does from DeepEP V2.
+        takes_padding = self._experts.activation_format() == mk.FusedMoEActivationFormat.PaddedStandard
+        if takes_padding and any(module.startswith("trtllm_") for module in modules):
+            return [*range(num_experts), -1]
         # vLLM's CPU kernels ignore the expert map. They get slots, and compute the other picks with weight 0.
-        if any(base.__module__.endswith(".experts.cpu_moe") for base in type(self._experts).__mro__):
+        if "cpu_moe" in modules:
             slots = {expert: slot for slot, expert in enumerate(experts)}
             return [slots.get(expert, 0) for expert in range(num_experts + 1)]
         # Some kernels skip a pick of -1 and then sum its stale row. All of them zero the pick of another rank's expert.

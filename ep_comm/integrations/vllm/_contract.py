@@ -23,6 +23,8 @@ _PARAMETERS = {
     f"{_BASE}.finalize": _FINALIZE,
     f"{_BASE}.finalize_async": _FINALIZE,
     f"{_BASE}.post_init_setup": "self fused_experts",
+    f"{_BASE}.allocate_fused_expert_output": "self shape dtype device weight_and_reduce_impl",
+    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.output_hidden_dim": "self hidden_dim",
     f"{_MOE}.modular_kernel:FusedMoEKernel._post_init_setup": "self",
     f"{_MOE}.modular_kernel:FusedMoEExperts.is_supported_config": (
         "cls moe_config weight_key activation_key activation_format"
@@ -64,7 +66,7 @@ def _check(interface: str, first_difference: Callable[[], str | None]) -> None:
     if difference:
         raise UnavailableError(
             f"ep_comm does not recognise the {interface} of vLLM {_find('vllm:__version__')}: {difference}. "
-            "It is known to fit 0.26, 0.32 and 0.35. "
+            "It is known to fit 0.35 and 0.36. "
             "Unset EP_COMM_TRANSPORT and EP_COMM_DEEP_EP to run without ep_comm."
         )
 

@@ -131,27 +131,24 @@ def _hear_every_worker(original: Any, executor: Any, method: Any, *args: Any, **
 
 
 def _guard_worker(original: Any, wrapper: Any) -> None:
-    """Wraps the instance, so that any worker class and either model runner are covered."""
+    """Wraps the instance, so that any worker class is covered."""
     original(wrapper)
     worker, parallel = wrapper.worker, wrapper.vllm_config.parallel_config
-    # Ray's compiled graph calls the model runner, past the worker.
-    ray_graph = hasattr(wrapper, "execute_model_ray")
     launched_outside = parallel.distributed_executor_backend == "external_launcher"
-    all_are_heard = not ray_graph and not launched_outside
     stage_size = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
     workers = stage_size * parallel.pipeline_parallel_size
-    if workers > 1 and not all_are_heard:
+    if workers > 1 and launched_outside:
         log_once(
             logging.WARNING,
-            "this executor takes a step's tokens from one worker without hearing the others, so if only another "
+            "external_launcher takes a step's tokens from one worker without hearing the others, so if only another "
             "worker sees an ep_comm fault, that one step's tokens get out; use --distributed-executor-backend mp",
         )
     # An earlier pipeline stage has no tokens to wait for, so its last reply to a step waits for its stream.
-    early_stage = all_are_heard and worker.rank < workers - stage_size
+    early_stage = not launched_outside and worker.rank < workers - stage_size
     last_reply = "execute_model" if wrapper.vllm_config.model_config.runner_type == "pooling" else "sample_tokens"
     for name in _REPLIES_WITH_TOKENS:
         checked = functools.partial(_checked, early_stage and name == last_reply and worker.device.type == "cuda")
-        wrap(worker.model_runner if ray_graph else worker, name, checked)
+        wrap(worker, name, checked)
     # An idle replica may be the only one that waits for a stalled rank.
     wrap(worker, "execute_dummy_batch", functools.partial(_checked, False))
     # Otherwise the process is the caller's own.
@@ -163,7 +160,7 @@ def _checked(after_stream: bool, step: Any, /, *args: Any, **kwargs: Any) -> Any
     try:
         output = step(*args, **kwargs)
     finally:
-        # Also after an error: vLLM's microbatch threads swallow a fault, and fail for want of their results.
+        # Also after an error: vLLM turns a fault in a microbatch's thread into an error of its own.
         _WATCH.check()
     if after_stream:
         return _CheckedLater(output, torch.cuda.current_stream().record_event().synchronize)

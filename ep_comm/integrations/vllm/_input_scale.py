@@ -37,7 +37,7 @@ class InputScale:
         ours, alphas = self._config.a1_gscale, self._config.g1_alphas
         scales = {scale for theirs in self._exchange(ours.flatten().tolist()) for scale in theirs}
         if len(scales) > 1:
-            if alphas is None or getattr(model_utils, "is_weights_pre_processed", bool)():
+            if alphas is None or model_utils.is_weights_pre_processed():
                 raise ArgumentError(
                     f"the experts' nvfp4 input scales range from {min(scales)} to {max(scales)}, and ep_comm can't "
                     "give them one, since g1_alphas is missing or was processed before loading"

@@ -1,5 +1,7 @@
 """Puts the adapter in the place of vLLM's all-gather path."""
 
+import copy
+import dataclasses
 import logging
 from typing import Any
 
@@ -24,7 +26,7 @@ def install(transport: str, timeout_s: float) -> None:
 
     wrap(all2all_utils, "make_moe_prepare_and_finalize_naive_dp_ep", make)
     wrap(ParallelConfig, "__post_init__", _claim_backend)
-    wrap(FusedMoEExperts, "is_supported_config", _pass_over_monolithic_experts)
+    wrap(FusedMoEExperts, "is_supported_config", _choose_experts)
     wrap(FusedMoEKernel, "_post_init_setup", _refuse_other_kernels)
     wrap(AgRsAll2AllManager, "dispatch_router_logits", _refuse_gathered_logits)
 
@@ -36,7 +38,7 @@ def _conflict(setting: str) -> ArgumentError:
 def _check_backend(backend: str) -> None:
     if backend == "passthrough":
         raise _conflict("a --moe-backend that moves tokens itself (all2all backend 'passthrough')")
-    # vLLM turns its two retired names into ours.
+    # vLLM still takes these two names, and turns them into ours.
     if backend not in (_BACKEND, "naive", "pplx"):
         raise _conflict(f"--all2all-backend {backend}, since ep_comm runs behind {_BACKEND}")
 
@@ -50,16 +52,26 @@ def _claim_backend(original: Any, config: ParallelConfig) -> None:
         raise _conflict("microbatching (--enable-dbo, --ubatch-size)")
     if config.enable_elastic_ep:
         raise _conflict("--enable-elastic-ep")
-    if getattr(config, "enable_fault_tolerance", False):
+    if config.enable_fault_tolerance:
         raise _conflict("--enable-fault-tolerance, since a communicator doesn't outlive a fault")
     original(config)
 
 
-def _pass_over_monolithic_experts(original: Any, cls: Any, moe_config: Any, *args: Any, **kwargs: Any) -> Any:
-    """They route after vLLM's own all-gather, and are its first choice on Blackwell. It then tries the next kernel."""
-    if cls.is_monolithic() and moe_config.moe_parallel_config.use_all2all_kernels:
+def _choose_experts(original: Any, cls: Any, moe_config: Any, *args: Any, **kwargs: Any) -> tuple[bool, str | None]:
+    """vLLM asks its kernels, the fastest first. Any will do that runs behind the all-gather or FlashInfer's exchange.
+
+    The adapter's rows suit both. TensorRT-LLM's modular bf16 kernel leaves the all-gather to its monolithic twin.
+    """
+    parallel = moe_config.moe_parallel_config
+    if cls.is_monolithic() and parallel.use_all2all_kernels:
         return False, "kernel does its own routing, which would bypass ep_comm (EP_COMM_TRANSPORT is set)"
-    return original(cls, moe_config, *args, **kwargs)
+    supported, reason = original(cls, moe_config, *args, **kwargs)
+    if not supported and parallel.use_ag_rs_all2all_kernels:
+        one_sided = copy.copy(moe_config)
+        one_sided.moe_parallel_config = dataclasses.replace(parallel, all2all_backend="flashinfer_nvlink_one_sided")
+        if original(cls, one_sided, *args, **kwargs)[0]:
+            return True, None
+    return supported, reason
 
 
 def _refuse_other_kernels(original: Any, kernel: FusedMoEKernel) -> None:
