@@ -1,4 +1,4 @@
-"""Where a recording keeps its files, and how one is written and read. docs/recording-format.md is the contract."""
+"""Where a recording keeps its files, and how one is written and read. docs/diff.md has the contract."""
 
 import json
 import os
