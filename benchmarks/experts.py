@@ -2,8 +2,8 @@
 
     python -m benchmarks.experts --peers DIR --json experts.json
 
-DIR holds vLLM 0.26, humming-kernels 0.1.21, the `deep_gemm` of vLLM 0.35 and what they import, unless they are
-installed. A peer that is missing or wrong is skipped by name.
+The peers are vLLM 0.36, the DeepGEMM and triton_kernels that it carries, and humming-kernels. What DIR holds comes
+before what is installed. A peer that is missing or wrong is skipped by name.
 """
 
 import argparse
@@ -26,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.experts_problem import MODELS, ROUTINGS, Case, Contender, Model, Step, make_cases, make_weights
+from benchmarks.harness import stack_versions
 from benchmarks.limits import copy_bytes_per_us
 from benchmarks.peers.deep_gemm_peer import DeepGemmAlone, MegaMoe
 from benchmarks.peers.grouped_mm import GroupedMm, GroupedMmAlone
@@ -33,6 +34,7 @@ from benchmarks.peers.humming import Humming
 from benchmarks.peers.marlin import Marlin
 from benchmarks.peers.triton_kernels_peer import TritonKernels
 from benchmarks.peers.vllm_triton import VllmTriton
+from benchmarks.tables import versions_line
 from ep_comm import Config, MoE
 from ep_comm.comm.connecting import connect_group
 from ep_comm.data.weights import ExpertWeights
@@ -47,6 +49,8 @@ Task = tuple[str, str, str, int, str]
 
 
 class Ours:
+    versions: dict[str, str] = {}
+
     def __init__(self, backend: str, model: Model, weights: ExpertWeights, **options: Any) -> None:
         self._experts = Experts(weights, backend, **options)
         self._experts.link.expect_layer_of(model.experts)
@@ -79,6 +83,8 @@ class OursIn16Bits(Ours):
 
 class OursLayer:
     """`MoE` on a group of one rank, which serves its share of the experts. Unlike MegaMoE, it quantizes too."""
+
+    versions: dict[str, str] = {}
 
     def __init__(self, model: Model, weights: ExpertWeights) -> None:
         self._model, self._experts = model, Experts(weights, "triton")
@@ -272,8 +278,9 @@ def _rows(
     for count, case in cases.items():
         limit = _limit(model, weights, case)
         results = _measure(contenders, case, expected[:count], _tolerance(weights), limit["limit_us"])
-        for result in results.values():
+        for name, result in results.items():
             if "us" in result:
+                result["versions"] = stack_versions() | contenders[name].versions
                 result["of_limit"] = limit["limit_us"] / result["us"]
                 if "us" in results.get(OURS, {}):
                     result["speedup"] = result["us"] / results[OURS]["us"]
@@ -347,7 +354,7 @@ def table(rows: Sequence[Row]) -> str:
     header = f"{'us, of limit, peer / ours; tokens:':50}" + "".join(f"{count:>19}" for count in counts)
     body = [label + "".join(f"{cells.get(count, '-'):>19}" for count in counts) for label, cells in lines.items()]
     body += ["* held out of all tuning"] * any(row.get("held_out") for row in rows)
-    return "\n".join([header, *body, *skipped.values()])
+    return "\n".join([header, *body, *versions_line(rows), *skipped.values()])
 
 
 def main() -> None:

@@ -57,6 +57,9 @@ class Step:
 class Contender(Protocol):
     """Built from a model and its weights, which it may repack in any way."""
 
+    versions: dict[str, str]
+    """The releases that it runs on, besides torch and Triton."""
+
     def steps(self, case: Case) -> dict[str, Step]:
         """The contender's ways to compute `case`, by name. The fastest one counts."""
         ...

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 
 import ep_comm
 from benchmarks.isolation import Lost, compile_ahead, isolated
@@ -40,6 +41,12 @@ class Job:
     compile: tuple[Callable[[int], object], ...] = ()
     patience_s: float = 60.0
     """How long it may go without a row."""
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The peer's releases, to which a row may add."""
+
+
+def stack_versions() -> dict[str, str]:
+    return {"torch": str(torch.__version__), "Triton": triton.__version__}
 
 
 def new_parser(description: str | None) -> argparse.ArgumentParser:
@@ -55,9 +62,9 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def add_peers(folders: Iterable[Path], scratch: str) -> None:
-    """Put the folders on the import path, with the apache-tvm-ffi wheel if one lies in them."""
+    """Put the folders first on the import path, and last the apache-tvm-ffi wheel if one lies in them."""
     for folder in folders:
-        sys.path.append(str(folder))
+        sys.path.insert(0, str(folder))
         for wheel in [*folder.glob("apache_tvm_ffi*.whl"), *folder.glob("wheels/apache_tvm_ffi*.whl")][:1]:
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(scratch)
@@ -75,7 +82,7 @@ def _rows(job: Job, virtual: bool) -> Iterator[Row]:
     where = {"gpu": torch.cuda.get_device_name(device), "virtual": virtual}
     try:
         for row in job.work(Team(job.ranks, device, virtual)):
-            yield where | row
+            yield where | row | {"versions": stack_versions() | job.versions | row.get("versions", {})}
     except ep_comm.UnavailableError as error:
         yield {"skipped": str(error)}
     except Exception as error:

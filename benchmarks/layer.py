@@ -2,7 +2,7 @@
 
     python -m benchmarks.layer --peers DIR --peers DIR --json layer.json
 
-The folders hold FlashInfer's modules (see benchmarks.round_trip) and vLLM 0.26 (see benchmarks.experts).
+The folders hold FlashInfer's modules (see benchmarks.round_trip) and what benchmarks.experts takes.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from benchmarks import harness, tables
 from benchmarks.experts_problem import MODELS, Model, Step
 from benchmarks.harness import OURS, PEER, Job, Row
 from benchmarks.isolation import compile_transport
-from benchmarks.peers.flashinfer_all_to_all import OneSided
+from benchmarks.peers.flashinfer_all_to_all import VERSIONS, OneSided
 from benchmarks.peers.flashinfer_vllm import MarlinRank, VllmTritonRank
 from ep_comm import Config, Experts, ExpertWeights, MoE, UnavailableError
 from ep_comm.cli.bench.round_trip import Tokens, make_tokens, rounded, worst_row_error
@@ -143,7 +143,8 @@ def time_peer(layer: Layer, counts: Sequence[int], team: Team) -> Iterator[Row]:
                 steps[rank].run()
                 received[rank].expert_output.fill_(torch.nan)
                 output.fill_(torch.nan)
-            row = {"variant": variant} | problem.measure(driver, count, functools.partial(step, steps))
+            row = {"variant": variant, "versions": problem.experts[team.local_ranks[0]].versions}
+            row |= problem.measure(driver, count, functools.partial(step, steps))
             if "failed" in row:
                 row["skipped"] = row.pop("failed")  # Its other variants still get their turn.
             yield row
@@ -161,7 +162,7 @@ def jobs(models: Sequence[str] = tuple(LAYERS), counts: Sequence[int] = TOKENS) 
         task = functools.partial(compile_transport, layer.config(counts), RANKS, "one_sided", layer.format)
         made.append(Job(label | {"implementation": OURS}, RANKS, ours, (task,), patience_s=90))
         # The driver may first have to compile Marlin's PTX.
-        made.append(Job(label | {"implementation": PEER}, RANKS, peer, patience_s=150))
+        made.append(Job(label | {"implementation": PEER}, RANKS, peer, patience_s=150, versions=VERSIONS))
     return made
 
 

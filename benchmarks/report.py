@@ -3,8 +3,8 @@
     python -m benchmarks.report --peers DIR --peers DIR --out results
     python -m benchmarks.report --load results/*.json --out results      (no GPU needed)
 
-The folders hold FlashInfer's modules (see benchmarks.round_trip) and vLLM 0.26 (see benchmarks.experts). A peer that
-is missing is skipped by name. Ranks get a GPU each where there are enough, and are virtual otherwise.
+The folders hold FlashInfer's modules (see benchmarks.round_trip) and what benchmarks.experts takes. A peer that is
+missing is skipped by name. Ranks get a GPU each where there are enough, and are virtual otherwise.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def _experts(options: argparse.Namespace) -> list[Row]:
     command = [sys.executable, "-m", "benchmarks.experts", "--json", str(path)]
     command += ["--contenders", OURS] if options.only == OURS else []
     command += ["--budget-s", str(options.budget_s)] if options.budget_s else []
-    folders = [*filter(None, [os.environ.get("PYTHONPATH")]), *map(str, options.peers)]
+    folders = [*map(str, options.peers), *filter(None, [os.environ.get("PYTHONPATH")])]
     code = subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(folders)}, stdout=2).returncode
     rows = json.loads(path.read_text()) if path.exists() else []
     return rows + ([label | {"failed": f"benchmarks.experts exited with {code}"}] if code else [])

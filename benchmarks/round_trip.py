@@ -194,7 +194,8 @@ def jobs(
             if setting.has_peer:
                 borrowed = functools.partial(flashinfer_all_to_all.compile_borrowed, config)
                 tasks = tuple(functools.partial(borrowed, format) for format in setting.formats)
-                made.append(Job(label | {"implementation": PEER}, setting.ranks, peer, tasks, patience_s=25))
+                theirs, versions = label | {"implementation": PEER}, flashinfer_all_to_all.VERSIONS
+                made.append(Job(theirs, setting.ranks, peer, tasks, patience_s=25, versions=versions))
     return made
 
 

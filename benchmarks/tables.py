@@ -185,9 +185,17 @@ _OTHERS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
 }
 
 
+def versions_line(rows: Iterable[Row]) -> Iterator[str]:
+    """The releases that the rows were measured with, if they say."""
+    releases = dict.fromkeys(f"{name} {version}" for row in rows for name, version in row.get("versions", {}).items())
+    if releases:
+        yield f"Versions: {', '.join(releases)}."
+
+
 def _hardware(rows: Sequence[Row]) -> Iterator[str]:
     if gpus := sorted({row["gpu"] for row in rows if "gpu" in row}):
         yield f"Measured on {', '.join(gpus)}. Token counts are per rank, and losses are in bold."
+    yield from versions_line(rows)
     if any(row.get("held_out") for row in rows):
         yield "Models marked \\* were held out of all tuning."
     if any(row.get("virtual") and row["ranks"] > 1 for row in rows):
@@ -201,10 +209,10 @@ def _unmeasured(rows: Sequence[Row]) -> list[str]:
     """One line for each cause, naming all that it affected."""
     names: dict[str, dict[str, None]] = {}
     for row in rows:
-        for outcome in {"skipped", "failed"} & row.keys():
+        for outcome in {"skipped", "failed", "failed_variant"} & row.keys():
             fields = ("contender", "implementation", "suite", "model", "transport", "format", "variant")
             name = " ".join(row[field] for field in fields if field in row)
-            names.setdefault(f"{outcome}, {' '.join(row[outcome].split())}", {})[name] = None
+            names.setdefault(f"{outcome.replace('_', ' ')}, {' '.join(row[outcome].split())}", {})[name] = None
     return [f"- {'; '.join(affected)}: {cause}" for cause, affected in names.items()]
 
 

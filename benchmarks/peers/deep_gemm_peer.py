@@ -1,5 +1,9 @@
-"""DeepGEMM in block fp8: its two grouped GEMMs alone, and MegaMoE, which is a whole layer in one kernel."""
+"""DeepGEMM in block fp8: its two grouped GEMMs alone, and MegaMoE, which is a whole layer in one kernel.
 
+It is the copy that vLLM 0.36 carries, unless `deep_gemm` is installed.
+"""
+
+import functools
 import importlib
 import importlib.util
 import types
@@ -8,7 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.experts_problem import Case, Model, Step
-from benchmarks.peers.vllm_shared import fused_projections
+from benchmarks.peers.vllm_shared import fused_projections, vllm_version
 from ep_comm import Batch, Quantized, quantize
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.torch_backend import activate
@@ -24,6 +28,9 @@ class _BlockFp8:
             raise ValueError("the DeepGEMM peer takes block fp8 in whole blocks, with no bias")
         is_installed = importlib.util.find_spec("deep_gemm") is not None
         self._library: Any = importlib.import_module("deep_gemm" if is_installed else "vllm.third_party.deep_gemm")
+        self.versions = {"DeepGEMM": self._library.__version__} | ({} if is_installed else vllm_version())
+        # Programmatic dependent launch, as in vLLM.
+        self._library.set_pdl(True)
         self._model = model
         self._weights = [(p.values, p.scales) for p in fused_projections(weights, model.hidden, model.intermediate)]
 
@@ -78,8 +85,11 @@ class MegaMoe(_BlockFp8):
         buffer.topk_idx[:rows], buffer.topk_weights[:rows] = batch.local_ids, batch.topk_weights
         output = torch.empty_like(batch.expert_output)
 
-        def run() -> torch.Tensor:
-            self._library.fp8_fp4_mega_moe(output, *self._weights, buffer, activation_clamp=model.activation.limit)
+        def run(tokens_for_tile: int) -> torch.Tensor:
+            options = {"activation_clamp": model.activation.limit, "num_tokens_for_block_m": tokens_for_tile}
+            self._library.fp8_fp4_mega_moe(output, *self._weights, buffer, **options)
             return output
 
-        return {"one rank": Step(run)}
+        # It sizes its tile as if every pick were this rank's, so the rank's true share is tried too.
+        counts = {rows, max(1, rows * model.local_experts // model.experts)}
+        return {f"one rank, a tile for {n} tokens": Step(functools.partial(run, n)) for n in sorted(counts)}

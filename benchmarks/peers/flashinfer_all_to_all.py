@@ -23,6 +23,8 @@ from ep_kernels.numerics.scale_layout import SWIZZLED
 from ep_kernels.numerics.sizes import round_up
 from ep_kernels.runtime.launch import compile_only
 
+VERSIONS = {"FlashInfer": "0.7.8"}
+"""Its modules don't say theirs, and their arguments change between releases."""
 _TIMEOUT_S = 5
 _TWO_SIDED = "nvlink_two_sided_alltoall"
 # A tensor over memory that other GPUs map doesn't keep it alive.

@@ -1,6 +1,6 @@
 """vLLM's experts behind FlashInfer's one-sided all-to-all, writing straight into its workspace."""
 
-import types
+from typing import Any
 
 import torch
 
@@ -37,15 +37,14 @@ class MarlinRank(Marlin):
 class VllmTritonRank(VllmTriton):
     def __init__(self, model: Model, weights: ExpertWeights) -> None:
         super().__init__(model, weights)
-        self._expert_map, self._apply = _expert_map(model, weights), self._experts.apply
+        self._expert_map = _expert_map(model, weights)
 
     @staticmethod
     def width(model: Model) -> int:
         return model.hidden
 
+    def _arguments(self, case: Case) -> dict[str, Any]:
+        return super()._arguments(case) | {"output": case.batch.expert_output}
+
     def steps_for(self, rows: Rows) -> dict[str, Step]:
-        self._experts = types.SimpleNamespace(
-            workspace_shapes=self._experts.workspace_shapes,
-            apply=lambda **arguments: self._apply(**arguments | {"output": rows.expert_output}),
-        )
         return self.steps(Case(rows, rows.topk_ids))

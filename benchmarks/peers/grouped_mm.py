@@ -1,13 +1,15 @@
 """PyTorch's CUTLASS grouped GEMM in bf16: between vLLM's permute, activation and unpermute kernels, and alone."""
 
+import functools
+
 import torch
+from torch.nn.functional import grouped_mm
 
 from benchmarks.experts_problem import Case, Model, Step
-from benchmarks.peers.vllm_shared import activation_kind, expert_map, fused_projections
+from benchmarks.peers.vllm_shared import activation_config, activation_kind, expert_map, fused_projections, vllm_version
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.padding import fit
 from ep_comm.experts.torch_backend import activate
-from ep_kernels.runtime.torch_private import grouped_mm
 
 
 class _GroupedGemms:
@@ -17,7 +19,7 @@ class _GroupedGemms:
     """
 
     def __init__(self, model: Model, weights: ExpertWeights) -> None:
-        self._model = model
+        self._model, self.versions = model, dict[str, str]()
         hidden, intermediate = model.hidden, model.intermediate
         spare = 64 if model.bias else 0
         first, second = fused_projections(weights, hidden + spare, intermediate + spare)
@@ -34,28 +36,34 @@ class _GroupedGemms:
 
 
 class GroupedMm(_GroupedGemms):
+    def __init__(self, model: Model, weights: ExpertWeights) -> None:
+        super().__init__(model, weights)
+        self.versions = vllm_version()
+
     def steps(self, case: Case) -> dict[str, Step]:
         from vllm.model_executor.layers.fused_moe import moe_permute_unpermute as permutation
         from vllm.model_executor.layers.fused_moe.activation import apply_moe_activation
 
         model, x, output = self._model, self._input(case), torch.empty_like(case.batch.expert_output)
-        kind, slots, activation = activation_kind(model), expert_map(model, x.device), model.activation
+        kind, slots, config = activation_kind(model), expert_map(model, x.device), activation_config(model)
         counts = model.experts, model.local_experts
-        scratch = permutation.MoEPermuteScratch(len(x), model.top_k, *counts, x.device, x.shape[1], x.dtype)
-        hidden = x.new_empty((case.global_ids.numel(), self._second.shape[2]))
-        options = {"clamp_limit": activation.limit, "alpha": activation.alpha, "beta": activation.up_offset}
+        scratch = permutation.MoEPermuteScratch(*counts, x.device)
 
-        def run() -> torch.Tensor:
+        def run(skips_other_ranks: bool) -> torch.Tensor:
             rows, _, starts, inverse, _ = permutation.moe_permute(
                 x, None, case.global_ids, *counts, slots, scratch=scratch
             )
-            ends = starts[1:].int()
-            apply_moe_activation(kind, hidden, grouped_mm(rows, self._first.mT, ends), **options)
-            picks = grouped_mm(hidden, self._second.mT, ends)
+            ends, hidden = starts[1:].int(), x.new_empty((len(rows), self._second.shape[2]))
+            gate_up, valid = grouped_mm(rows, self._first.mT, offs=ends), ends[-1:] if skips_other_ranks else None
+            apply_moe_activation(kind, hidden, gate_up, activation_config=config, valid_token_counts=valid)
+            picks = grouped_mm(hidden, self._second.mT, offs=ends)
             permutation.moe_unpermute(output, picks, case.batch.topk_weights, inverse, starts)
             return output
 
-        return {"with vLLM's helper kernels": Step(run)}
+        steps = {"with vLLM's helper kernels": Step(functools.partial(run, False))}
+        if slots is not None:
+            steps["with vLLM's helper kernels, activating only this rank's picks"] = Step(functools.partial(run, True))
+        return steps
 
 
 class GroupedMmAlone(_GroupedGemms):
@@ -68,12 +76,12 @@ class GroupedMmAlone(_GroupedGemms):
         tokens, picks = tokens[order], picks[order]
         ends = slots.bincount(minlength=len(self._first)).cumsum(0).int()
         rows = self._input(case)[tokens]
-        gate, up = grouped_mm(rows, self._first.mT, ends).float().chunk(2, dim=1)
+        gate, up = grouped_mm(rows, self._first.mT, offs=ends).float().chunk(2, dim=1)
         hidden = activate(gate, up, self._model.activation).bfloat16()
 
         def run() -> torch.Tensor:
-            grouped_mm(rows, self._first.mT, ends)
-            return grouped_mm(hidden, self._second.mT, ends)
+            grouped_mm(rows, self._first.mT, offs=ends)
+            return grouped_mm(hidden, self._second.mT, offs=ends)
 
         def finish(result: torch.Tensor) -> torch.Tensor:
             weighted = result * case.batch.topk_weights[tokens, picks, None]

@@ -1,11 +1,17 @@
-"""vLLM's Marlin experts, with vLLM's own repacking, routing, activation and sum."""
+"""vLLM's Marlin experts, with vLLM's own repacking, routing, activation and sum.
+
+On a driver older than CUDA 13.2's they load only with `vllm_overlay`.
+"""
 
 import types
+from pathlib import Path
 
 import torch
 
 from benchmarks.experts_problem import Case, Model, Step
-from benchmarks.peers.vllm_shared import activation_kind, expert_map, fused_projections
+from benchmarks.peers.vllm_overlay import MARKER
+from benchmarks.peers.vllm_shared import activation_config, activation_kind, expert_map, fused_projections, vllm_version
+from ep_comm import UnavailableError
 from ep_comm.data.weights import ExpertWeights, Projection
 from ep_comm.experts.padding import fit
 from ep_kernels.numerics.sizes import round_up
@@ -17,13 +23,27 @@ def _repack_int4(projection: Projection) -> tuple[torch.Tensor, torch.Tensor]:
 
     experts, outputs, inputs = projection.shape
     as_gptq = projection.values.view(torch.int32).mT.contiguous()
-    no_order = as_gptq.new_empty((experts, 0))
-    values = _custom_ops.gptq_marlin_moe_repack(as_gptq, no_order, inputs, outputs, 4)
+    values = _custom_ops.gptq_marlin_moe_repack(as_gptq, inputs, outputs, 4)
     return values, marlin_moe_permute_scales(projection.scales.mT.contiguous(), inputs, outputs, projection.block[1])
 
 
 class Marlin:
     def __init__(self, model: Model, weights: ExpertWeights) -> None:
+        import vllm
+
+        self.versions = vllm_version()
+        if Path(vllm.__file__).with_name(MARKER).exists():
+            self.versions["Marlin"] = "compiled ahead from vLLM's PTX"
+        try:
+            self._repack(model, weights)
+        except RuntimeError as error:
+            if "unsupported toolchain" not in str(error):
+                raise
+            raise UnavailableError(
+                "the driver is too old for Marlin's PTX; see benchmarks.peers.vllm_overlay"
+            ) from error
+
+    def _repack(self, model: Model, weights: ExpertWeights) -> None:
         from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4
         from vllm.scalar_type import scalar_types
 
@@ -72,9 +92,7 @@ class Marlin:
             "expert_map": expert_map(model, weights.device),
             "workspace": marlin_utils.marlin_make_workspace_new(weights.device, 4),
             "activation": activation_kind(model),
-            "clamp_limit": model.activation.limit,
-            "gemm1_alpha": model.activation.alpha,
-            "gemm1_beta": model.activation.up_offset,
+            "activation_config": activation_config(model),
         }
 
     def steps(self, case: Case) -> dict[str, Step]:

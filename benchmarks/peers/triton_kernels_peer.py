@@ -1,4 +1,4 @@
-"""OpenAI's `matmul_ogs` in MXFP4 and bf16, from the `triton_kernels` 3.5.1 that vLLM 0.26 carries."""
+"""OpenAI's `matmul_ogs` in MXFP4 and bf16, from the `triton_kernels` 3.5.1 that vLLM 0.36 carries."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ import torch
 import triton
 
 from benchmarks.experts_problem import Case, Model, Step
+from benchmarks.peers.vllm_shared import vllm_version
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.padding import fit
 from ep_kernels.numerics.sizes import round_up
@@ -56,11 +57,12 @@ class TritonKernels:
         is_mxfp4 = up.element == "e2m1" and up.multiplier is None
         if not is_mxfp4 and up.element != "float":
             raise ValueError("the triton_kernels peer takes MXFP4 or bf16 weights")
-        if model.top_k != triton.next_power_of_2(model.top_k):
-            raise ValueError("triton_kernels routes only a top-k that is a power of two")
-        from vllm.utils.import_utils import import_triton_kernels
+        # Importing this makes vLLM's copy `triton_kernels`, and extends its routing to any top-k.
+        from vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe import triton_kernels_version
 
-        import_triton_kernels()
+        if triton_kernels_version != "3.5.1":
+            raise ValueError(f"the triton_kernels peer needs vLLM's own 3.5.1, and found {triton_kernels_version}")
+        self.versions = vllm_version() | {"triton_kernels": triton_kernels_version}
         self._model, self._biases = model, _biases(model, weights)
         values = _interleave(gate.values, up.values), down.values
         # Each setting is the two GEMMs' scales, and constraints on the library's choice of kernel.
