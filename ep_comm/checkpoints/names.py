@@ -19,7 +19,7 @@ _PROJECTION = re.compile(
     r"(?P<module>(?:gate_up|gate|up|down)_proj|w13|w[123]|v1|fc[12]|(?:input|output)_linear)"
     r"(?:\.(?P<after>\d+)(?=\.))?(?P<ending>$|[._].*)"
 )
-_INSIDE_AN_EXPERT = re.compile(r"(^|\.)experts\.\d+\.(?!.*amax$)")
+_INSIDE_AN_EXPERT = re.compile(r"(^|\.)experts\.(\d+|post_expert_norm)\.(?!.*amax$)")
 # Other towers number their layers from 0 too, and shared experts and attention may be stored like routed experts.
 _NOT_ROUTED = re.compile(r"(^|\.)(visual|vision\w*|audio\w*|talker|share\w*|self_att\w*)\.")
 # The modules that hold gate, up and down. One that is named twice holds both halves.

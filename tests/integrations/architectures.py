@@ -39,6 +39,10 @@ QUIRKS = {
         "canvas_length": 4,
         "vision_config": {"model_type": "gemma4_vision", "position_embedding_size": 8},
     },
+    "dots3_note": {
+        "vision_config": {"pyramid_num_routed": [-1, -1, 2, 4], "adapter_in_dim": HIDDEN, "adapter_out_dim": HIDDEN},
+        "audio_config": {"adapter_input_size": HIDDEN, "adapter_out_dim": HIDDEN},
+    },
     "dots1": {"n_shared_experts": 1},
     "ernie4_5_vl_moe": {
         "text_config": {
@@ -49,9 +53,12 @@ QUIRKS = {
     "gemma4": {"text_config": {"enable_moe_block": True}},
     "glm4v_moe": {"text_config": {"rope_parameters": _THREE_ROPES | {"mrope_section": [2, 3, 3]}}},
     "hunyuan_v1_moe": {"head_dim": 32, "moe_topk": [2, 1, 2, 3]},
+    **dict.fromkeys(("inkling2", "inkling2_loop"), {"text_config": {"unpadded_vocab_size": 128}}),
+    "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"num_layers": 2},
     "mimo_v2_flash": {"num_attention_heads": 4},
+    "muse_spark": {"text_config": {"moe_hidden_size": HIDDEN}},
     "nllb_moe": {"encoder_layers": 4, "decoder_layers": 4, "decoder_ffn_dim": 32},
     "qwen3_omni_moe": {
         "audio_config": {"encoder_layers": 1, "encoder_attention_heads": 2, "downsample_hidden_size": 8}

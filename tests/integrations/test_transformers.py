@@ -85,6 +85,15 @@ def test_experts_come_straight_from_a_checkpoint(on_ranks, model_type, tmp_path)
     on_ranks(2, "generate_from_checkpoint", model_type, tmp_path)
 
 
+def test_every_experts_implementation_of_transformers_is_taken_over(on_ranks):
+    [distances] = on_ranks(1, "distances_by_implementation")
+    assert {None, "grouped_mm"} < distances.keys() and max(distances.values()) < 1e-5
+
+
+def test_an_implementation_that_the_program_registered_is_probed(on_ranks):
+    on_ranks(1, "refuse_a_registered_implementation")
+
+
 def test_fp8_experts_modules_are_replaced(on_ranks, tmp_path):
     assert on_ranks(1, "replace_fp8_experts", tmp_path)[0] < 1e-5
 

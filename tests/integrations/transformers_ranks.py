@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import ep_comm
 from ep_comm.integrations.transformers import expert_parallel, load_without_experts
@@ -43,10 +44,10 @@ for _name in MODELS:
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[_name]]
 
 
-def build(model_type="granitemoe", **settings):
+def build(model_type="granitemoe", implementation="eager", **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **SMALL | MODELS.get(model_type, {}) | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
     for name, parameter in model.named_parameters():
         if ".experts." in name:
             # Biases that aren't zero, and gpt-oss's gates large enough to reach their clamps.
@@ -160,11 +161,35 @@ def generate_from_checkpoint(model_type, folder):
         assert_generates_alike(model, reference, prompt(model, 4 + dist.get_rank()), 2)
 
 
+def distances_by_implementation():
+    """Under the default, which is None, and under each that transformers lists, whether or not it could run here."""
+    reference, distances = build(num_hidden_layers=1), {}
+    for name in (None, *ALL_EXPERTS_FUNCTIONS):
+        model = build(implementation=None, num_hidden_layers=1)
+        if name is not None:
+            model.config._experts_implementation = name
+        chosen = model.get_experts_implementation()
+        with expert_parallel(model):
+            distances[name] = distance(model, reference)
+        assert model.get_experts_implementation() == chosen
+    return distances
+
+
+def refuse_a_registered_implementation():
+    def doubled(experts, *tokens):
+        return 2 * ALL_EXPERTS_FUNCTIONS["batched_mm"](experts, *tokens)
+
+    for name in ("doubled", "grouped_mm"):
+        ALL_EXPERTS_FUNCTIONS.register(name, doubled)
+        with pytest.raises(ep_comm.ArgumentError, match="computes something"):
+            expert_parallel(build(implementation=name))
+
+
 def replace_fp8_experts(folder):
     """Transformers gives an fp8 checkpoint experts of another class, which has a registry of its own."""
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
-    reference, model = build(), build()
+    reference, model = build(), build(implementation=None)
     reference.save_pretrained(folder)
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     replace_with_fp8_linear(model, linears, transformers.FineGrainedFP8Config(weight_block_size=(32, 32)))

@@ -23,7 +23,9 @@ _CLAMPED_BY_DEFAULT = ("deepseek_v4", "glm5_next", "hy_v4")
 # Ling and Step list a limit for each layer, and apply it after the SiLU.
 _LIMIT_LISTS = ("expert_swiglu_limit_list", "swiglu_limits")
 _OFFSET_KEYS = ("swiglu_alpha", "swiglu_beta")
-_ABOUT_ARITHMETIC = re.compile(r"swiglu|(^|_)situ(_|$)|(activation|experts?|moe)_(\w+_)?(clamp|clip|limit)")
+_ABOUT_ARITHMETIC = re.compile(
+    r"swiglu|(^|_)situ(_|$)|(activation|experts?|moe)_(\w+_)?(clamp|clip|limit)|(mlp|experts?|moe)_(\w+_)?softcap"
+)
 _ABOUT_OTHER_PARTS = re.compile(r"share|router|dense|vision|token|capacity|^use_|fus(ed?|ion)")
 
 

@@ -14,7 +14,9 @@ class _Family(ExpertsModule):
 
     @classmethod
     def recognizes(cls, module: torch.nn.Module) -> bool:
-        return any(base.__name__ == cls.class_name for base in type(module).__mro__)
+        """Not once transformers has moved the family to the usual kind, as it has Aria by 5.27."""
+        is_named = any(base.__name__ == cls.class_name for base in type(module).__mro__)
+        return is_named and not ExpertsModule.recognizes(module)
 
 
 class _Llama4(_Family):
@@ -126,6 +128,8 @@ def find_experts(model: torch.nn.Module) -> list[ExpertsModule]:
         raise ArgumentError(f"{type(model).__name__} has no experts that ep_comm knows how to take over")
     for other in found:
         other.check_unadapted()
+        if getattr(other.module, "has_post_expert_norm", False):
+            raise ArgumentError(f"{other.name} normalizes each expert's output, which ep_comm's experts don't")
         if other.shape != found[0].shape:
             raise ArgumentError(f"{other.name} has {other.shape}, but {found[0].name} has {found[0].shape}")
     return found

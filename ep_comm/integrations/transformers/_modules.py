@@ -17,6 +17,7 @@ from ep_comm.data.errors import ArgumentError
 from ep_comm.data.model.model_config import TOP_K_KEYS
 from ep_comm.data.weights import Activation, ExpertWeights
 from ep_comm.experts.torch_backend import activate
+from ep_comm.integrations.transformers._library import is_stock_implementation
 
 Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """From hidden states, expert ids and router weights to the weighted sum of the experts."""
@@ -24,8 +25,6 @@ Tensors = Mapping[str, torch.Tensor]
 
 # What the experts registry of transformers sets on every module that dispatches through it.
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
-# They compute what the module's own code does, but not in fp32, or not on every device.
-_FAST_IMPLEMENTATIONS = ("batched_mm", "grouped_mm", "deepgemm", "deepgemm_megamoe", "sonicmoe")
 _CONVERTED = "_ep_comm_converted"
 
 
@@ -194,7 +193,8 @@ class ExpertsModule:
     def shadowed(self, attributes: Mapping[str, Any]) -> Iterator[None]:
         """For a while, the module's code sees these attributes, and takes its plain path."""
         config = getattr(self.module, "config", None)
-        if getattr(config, "_experts_implementation", None) in _FAST_IMPLEMENTATIONS:
+        # Those of transformers compute what the module's own code does, but not in fp64, or not on every device.
+        if is_stock_implementation(getattr(config, "_experts_implementation", None)):
             plain: Any = copy.copy(config)
             plain._experts_implementation_internal = "eager"
             attributes = {"config": plain, **attributes}
