@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ep_comm.planner.balance import balance
     from ep_comm.ranks.launchers import init
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FORMATS",

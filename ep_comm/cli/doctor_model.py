@@ -65,7 +65,7 @@ def _examine(checkpoint: Checkpoint, found: dict[str, Any], max_tokens: int) -> 
     found["shape"] |= {"zero_experts": stored.zero_experts, "dtype": str(dtype).removeprefix("torch.")}
     drafts = {number: layers.pop(number) for number in list(layers) if number >= (stored.num_layers or math.inf)}
     # A token's experts are on `ranks / tp` ranks.
-    memories = {name: config.memory(name, ranks // tp).total for name in TRANSPORTS}
+    memories = {name: config.memory(name, ranks // tp).worst for name in TRANSPORTS}
     memory = {
         "experts_bytes": _busiest(list(layers.values()), ranks // tp, tp),
         "draft_experts_bytes": _busiest(list(drafts.values()), ranks // tp, tp),

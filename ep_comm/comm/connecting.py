@@ -210,5 +210,5 @@ def _announce(comm: Communicator, islands: Islands) -> None:
         "rank %d of %d on %s uses %s (%s), in %s. It holds %s of peer and %s of local memory; "
         "with a full step, %s is expected and %s is the worst case",
         *(comm.rank, comm.size, comm.device, comm.transport, comm.transport_reason, islands),
-        *map(_size, (memory.peer, memory.local, memory.expected, memory.total)),
+        *map(_size, (memory.peer, memory.local, memory.expected, memory.worst)),
     )

@@ -3,36 +3,29 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from ep_comm.data.islands import Islands
 from ep_kernels.comm.layout import LaneMap, Rows
 from ep_kernels.numerics.encoding import Encoding
 
 
-class _Parts(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """The bytes that one rank needs on its device."""
+
     peer: int
     """Mapped by the other ranks, from `connect` to `close`."""
     local: int
     """Private, from `connect` to `close`."""
     transient: int
     """At most this much more while batches are open, from PyTorch's allocator. It follows a step's token counts."""
-
-
-class Memory(_Parts):
-    """The bytes that one rank needs on its device."""
-
     expected: int
     """In all, when every rank sends a full batch and experts are picked evenly."""
 
     @property
-    def total(self) -> int:
-        return self.peer + self.local + self.transient
-
-    @property
     def worst(self) -> int:
-        """In all, however tokens are routed. The same as `total`."""
-        return self.total
+        """In all, however tokens are routed."""
+        return self.peer + self.local + self.transient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +65,8 @@ class Demand:
     def memory(self, worst: float, expected: float | None = None) -> Memory:
         """From one lane's transient bytes."""
         fixed = (self.layout.peer_bytes, self.layout.local_bytes) if self.layout else (0, 0)
-        memory = Memory(*(self.lanes * math.ceil(part) for part in (*fixed, worst)))
-        memory.expected = self.lanes * (sum(fixed) + math.ceil(worst if expected is None else min(expected, worst)))
-        return memory
+        usual = sum(fixed) + (worst if expected is None else min(expected, worst))
+        return Memory(*(self.lanes * math.ceil(part) for part in (*fixed, worst, usual)))
 
 
 def _naive(demand: Demand) -> Memory:

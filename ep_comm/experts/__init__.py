@@ -111,7 +111,6 @@ class Experts:
         self,
         format: str | None = None,
         *,
-        top_k: int | None = None,
         padded_size: int | None = None,
         output_size: int | None = None,
         layout: str = "rows",
@@ -122,7 +121,7 @@ class Experts:
         check_layout(layout)
         if self.expert_ids:
             output = self.dtype, output_size or self.hidden_size
-            self._backend.warm_up(format, top_k, padded_size or self.hidden_size, output, layout)
+            self._backend.warm_up(format, padded_size or self.hidden_size, output, layout)
 
     def update(self, weights: ExpertWeights) -> None:
         """Overwrite the weights and the global scale in place, on the current stream, so that captured graphs follow.

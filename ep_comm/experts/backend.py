@@ -62,7 +62,7 @@ class Backend(abc.ABC):
         return ", ".join(f"{name} {tensor.dtype} {list(tensor.shape[1:])}" for name, tensor in self.tensors().items())
 
     def warm_up(  # noqa: B027
-        self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str
+        self, format: str, width: int, output: tuple[torch.dtype, int], layout: str
     ) -> None:
         """Compile whatever such batches will need. `output` is the dtype and width of their `expert_output`."""
 

@@ -117,7 +117,7 @@ class Implementation(Backend):
     def intermediate_format(self, format: str) -> str:
         return "fp8_token" if self._is_fp8 else "none"
 
-    def warm_up(self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
+    def warm_up(self, format: str, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
         if self._is_fp8:
             quantize(torch.zeros(1, self._second.weight.shape[2], device=self._slots.device), "fp8_token")
 

@@ -187,7 +187,7 @@ class Implementation(Backend):
     def intermediate_format(self, format: str) -> str:
         return self._recipe.intermediate_format
 
-    def warm_up(self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
+    def warm_up(self, format: str, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
         """FlashInfer loads, or compiles, its module on the first call."""
         x = torch.zeros(1, self._width, dtype=torch.bfloat16, device=self._device)
         ids = torch.zeros(1, 1, dtype=torch.int32, device=self._device)

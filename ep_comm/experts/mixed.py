@@ -37,9 +37,9 @@ class Mixed(Backend):
         formats = (backend.intermediate_format(format) for backend in self._backends)
         return next((own for own in formats if own != "none"), "none")
 
-    def warm_up(self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
+    def warm_up(self, format: str, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
         for backend in self._configured():
-            backend.warm_up(format, top_k, width, (torch.float32, output[1]), "rows")
+            backend.warm_up(format, width, (torch.float32, output[1]), "rows")
 
     def run(self, batch: Batch) -> None:
         columns = batch.local_ids.clamp(-1, self._tables.shape[1] - 1)

@@ -82,7 +82,7 @@ class Implementation(Backend):
             _log.info("%s batches in format %r run on %s", layout, format, _loops(self._pipelines[key]))
         return self._pipelines[key]
 
-    def warm_up(self, format: str, top_k: int | None, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
+    def warm_up(self, format: str, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
         self.pipeline(layout, format, width, *output).warm_up()
 
     def _source(self, batch: Batch) -> tuple[Pipeline, RowMemory, object]:

@@ -136,7 +136,7 @@ class MoE(torch.nn.Module):
         sizes, layout = {}, self._layout
         if self.comm is not None:
             self.comm.warm_up([self.format], layouts=[layout])
-            sizes = {name: getattr(self.comm.config, name) for name in ("top_k", "padded_size", "output_size")}
+            sizes = {name: getattr(self.comm.config, name) for name in ("padded_size", "output_size")}
         if isinstance(self.experts, Experts):
             self.experts.warm_up(self.format, layout=layout, **sizes)
 

@@ -44,7 +44,7 @@ def test_bad_connections():
 @every_transport
 def test_too_little_memory_is_refused_with_the_size(device, transport):
     config = ep_comm.Config(32768, 8, 2, 2**19, torch.float32, max_in_flight=8)
-    with pytest.raises(ep_comm.UnavailableError, match=f"{config.memory(transport, 1).total:,} bytes"):
+    with pytest.raises(ep_comm.UnavailableError, match=f"{config.memory(transport, 1).worst:,} bytes"):
         ep_comm.connect(config, transport=transport, device=device)
 
 

@@ -226,8 +226,8 @@ def test_capturable_rules_out_all_to_all():
 def test_a_worst_case_that_is_never_allocated_is_not_refused(monkeypatch, caplog):
     config = ep_comm.Config(7168, 256, 1, 8192)
     told = config.memory("all_to_all", 4)
-    assert told.expected * 1.5 < told.worst == told.total == sum(told)
-    for free, warns in ((told.expected, False), (config.memory("two_sided", 4).total // 2, True)):
+    assert told.expected * 1.5 < told.worst == told.peer + told.local + told.transient
+    for free, warns in ((told.expected, False), (config.memory("two_sided", 4).worst // 2, True)):
         monkeypatch.setattr(machine, "free_bytes", lambda device, free=free: 4 * free)
         with virtual_ranks(config, 4, "two_sided" if warns else "all_to_all", device="cpu"):
             assert any("is expected to take" in line for line in caplog.messages) == warns

@@ -1,14 +1,12 @@
-"""Lists what the installed ep_comm promises, as facts about each public name, command and report.
-
-`python -m tests.release.surface FOLDER` pins a release: it writes these facts, and a recording, into FOLDER.
-"""
+"""Lists what the installed ep_comm offers, as facts about each public name, command, report and variable."""
 
 import ast
 import dataclasses
 import importlib
 import inspect
 import json
-import sys
+import re
+import tempfile
 import textwrap
 from pathlib import Path
 from unittest import mock
@@ -18,11 +16,9 @@ from typer.testing import CliRunner
 
 import ep_comm
 from ep_comm.cli import app
-from tests.release import program
 
-MODULES = ("ep_comm", "ep_comm.testing", "ep_comm.integrations.transformers", "ep_comm.integrations.vllm")
-# Users get these from a function, and their constructors take private types.
-_NOT_CONSTRUCTED = ("Communicator", "ExpertParallel", "ExpertWeights", "Pending", "Memory")
+MODULES = ("ep_comm", "ep_comm.testing")
+MODULES += tuple(f"ep_comm.integrations.{name}" for name in ("transformers", "deep_ep", "vllm"))
 _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__getitem__", "__len__")
 
 
@@ -60,11 +56,11 @@ def _describe(name, value):
         base for base in value.__mro__[1:-1] if issubclass(base, Exception) or base.__module__ == "collections.abc"
     ]
     facts = {name: [f"is a {base.__name__}" for base in bases] + [f"has {member}" for member in _members(value)]}
-    if value.__name__ not in _NOT_CONSTRUCTED and inspect.isfunction(value.__init__):
-        facts[name] += _parameters(value)
+    if inspect.isfunction(value.__init__):
+        facts[f"{name}()"] = _parameters(value)
     for member in _members(value):
         if inspect.isroutine(method := getattr(value, member, None)):
-            facts[f"{name}.{member}"] = _parameters(method)
+            facts[f"{name}.{member}"] = [] if member == "__exit__" else _parameters(method)
     return facts
 
 
@@ -87,6 +83,12 @@ def of_commands():
                 own += [flag, f"needs {flag}" if parameter.required else f"{flag}={parameter.default!r}"]
                 own += [f"{flag} may be repeated"] * parameter.multiple
     return facts
+
+
+def of_variables():
+    source = "".join(path.read_text() for path in Path(ep_comm.__file__).parent.rglob("*.py"))
+    of_record = [f"EP_COMM_RECORD_{name.upper()}" for name in inspect.signature(ep_comm.record).parameters]
+    return {name: [] for name in sorted({*re.findall(r"EP_COMM_[A-Z_]*[A-Z]\b", source), *of_record})}
 
 
 def _keys(value, path=""):
@@ -119,16 +121,6 @@ def of_reports(recording):
     facts["verify, on an error"] = _report("verify --format fp7")
     facts["diff"] = _report("diff", recording)
     facts["doctor"] = _report("doctor --virtual --device cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        facts["balance"] = _report("balance --ranks 2 --slots 3", recording, "--out", Path(folder, "placement.json"))
     return facts
-
-
-def pin(folder):
-    program.record(folder / "recording")
-    parts = {name: of_module(name) for name in MODULES}
-    parts |= {"commands": of_commands(), "reports": of_reports(folder / "recording")}
-    lines = [json.dumps([part, name, facts]) for part, named in parts.items() for name, facts in named.items()]
-    (folder / "surface.jsonl").write_text("\n".join(lines) + "\n")
-
-
-if __name__ == "__main__":
-    pin(Path(sys.argv[1]))

@@ -149,7 +149,7 @@ class Run:
             for comm, arrangement in itertools.product(connection.comms, self.options.arrangements):
                 comm.warm_up(formats, **arrangement.for_warm_up)
                 for format in formats:
-                    self.shards[comm.rank].experts.warm_up(format, top_k=config.top_k, layout=arrangement.layout)
+                    self.shards[comm.rank].experts.warm_up(format, layout=arrangement.layout)
             world.gather(None)
 
     def _case(self, connection: Connection, arrangement: Arrangement, format: str) -> Result:
