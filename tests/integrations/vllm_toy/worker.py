@@ -52,8 +52,7 @@ class ToyWorker(WorkerBase):
     def sample_tokens(self, grammar_output):
         tokens, count = [[self._last[name]] for name in self._names], len(self._names)
         certain = outputs.LogprobsLists(numpy.array(tokens), numpy.zeros((count, 1)), numpy.ones(count, dtype=int))
-        indices = {name: index for index, name in enumerate(self._names)}
-        output = outputs.ModelRunnerOutput(self._names, indices, sampled_token_ids=tokens, logprobs=certain)
+        output = outputs.ModelRunnerOutput(self._names, sampled_token_ids=tokens, logprobs=certain)
         return _Later(output) if self.scheduler_config.async_scheduling else output
 
     def execute_dummy_batch(self):
