@@ -54,7 +54,9 @@ def serve(transport: str) -> list[str]:
         lost = VICTIM if fault.rank is None else fault.rank
     comm.close()
 
-    survivors = dist.new_group([rank for rank in range(4) if rank != lost], use_local_synchronization=True)
+    # On gloo, since torch may split an NCCL group off the default one, which would wait for the lost rank.
+    ranks = [rank for rank in range(4) if rank != lost]
+    survivors = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
     with connect(survivors, transport) as comm:
         log.append(f"now rank {comm.rank} of {comm.size} serves {comm.local_experts}: {step(comm)}")
     return log

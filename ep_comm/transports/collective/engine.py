@@ -79,8 +79,6 @@ class Engine:
             group.bounded(lambda: self._connect(store, group))
         except (RuntimeError, CollectiveFailed) as error:
             raise UnavailableError(f"{'NCCL' if self._is_nccl else 'gloo'} could not connect: {error}") from error
-        # `wait_for_stream` gives a better error, so NCCL's own watchdog is only the backstop.
-        self._backend.set_timeout(datetime.timedelta(seconds=timeout_s + 2 * self._is_nccl))
         if self._is_nccl:
             _OPEN.add(self)
 
@@ -88,6 +86,8 @@ class Engine:
         with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
             self._backend = self._new_backend(store, group)
             self._connect_all_pairs(group)
+        # `wait_for_stream` gives a better error, so NCCL's own watchdog is only the backstop.
+        self._backend.set_timeout(datetime.timedelta(seconds=self._timeout_s + 2 * self._is_nccl))
 
     def _new_backend(self, store: dist.Store, group: Group) -> Any:
         if not self._is_nccl:
