@@ -140,7 +140,7 @@ class Run:
 
     def _warm_up(self, connection: Connection) -> None:
         """Compile before any timeout runs. Each process builds a part, and finds the rest in Triton's cache."""
-        world, config = self.world, self.problem.config
+        world = self.world
         if world.device.type == "cuda":
             world.say(f"compiling and loading the kernels for {connection.comms[0].transport}")
         # Formats that differ only in their layout share some kernels, so one process takes both.
