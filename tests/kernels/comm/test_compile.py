@@ -10,10 +10,13 @@ import torch.distributed as dist
 
 import ep_comm
 import ep_kernels
+from ep_comm.comm.arranging import Arranger
 from ep_comm.comm.connecting import connect_group
 from ep_comm.data.formats import encoding_of
 from ep_comm.ranks.group import Group
+from ep_kernels.numerics.scale_layout import SCALE_LAYOUTS
 from ep_kernels.runtime.launch import compile_only
+from tests.kernels.generations import assert_fit, every_generation
 from tests.transports.common import inputs, peer_transports, scale_for
 
 
@@ -53,24 +56,40 @@ def assert_protocol_rules(kernel):
     assert not re.search(r"ld\.acquire\.(gpu|cta)|ld\.global\.nc", ptx)
 
 
-# Each generation compiles one kind of scale here, and every format under --slow.
-GENERATIONS = {80: "fp8_token", 90: "fp8_block_ue8m0_packed", 100: "nvfp4_swizzled"}
+SCALED_FORMATS = ("fp8_token", "fp8_block_column_major", "fp8_block_ue8m0_packed", "nvfp4_swizzled")
+# The generations share out the ranks and options that change a kernel.
+SETUPS = {80: (2, {"combine_format": "fp8_block"}), 90: (8, {}), 100: (4, {"extra_bytes": 4})}
+
+
+def assert_compiles(transport, sm, formats):
+    ranks, options = SETUPS.get(sm, (2, {}))
+    with compile_only(sm) as kernels:
+        connect_alone(ep_comm.Config(2880, 32, 4, 4, **options), ranks, transport).warm_up(formats)
+    dispatchers = collections.Counter(kernel.name for kernel in kernels if "dispatch" in kernel.name)
+    assert set(dispatchers.values()) == {len({encoding_of(format) for format in formats})}
+    assert_fit(kernels, sm)
+    for kernel in kernels:
+        assert_protocol_rules(kernel)
+
+
+def test_the_formats_here_have_every_scale_layout():
+    assert {encoding_of(format).scale_layout for format in SCALED_FORMATS} == set(SCALE_LAYOUTS)
 
 
 @pytest.mark.diagonal
+@pytest.mark.sample(3)
 @peer_transports
-@pytest.mark.parametrize("sm", GENERATIONS)
-@pytest.mark.parametrize("every_format", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_kernels_compile_and_keep_the_rules(transport, sm, every_format):
-    turn = list(GENERATIONS).index(sm)
-    formats = ep_comm.FORMATS if every_format else [GENERATIONS[sm]]
-    options = [{"combine_format": "fp8_block"}, {}, {"extra_bytes": 4}][turn]
-    with compile_only(sm) as kernels:
-        connect_alone(ep_comm.Config(2880, 32, 4, 4, **options), [2, 8, 4][turn], transport).warm_up(formats)
-    dispatchers = collections.Counter(kernel.name for kernel in kernels if "dispatch" in kernel.name)
-    assert set(dispatchers.values()) == {len({encoding_of(format) for format in formats})}
-    for kernel in kernels:
-        assert_protocol_rules(kernel)
+@every_generation
+@pytest.mark.parametrize("format", SCALED_FORMATS)
+def test_every_scale_layout_compiles_and_keeps_the_rules(transport, sm, format):
+    assert_compiles(transport, sm, [format])
+
+
+@pytest.mark.slow
+@peer_transports
+@every_generation
+def test_every_format_compiles_and_keeps_the_rules(transport, sm):
+    assert_compiles(transport, sm, ep_comm.FORMATS)
 
 
 def test_the_warps_of_a_small_step_give_up_together():
@@ -84,14 +103,26 @@ def test_the_warps_of_a_small_step_give_up_together():
 
 @pytest.mark.sample(1)
 @peer_transports
-@pytest.mark.parametrize("sm", GENERATIONS)
-def test_the_kernels_of_other_layouts_compile(transport, sm):
+@every_generation
+def test_the_other_batch_layouts_compile(transport, sm):
     with compile_only(sm) as kernels:
         comm = connect_alone(ep_comm.Config(2880, 32, 4, 4, max_in_flight=2), 2, transport)
-        comm.warm_up(["fp8_block_ue8m0_packed"], layouts=["masked"], quantized=True)
+        comm.warm_up(["fp8_block_ue8m0_packed"], layouts=["sorted", "masked"], quantized=True)
     assert "arrange_kernel" in {kernel.name for kernel in kernels}
+    assert_fit(kernels, sm)
     for kernel in kernels:
         assert_protocol_rules(kernel)
+
+
+@pytest.mark.sample(1)
+@every_generation
+@pytest.mark.parametrize("format", SCALED_FORMATS)
+def test_arranging_compiles_for_every_scale_layout(sm, format):
+    """The scales of a sorted or masked batch travel row-major, so only this kernel sees their layout."""
+    with compile_only(sm) as kernels:
+        Arranger(ep_comm.Config(2880, 32, 4, 4), 2, torch.device("cpu"), 132).kernels(encoding_of(format))
+    assert [kernel.name for kernel in kernels] == ["arrange_kernel"]
+    assert_fit(kernels, sm)
 
 
 @pytest.mark.sample(1)

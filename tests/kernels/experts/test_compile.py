@@ -1,45 +1,110 @@
 """What the Triton experts compile to, for GPUs that needn't be here."""
 
+import math
 import re
 
 import pytest
+import torch
 import triton
 
 from ep_comm import Experts
+from ep_comm.data.formats import encoding_of
+from ep_kernels.experts import pipeline
+from ep_kernels.numerics.scale_layout import SCALE_LAYOUTS
 from ep_kernels.runtime.launch import compile_only
 from tests.experts.generators import WEIGHT_FORMATS, random_batch, random_weights
+from tests.kernels.generations import SHARED_BYTES, assert_fit, every_generation
 
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+TALL, SHORT = 400, 1
+TENSOR_CORES = {90: r"wgmma\.mma_async", 100: r"tcgen05\.mma"}
+SCALED_FORMATS = ("fp8_block", "fp8_block_column_major", "fp8_block_ue8m0_packed", "mxfp8_swizzled")
+# Weights and activations, with the kernel that Hopper has for them and what its two GEMMs multiply.
+HOPPER_LOOPS = {
+    ("float", "none"): ("hopper_gemm_kernel", ["bf16", "bf16"]),
+    ("fp8_block", "fp8_block"): ("hopper_gemm_kernel", ["e4m3", "e4m3"]),
+    ("int4", "none"): ("fragments_gemm_kernel", ["bf16", "bf16"]),
+    ("int4_zeros", "none"): ("fragments_gemm_kernel", ["bf16", "bf16"]),
+    ("mxfp4", "none"): ("fragments_gemm_kernel", ["bf16", "bf16"]),
+    ("nvfp4", "none"): ("fragments_gemm_kernel", ["bf16", "bf16"]),
+    ("mxfp4", "mxfp8_swizzled"): ("fragments_gemm_kernel", ["e4m3", "bf16"]),
+}
+ONE_OF_EACH_KIND = list(HOPPER_LOOPS)[:3]
 
 
-def compiled_gemms(sm, format, activations, rows):
-    weights = random_weights(format, 1, 1024, 512)
-    batch = random_batch(weights, rows, 1, activations)
+def compiled_gemms(sm, format, activations, picks, layout="rows", dtype=torch.bfloat16):
+    weights = random_weights(format, 1, 1024, 512, dtype=dtype)
     with compile_only(sm) as kernels:
-        Experts(weights, "triton")(batch)
-    assert all(kernel.metadata.shared <= SHARED_BYTES[sm] for kernel in kernels)
-    gemms = [kernel.asm["ptx"] for kernel in kernels if kernel.name == "gemm_kernel"]
+        Experts(weights, "triton")._backend.pipeline(layout, activations, 1024, dtype, 1024).plan_for(picks)
+    assert_fit(kernels, sm)
+    gemms = [kernel for kernel in kernels if "gemm" in kernel.name]
     assert len(gemms) == 2
     return gemms
 
 
+def assert_plain(gemms, sm, operand):
+    for gemm in gemms:
+        assert gemm.name == "gemm_kernel"
+        # Blackwell's instruction names a family of types.
+        kind = {"bf16": "f16", "e4m3": "f8f6f4"}.get(operand, operand) if sm == 100 else operand
+        assert re.search(rf"{TENSOR_CORES.get(sm, 'mma.sync')}\S*{kind}", gemm.asm["ptx"])
+
+
+def assert_hopper(gemms, format, activations):
+    kernel, types = HOPPER_LOOPS[format, activations]
+    assert [gemm.name for gemm in gemms] == [kernel] * 2
+    assert [re.search(r"wgmma\.mma_async\S*\.(\w+)", gemm.asm["ptx"])[1] for gemm in gemms] == types
+
+
+def operand_of(sm, activations):
+    return "e4m3" if sm >= 89 and activations.startswith("fp8") else "bf16"
+
+
+@pytest.fixture
+def plain_loop(monkeypatch):
+    monkeypatch.setattr(pipeline, "HOPPER_FROM", math.inf)
+
+
+@pytest.fixture
+def idle_multiprocessors(monkeypatch):
+    """One expert leaves most of a real GPU idle, so its tiles are cut into pieces."""
+    monkeypatch.setattr(pipeline, "multiprocessors", lambda device: 132)
+
+
+@pytest.mark.diagonal
 @pytest.mark.sample(4)
+@every_generation
 @pytest.mark.parametrize(
-    ("sm", "format", "activations", "instruction"),
-    [
-        (80, "fp8_block", "fp8_block", r"mma\.sync.*bf16"),
-        (86, "int4_zeros", "none", r"mma\.sync.*bf16"),
-        (86, "nvfp4", "none", r"mma\.sync.*bf16"),
-        (90, "fp8_channel", "none", r"wgmma\.mma_async.*bf16"),
-        (90, "fp8_channel", "fp8_token", r"wgmma\.mma_async.*e4m3"),
-        (100, "fp8_block", "fp8_block", r"tcgen05\.mma"),
-        (100, "mxfp4", "mxfp8_swizzled", r"tcgen05\.mma"),
-    ],
+    ("format", "activations"),
+    [*((name, its.activations) for name, its in WEIGHT_FORMATS.items()), ("fp8_block", "none")],
 )
-def test_tall_tiles_use_tensor_cores_and_wide_asynchronous_loads(sm, format, activations, instruction):
-    for ptx in compiled_gemms(sm, format, activations, rows=400):
-        assert re.search(instruction, ptx)
-        assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
+def test_tall_tiles_use_tensor_cores_and_wide_asynchronous_loads(sm, format, activations, plain_loop):
+    assert_plain(gemms := compiled_gemms(sm, format, activations, TALL), sm, operand_of(sm, activations))
+    assert all(re.search(r"cp\.async\.cg\.shared\.global.*0x10", gemm.asm["ptx"]) for gemm in gemms)
+
+
+@pytest.mark.sample(1)
+@every_generation
+@pytest.mark.parametrize(("format", "activations"), ONE_OF_EACH_KIND)
+def test_short_tiles_use_tensor_cores(sm, format, activations, idle_multiprocessors):
+    assert_plain(compiled_gemms(sm, format, activations, SHORT), sm, operand_of(sm, activations))
+
+
+@pytest.mark.sample(1)
+@every_generation
+def test_float32_uses_tensor_cores(sm):
+    assert_plain(compiled_gemms(sm, "float", "none", TALL, dtype=torch.float32), sm, "tf32")
+
+
+def test_the_formats_here_have_every_scale_layout():
+    assert {encoding_of(format).scale_layout for format in SCALED_FORMATS} == set(SCALE_LAYOUTS)
+
+
+@pytest.mark.sample(1)
+@every_generation
+@pytest.mark.parametrize("layout", ["rows", "sorted", "masked"])
+@pytest.mark.parametrize("activations", SCALED_FORMATS)
+def test_the_plain_loop_reads_every_layout(sm, layout, activations, plain_loop):
+    assert_plain(compiled_gemms(sm, "fp8_block", activations, TALL, layout), sm, operand_of(sm, activations))
 
 
 @pytest.mark.parametrize(
@@ -59,26 +124,30 @@ def test_the_hopper_loop_takes_long_batches_of_whole_tiles(hidden, rows, kernel,
 
 
 @pytest.mark.sample(2)
-@pytest.mark.parametrize(
-    ("format", "activations", "kernel", "types"),
-    [
-        ("float", "none", "hopper_gemm_kernel", ["bf16", "bf16"]),
-        ("int4", "none", "fragments_gemm_kernel", ["bf16", "bf16"]),
-        ("mxfp4", "mxfp8_swizzled", "fragments_gemm_kernel", ["e4m3", "bf16"]),
-    ],
-)
-def test_the_tensor_cores_that_the_hopper_loops_use(format, activations, kernel, types, caplog):
-    weights = random_weights(format, 1, 1024, 512)
-    with compile_only(90) as kernels, caplog.at_level("INFO", "ep_comm.experts"):
-        Experts(weights, "triton")(random_batch(weights, 1024, 1, activations))
-    gemms = [compiled for compiled in kernels if compiled.name == kernel]
-    assert [re.search(r"wgmma\.mma_async\S*\.(\w+)", gemm.asm["ptx"])[1] for gemm in gemms] == types
-    assert ("fp8 tensor cores" in caplog.text) == ("e4m3" in types)
-    assert all(gemm.metadata.shared <= SHARED_BYTES[90] for gemm in gemms)
+@pytest.mark.parametrize(("format", "activations"), HOPPER_LOOPS)
+def test_the_tensor_cores_that_the_hopper_loops_use(format, activations, caplog):
+    with caplog.at_level("INFO", "ep_comm.experts"):
+        assert_hopper(compiled_gemms(90, format, activations, 1024), format, activations)
+    assert ("MXFP4 on fp8 tensor cores" in caplog.text) == (activations == "mxfp8_swizzled")
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("layout", ["sorted", "masked"])
+@pytest.mark.parametrize(("format", "activations"), ONE_OF_EACH_KIND)
+def test_the_hopper_loops_cut_tiles_in_the_other_batch_layouts(format, activations, layout, idle_multiprocessors):
+    assert_hopper(gemms := compiled_gemms(90, format, activations, TALL, layout), format, activations)
+    assert all("atom." in gemm.asm["ptx"] for gemm in gemms)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("layout", ["rows", "masked"])
+@pytest.mark.parametrize("activations", SCALED_FORMATS[1:3])
+def test_the_hopper_fp8_loop_reads_the_other_scale_layouts(activations, layout):
+    assert_hopper(compiled_gemms(90, "fp8_block", activations, TALL, layout), "fp8_block", "fp8_block")
 
 
 def test_4_bit_weights_stay_in_registers_until_hopper_has_read_them():
-    for ptx in compiled_gemms(90, "int4", "none", rows=1):
+    for ptx in (gemm.asm["ptx"] for gemm in compiled_gemms(90, "int4", "none", SHORT)):
         loop = ptx[ptx.index("lop3.b32") : ptx.rindex("wgmma.mma_async")]
         assert "st.shared" not in loop and "stmatrix" not in loop
         after = ptx[ptx.rindex("wgmma.mma_async") :]
@@ -97,11 +166,11 @@ def test_no_batch_size_compiles_after_warm_up(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sm", SHARED_BYTES)
+@every_generation
 @pytest.mark.parametrize("format", WEIGHT_FORMATS)
 def test_every_tile_of_every_format_fits(sm, format):
     weights = random_weights(format, 1, 1056, 544, bias=True)
     with compile_only(sm) as kernels:
         for activations in {"none", weights.format}:
             Experts(weights, "triton").warm_up(activations)
-    assert kernels and all(kernel.metadata.shared <= SHARED_BYTES[sm] for kernel in kernels)
+    assert_fit(kernels, sm)
