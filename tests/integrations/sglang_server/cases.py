@@ -1,0 +1,28 @@
+"""The servers of the check."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    flags: str
+    ranks: int = 2
+    on_ep_comm: bool = False
+
+    @property
+    def has_dp_attention(self):
+        """Then a step's first exchange is ours. Otherwise it is an all-reduce, which only SGLang's watchdog ends."""
+        return "--attn-dp-size" in self.flags
+
+
+_DEEP_EP = "--moe-a2a-backend deepep --deepep-mode auto"
+
+# The yardstick is as right as the stock server, but rounds in other places.
+REFERENCES = {
+    "stock": Case("--ep-size 2 --moe-runner-backend triton"),
+    "yardstick": Case("--moe-runner-backend triton --cuda-graph-backend-decode disabled", ranks=1),
+}
+CASES = {
+    "dp_attention": Case(f"{_DEEP_EP} --attn-dp-size 2 --enable-dp-lm-head", on_ep_comm=True),
+    "tensor_parallel": Case(_DEEP_EP, on_ep_comm=True),
+}
