@@ -32,6 +32,7 @@ def main():
     print("done")
 
 main()
+torch.distributed.destroy_process_group()
 """
 
 
