@@ -65,6 +65,7 @@ class CompressedTensors(Convention):
             raise weights.error("strategy", "is 'block', which is supported for fp8 only")
         self._act_order = weights.values.get("actorder") in (True, "group", "dynamic")
         self.granule = math.lcm(self._block[0], self._block[1] or 1)
+        self.needless = () if self._block[1] else ("weight_g_idx",)
         self.format = _format_of(scheme.section("input_activations"))
         if self.format == "nvfp4_swizzled":
             self.input_scale, self.input_scale_divides = "input_global_scale", False

@@ -24,6 +24,8 @@ class Convention:
     """The tensor that holds what this expert was calibrated for, if `format` has a global scale."""
     input_scale_divides = True
     """Whether the global scale is that tensor's reciprocal."""
+    needless: tuple[str, ...] = ()
+    """Tensors that may be stored, and that these settings have no use for. Any other that isn't read is refused."""
 
     def read(self, linear: Linear) -> Projection:
         """The window of `linear`, with no dimension for experts and no bias. Its block may have any size."""

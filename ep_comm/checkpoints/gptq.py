@@ -28,6 +28,7 @@ class Gptq(Convention):
         self._group = sample.group(settings.integer("group_size", least=-1))
         self._act_order = settings.flag("desc_act", sample.has("g_idx")) and self._group > 0
         self.granule = self._group or 1
+        self.needless = () if self._group else ("g_idx",)
 
     def read(self, linear: Linear) -> Projection:
         bits, block = self.bits, (1, self._group)

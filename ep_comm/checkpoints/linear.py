@@ -42,6 +42,8 @@ class Linear:
     """The same, for all projections of all the layer's experts."""
     window: tuple[range, range] | None = None
     """The outputs and inputs to read, starting on block boundaries; all of them by default."""
+    asked_for: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """The names of the tensors that `tensor` has given, here or in a copy with another window."""
 
     @property
     def outputs(self) -> range:
@@ -73,6 +75,7 @@ class Linear:
 
     def tensor(self, suffix: str, dtypes: Collection[torch.dtype] | None = None) -> StoredTensor:
         tensor = self.store.tensor(self._name(suffix))
+        self.asked_for.add(tensor.name)
         if dtypes is not None and tensor.dtype not in dtypes:
             raise tensor.error(f"is {tensor.dtype}, but should be {' or '.join(map(str, dtypes))}")
         return tensor

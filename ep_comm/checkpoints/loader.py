@@ -111,6 +111,7 @@ class Checkpoint:
                 _hidden_global_scale=hidden_global_scale,
             )
             parts.append(finish_shard(part, cut))
+        stored.refuse_unread()
         return parts[0] if len(parts) == 1 else ExpertWeights._combine(parts, ids)
 
     def _stored_dtype(self, stored: StoredLayer, expert: int) -> torch.dtype:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple, Unpack
 
 from ep_comm.checkpoints.linear import Linear
-from ep_comm.checkpoints.store import Listing, Store
+from ep_comm.checkpoints.store import Listing, Store, StoredTensor
+from ep_comm.checkpoints.unread import UNREAD
 from ep_comm.data.errors import CheckpointError
 from ep_comm.data.model.folder import Folder, HubOptions, Model
 from ep_comm.data.model.model_config import ModelConfig
@@ -19,7 +20,9 @@ _PROJECTION = re.compile(
     r"(?P<module>(?:gate_up|gate|up|down)_proj|w13|w[123]|v1|fc[12]|(?:input|output)_linear)"
     r"(?:\.(?P<after>\d+)(?=\.))?(?P<ending>$|[._].*)"
 )
-_INSIDE_AN_EXPERT = re.compile(r"(^|\.)experts\.(\d+|post_expert_norm)\.(?!.*amax$)")
+_UNDER_EXPERTS = re.compile(r"(?:^|\.)experts\.(.*)", re.DOTALL)
+# Kept among the experts by some families, and applied outside them: routers and shared experts.
+_OUTSIDE = re.compile(r"(gate|router\w*|shared?_(experts?|mlp)\w*)\..*|(router|expert|e_score_correction)_bias")
 # Other towers number their layers from 0 too, and shared experts and attention may be stored like routed experts.
 _NOT_ROUTED = re.compile(r"(^|\.)(visual|vision\w*|audio\w*|talker|share\w*|self_att\w*)\.")
 # The modules that hold gate, up and down. One that is named twice holds both halves.
@@ -42,7 +45,8 @@ class Position(NamedTuple):
 def locate(name: str) -> tuple[Position, str] | None:
     """The layer that a tensor or a module is in, and the rest of its name. None where routed experts never are."""
     layer = _LAYER.search(name)
-    if layer is None or _NOT_ROUTED.search(name):
+    above, experts, below = name.partition(".experts.")
+    if layer is None or _NOT_ROUTED.search(above + experts) or below.startswith("shared_expert"):
         return None
     return Position(bool(layer[1]) or "mtp" in name[: layer.start()], int(layer[2])), name[layer.end() :]
 
@@ -64,7 +68,8 @@ class _Block:
     all_endings: set[str] = dataclasses.field(default_factory=set)
     last: tuple[int, str] = (-1, "")
     """The highest expert, and one of its tensors."""
-    strays: list[str] = dataclasses.field(default_factory=list)
+    others: list[str] = dataclasses.field(default_factory=list)
+    """The layer's tensors that belong to no expert's projection."""
 
     def add(self, name: str, match: re.Match[str]) -> None:
         start = name.removesuffix(match.string).replace("{", "{{").replace("}", "}}") + match["block"]
@@ -89,8 +94,8 @@ def _find_blocks(listing: Listing) -> dict[Position, _Block]:
                 blocks[position] = _Block()
             if match := _PROJECTION.match(rest):
                 blocks[position].add(name, match)
-            elif _INSIDE_AN_EXPERT.search(rest):
-                blocks[position].strays.append(name)
+            else:
+                blocks[position].others.append(name)
     return {position: block for position, block in blocks.items() if block.templates}
 
 
@@ -117,7 +122,8 @@ class StoredLayer:
         self.num_experts = config.num_experts(layer)
         self._block = block = _find_block(store, config, layer)
         (self._template,) = block.templates
-        self._stacked = "{expert}" not in self._template
+        self._store, self._stacked = store, "{expert}" not in self._template
+        self._unread = _beside_the_projections(block.others, self._template)
         # LongCat may store weights for its zero experts, and ERNIE's vision experts follow the text experts.
         most = self.num_experts * (1 + config.has_vision_experts) + config.zero_experts
         if block.last[0] >= most:
@@ -151,6 +157,22 @@ class StoredLayer:
         """Of every expert of the layer."""
         return (self.linear(role, e) for role in roles if role in self.roles for e in range(self.num_experts))
 
+    def beside(self, suffix: str) -> StoredTensor | None:
+        """The tensor `experts.<suffix>` that is no projection's, if the layer has it. It then counts as read."""
+        name = next((name for name, own in self._unread.items() if own == suffix), None)
+        if name is None:
+            return None
+        del self._unread[name]
+        return self._store.tensor(name)
+
+    def refuse_unread(self) -> None:
+        """Call it last. The projections' own tensors are checked as they are read."""
+        for name in self._unread:
+            raise CheckpointError(f"{self._store.path}: tensor {name} {UNREAD}")
+        for name, file in self._store.unlisted().items():
+            if name.startswith(self._template.partition("{")[0]) and _beside_the_projections([name], self._template):
+                raise CheckpointError(f"{file}: has tensor {name}, which the index leaves out")
+
     def _of_expert(self, like: Linear, role: str, expert: int) -> Linear:
         module = self._modules[role]
         endings = self._block.endings.get((module, None if self._stacked else expert), ())
@@ -176,6 +198,18 @@ class StoredLayer:
                 self._change("gate", "up", stacked=most_experts)
 
 
+def _beside_the_projections(names: list[str], template: str) -> dict[str, str]:
+    """Those of a layer's `names` that are under its experts, each with what follows `experts.` in it."""
+    module, found = template.partition("{")[0], {}
+    for name in names:
+        if under := _UNDER_EXPERTS.search(name):
+            found[name] = under[1]
+        # Without a module of their own, they share the router's. JetMoE adds its bias after their sum.
+        elif name.startswith(module) and name != f"{module}bias":
+            found[name] = name.removeprefix(module)
+    return {name: own for name, own in found.items() if not (_OUTSIDE.fullmatch(own) or own.endswith("amax"))}
+
+
 def _find_block(store: Store, config: ModelConfig, layer: int) -> _Block:
     blocks = _blocks_by_layer(store, config)
     if layer not in blocks:
@@ -185,6 +219,4 @@ def _find_block(store: Store, config: ModelConfig, layer: int) -> _Block:
     if len(block.templates) > 1:
         places = ", ".join(sorted(template.format(module="*", expert="E") for template in block.templates))
         raise CheckpointError(f"{store.path}: layer {layer} has experts in several places: {places}")
-    if block.strays:
-        raise CheckpointError(f"{store.path}: tensor {block.strays[0]} is a part of an expert that is not supported")
     return block

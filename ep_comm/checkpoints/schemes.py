@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 
 from ep_comm.checkpoints import rules
@@ -15,6 +14,7 @@ from ep_comm.checkpoints.linear import FLOATS, Linear
 from ep_comm.checkpoints.modelopt import ModelOpt
 from ep_comm.checkpoints.mxfp4 import GptOssMxfp4
 from ep_comm.checkpoints.unquantized import Unquantized, has_no_scales
+from ep_comm.checkpoints.unread import refuse_unread
 from ep_comm.data.errors import CheckpointError
 from ep_comm.data.model.settings import Settings
 from ep_comm.data.weights import Projection
@@ -45,11 +45,6 @@ _CONVENTIONS: dict[str, Callable[[Settings, Linear], Convention]] = {
     "mxfp8": Fp8,
 }
 SMOOTHING = "pre_quant_scale"
-# With or without "weight_" in front.
-_KNOWN_TENSORS = frozenset(
-    "weight packed shape scale scales scale_inv scale_2 global_scale zero_point g_idx qweight qzeros blocks bias "
-    f"input_scale input_global_scale input_zero_point activation_scale {SMOOTHING}".split()
-)
 
 
 class Schemes:
@@ -59,7 +54,6 @@ class Schemes:
 
     def convention(self, linear: Linear) -> Convention:
         """For a module that is about to be read."""
-        _refuse_unknown_tensors(linear)
         try:
             if self._settings is None:
                 return Unquantized()
@@ -95,16 +89,9 @@ class Schemes:
 
 def read_projection(convention: Convention, linear: Linear) -> Projection:
     """The window of `linear`, as the record of one expert."""
+    linear = dataclasses.replace(linear, asked_for=set())
     factors = linear.input_factors(SMOOTHING) if linear.has(SMOOTHING) else None
     piece = dataclasses.replace(convention.read(linear), bias=linear.bias(), input_multiplier=factors)
+    refuse_unread(linear, convention.needless)
     device = piece.values.device
     return piece.map(lambda tensor: tensor[None].to(device))
-
-
-def _refuse_unknown_tensors(linear: Linear) -> None:
-    """A low-rank correction or a rotation beside the weights changes them. Calibration's leftovers don't."""
-    for ending in linear.endings:
-        if ending and ending[1:].removeprefix("weight_") not in _KNOWN_TENSORS and not ending.endswith("amax"):
-            tensor = linear.store.tensor(linear.stem + ending)
-            if math.prod(tensor.shape) > max(linear.stacked, 1):
-                raise tensor.error("is a part of an expert that is not supported")

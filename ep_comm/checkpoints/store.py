@@ -131,6 +131,11 @@ class Store:
             self._shards[file] = shard
         return self._shards[file].tensor(name, "meta" if self.headers_only else "cpu")
 
+    def unlisted(self) -> dict[str, Path]:
+        """The tensors that the shards opened so far hold, and that the index leaves out."""
+        shards = self._shards.values()
+        return {name: shard.path for shard in shards for name in _unlisted(shard.header, self.listing)}
+
     def _open(self, file: str, wanted: str, optional: bool = False) -> "_Shard | None":
         path = Path(self._folder.name, file)
         try:
@@ -235,6 +240,11 @@ def _read_index(index: Path) -> Listing:
         return _parse_index(index.read_bytes())
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{index} can't be read as an index: {error}") from error
+
+
+@functools.lru_cache(maxsize=8)
+def _unlisted(header: _Header, listing: Listing) -> list[str]:
+    return [name for name in header.entries if name not in listing.files]
 
 
 @functools.lru_cache(maxsize=2)
