@@ -12,7 +12,7 @@ from ep_comm.checkpoints.schemes import SMOOTHING, Schemes
 from ep_comm.checkpoints.unquantized import has_no_scales
 from ep_comm.data.formats import encoding_of
 
-_INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
+_INPUT_SCALES = ("input_scale", "input_scale_2", "input_global_scale", "activation_scale")
 
 
 def shared_format(schemes: Schemes, linears: Iterable[Linear]) -> str:

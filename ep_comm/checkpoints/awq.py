@@ -8,7 +8,7 @@ from ep_comm.checkpoints.linear import FLOATS, Linear
 from ep_comm.data.model.settings import Settings
 from ep_comm.data.weights import Projection
 
-_NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
+NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 class Awq(Convention):
@@ -23,7 +23,7 @@ class Awq(Convention):
 
     def read(self, linear: Linear) -> Projection:
         def nibbles(words: torch.Tensor) -> torch.Tensor:
-            return unpack(words, len(linear.outputs), 4, _NIBBLE_OF_OUTPUT)
+            return unpack(words, len(linear.outputs), 4, NIBBLE_OF_OUTPUT)
 
         words = linear.matrix("qweight", [torch.int32], (8, 1), transposed=True)
         values = pack_pairs(nibbles(words[:, 0::2]), nibbles(words[:, 1::2]))

@@ -38,7 +38,6 @@ _DYNAMIC_FORMATS = {
 class CompressedTensors(Convention):
     def __init__(self, scheme: Settings, sample: Linear) -> None:
         """`scheme` is the module's config group, with the checkpoint's settings for its defaults."""
-        scheme.refuse("transform_config", "rotated weights")
         scheme.refuse("moe_sparsity_config", "pruned layers")
         scheme.section("sparsity_config").word("format", among=("dense",), default="dense")
         scheme.word("format", among=_STORAGE, default="mixed-precision")

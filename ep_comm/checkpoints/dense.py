@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from ep_comm.checkpoints.cut_files import CutTensor
 from ep_comm.checkpoints.linear import Linear
 from ep_comm.checkpoints.loader import Checkpoint
 from ep_comm.checkpoints.names import is_routed_expert, locate
@@ -45,6 +46,7 @@ def read_dense(
     checkpoint: Checkpoint, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype
 ) -> dict[str, torch.Tensor]:
     """`shapes` are those of the model's parameters, since packed weights don't tell theirs."""
+    checkpoint.schemes.transforms.refuse_any()
     store, modules = checkpoint.store, dict[str, list[str]]()
     for name in _dense_names(checkpoint):
         modules.setdefault(name.rpartition(".")[0], []).append(name)
@@ -61,6 +63,8 @@ def read_dense(
         for tensor in stored:
             if tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1:
                 raise tensor.error(f"is {tensor.dtype}, and only linear layers can be dequantized")
+            if isinstance(tensor, CutTensor):
+                raise tensor.error("is cut for tensor parallelism, and only experts and quantized layers are joined")
             if tensor.file not in files:
                 files[tensor.file] = _open(tensor.file)
             tensors[tensor.name] = files[tensor.file].get_tensor(tensor.name)  # mapped, not copied
@@ -90,4 +94,4 @@ def _open(file: Path) -> Any:
     try:
         return safe_open(file, "pt")
     except SafetensorError as error:
-        raise CheckpointError(f"{file} can't be read: {error}") from error
+        raise CheckpointError(f"{file} can't be read: {error}") from None

@@ -7,7 +7,9 @@ from fractions import Fraction
 
 import torch
 
-from ep_comm.checkpoints.store import Store, StoredTensor
+from ep_comm.checkpoints.cut_files import CutTensor
+from ep_comm.checkpoints.store import Store
+from ep_comm.checkpoints.stored_tensor import StoredTensor
 from ep_kernels.numerics.sizes import ceil_div
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -83,11 +85,22 @@ class Linear:
     def _own(self, tensor: StoredTensor, *shapes: tuple[int, ...]) -> StoredTensor:
         """This expert's part of `tensor`, which must have one of `shapes`."""
         lead = (self.stacked,) if self.stacked else ()
+        if isinstance(tensor, CutTensor) and tensor.shape not in shapes:
+            tensor = self._joined(tensor, shapes)
         if self.flattened and tensor.shape == (self.stacked * shapes[0][0], *shapes[0][1:]):
             tensor = dataclasses.replace(tensor, shape=lead + shapes[0])
         if all(tensor.shape != lead + shape for shape in shapes):
             raise tensor.error(f"has shape {list(tensor.shape)}, but config.json calls for {list(lead + shapes[0])}")
         return tensor.entry(self.expert) if self.stacked else tensor
+
+    def _joined(self, tensor: CutTensor, shapes: tuple[tuple[int, ...], ...]) -> CutTensor:
+        if self.stacked or self.half is not None:
+            raise tensor.error("is cut for tensor parallelism, which is not supported for stacked or fused weights")
+        joined = next(filter(None, map(tensor.joined, shapes)), None)
+        if joined is None or len(joined.shape) > 2:
+            slices = ", ".join(str(list(shape)) for shape in tensor.shapes)
+            raise tensor.error(f"has slices of shapes {slices}, but config.json calls for {list(shapes[0])} in all")
+        return joined
 
     def _stored_rows(self, tensor: StoredTensor, per: Per) -> tuple[range, int]:
         """Which rows to read, and how many there are, when each stands for `per` outputs."""
@@ -113,6 +126,9 @@ class Linear:
         rows, height = self._stored_rows(tensor, per[0])
         step = per[1] or self.shape[1]
         columns, width = _covering(self.inputs, step), _count(self.shape[1], step)
+        if isinstance(tensor, CutTensor) and (self.shape[0] % per[0] or self.shape[1] % step):
+            # Each slice may end in a part of a block, and the shapes can't tell.
+            raise tensor.error("is cut for tensor parallelism, which is supported for whole blocks only")
         if cell > 1:
             return self._own(tensor, (height, width, cell)).read(rows, range(columns.start * cell, columns.stop * cell))
         if transposed != self.transposed:
@@ -174,6 +190,8 @@ class Linear:
     def group_index(self, suffix: str, group: int) -> torch.Tensor:
         """The scale column of each input of the window."""
         tensor = self.tensor(suffix, (torch.int32, torch.int64))
+        if isinstance(tensor, CutTensor) and tensor.shape != (self.shape[1],):
+            raise tensor.error("is cut for tensor parallelism, and doesn't say whose groups it numbers")
         index = self._own(tensor, (self.shape[1],)).read_flat()
         groups = ceil_div(self.shape[1], group)
         if anywhere((index < 0) | (index >= groups)):

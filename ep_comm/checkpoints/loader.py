@@ -1,6 +1,7 @@
 """`load_experts`: one window of one expert at a time, from the file into its place in the record."""
 
 import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -62,8 +63,8 @@ class Checkpoint:
 
     def __init__(self, folder: Folder, headers_only: bool = False) -> None:
         self.config = ModelConfig(folder)
-        self.schemes = Schemes(self.config.quantization())
-        self.store = Store(folder, headers_only)
+        quantization, self.store = self.config.quantization(), Store(folder, headers_only)
+        self.schemes = Schemes(quantization, self.store)
 
     def load(
         self,
@@ -134,7 +135,7 @@ def _device(device: torch.device | str | None) -> torch.device:
 
 def _expert_ids(experts: Iterable[int] | None, count: int) -> tuple[int, ...]:
     try:
-        ids = tuple(range(count) if experts is None else map(operator.index, experts))
+        ids = tuple(range(count) if experts is None else map(operator.index, itertools.islice(experts, count + 1)))
     except TypeError as error:
         raise ArgumentError(f"experts must be a sequence of global expert ids, not {experts!r}") from error
     seen = set()

@@ -5,7 +5,7 @@ from ep_comm.checkpoints.fp8 import read_fp8
 from ep_comm.checkpoints.linear import Linear
 from ep_comm.checkpoints.mxfp4 import read_mxfp4
 from ep_comm.checkpoints.nvfp4 import read_nvfp4
-from ep_comm.data.model.settings import Settings
+from ep_comm.data.model.settings import LARGEST_BLOCK, Settings
 from ep_comm.data.weights import Projection
 
 _FORMAT_OF_ALGORITHM = {
@@ -30,7 +30,7 @@ class ModelOpt(Convention):
         if algorithm == "mxfp8":
             self._block = (1, 32)
         elif algorithm == "fp8_pb_wo":
-            self._block = (settings.integer("group_size", default=128),) * 2
+            self._block = (settings.integer("group_size", default=128, most=LARGEST_BLOCK),) * 2
             self.granule = self._block[0]
         self.format = _FORMAT_OF_ALGORITHM[algorithm]
         # Weight-only exports are called NVFP4 too. They have no input scale for any expert.

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple, Unpack
 
 from ep_comm.checkpoints.linear import Linear
-from ep_comm.checkpoints.store import Listing, Store, StoredTensor
+from ep_comm.checkpoints.store import Listing, Store
+from ep_comm.checkpoints.stored_tensor import StoredTensor
 from ep_comm.checkpoints.unread import UNREAD
 from ep_comm.data.errors import CheckpointError
 from ep_comm.data.model.folder import Folder, HubOptions, Model
@@ -65,6 +66,7 @@ class _Block:
     endings: dict[tuple[str, int | None], tuple[str, ...]] = dataclasses.field(default_factory=dict)
     """By module and expert: what follows the stem in its tensors' names."""
     modules: set[str] = dataclasses.field(default_factory=set)
+    """Those that hold more than an input scale. W4AFP8 has these under w1, w3 and w2, beside gate_proj."""
     all_endings: set[str] = dataclasses.field(default_factory=set)
     last: tuple[int, str] = (-1, "")
     """The highest expert, and one of its tensors."""
@@ -78,7 +80,8 @@ class _Block:
         number = match["before"] or match["after"]
         key = match["module"], int(number) if number else None
         self.endings[key] = (*self.endings.get(key, ()), match["ending"])
-        self.modules.add(match["module"])
+        if match["ending"] != ".input_scale":
+            self.modules.add(match["module"])
         self.all_endings.add(match["ending"])
         if number:
             self.last = max(self.last, (int(number), name))

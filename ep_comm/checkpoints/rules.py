@@ -3,6 +3,7 @@
 Rules can't make a read silently wrong: other bits or groups than the stored ones call for other shapes.
 """
 
+import fnmatch
 import functools
 import re
 from collections.abc import Callable
@@ -25,7 +26,9 @@ def uniform(settings: Settings) -> Rule:
 def gptq_dynamic(settings: Settings) -> Rule:
     """The first pattern that matches from the start of the name decides. "-:" means floats, which need no settings."""
     rules = settings.section("dynamic")
-    patterns = [(_compile(re.sub("^[+-]:", "", key), rules, key), _entry(rules, key, settings)) for key in rules.values]
+    patterns = [
+        (compile_pattern(re.sub("^[+-]:", "", key), rules, key), _entry(rules, key, settings)) for key in rules.values
+    ]
     return lambda linear: next((own for pattern, own in patterns if pattern.match(linear.stem)), settings)
 
 
@@ -46,7 +49,9 @@ def auto_round(settings: Settings) -> Rule:
         raise settings.error(key, f"is {packing!r}, but only the GPTQ and AWQ packings of auto-round are supported")
     base, extra = settings.implying(**implied), settings.section("extra_config")
     patterns = [
-        (_compile(key, extra, key), key) for key in reversed(list(extra.values)) if not _WHOLE_NAME.fullmatch(key)
+        (compile_pattern(key, extra, key), key)
+        for key in reversed(list(extra.values))
+        if not _WHOLE_NAME.fullmatch(key)
     ]
     by_place = {place: key for key in extra.values if (place := locate(key))}
 
@@ -75,6 +80,9 @@ def modelopt_layers(settings: Settings) -> Rule:
     if settings.word("quant_algo", default="") != "mixed_precision":
         return uniform(settings)
     layers = settings.section("quantized_layers")
+    # DeepSeek's W4AFP8 export may list no layers, and keeps the tensor names of its fp8 model.
+    is_w4afp8 = not layers.values or "W4A8_AWQ" in str(layers.values)
+    w4afp8 = Settings(settings.file, {"quant_method": "w4afp8"})
     by_layer: dict[Position, dict[str, str]] = {}
     for key in layers.values:
         if place := locate(f"{key}."):
@@ -83,6 +91,8 @@ def modelopt_layers(settings: Settings) -> Rule:
     entry = functools.cache(lambda key: _entry(layers, key, Settings(settings.file, {"quant_method": "modelopt"})))
 
     def rule(linear: Linear) -> Settings:
+        if is_w4afp8 and linear.has("weight_scale_inv"):
+            return w4afp8
         if linear.stem in layers.values:
             return entry(linear.stem)
         position, rest = locate(f"{linear.stem}.") or (None, "")
@@ -123,7 +133,7 @@ def config_groups(settings: Settings) -> Rule:
     schemes = [_entry(groups, name, settings) for name in groups.values]
     by_target = {target: scheme for scheme in schemes for target in _targets(scheme)}
     patterns = [
-        (_compile(target.removeprefix("re:"), scheme, "targets"), scheme)
+        (compile_pattern(target.removeprefix("re:"), scheme, "targets"), scheme)
         for target, scheme in sorted(by_target.items())
         if target.startswith("re:")
     ]
@@ -141,6 +151,28 @@ def config_groups(settings: Settings) -> Rule:
     return rule
 
 
+def quark_layers(settings: Settings) -> Rule:
+    """The first wildcard pattern that matches the module decides, or else one for all the experts, or its class."""
+    layers = settings.section("layer_quant_config")
+    order = {key: number for number, key in enumerate(layers.values)}
+    patterns = [key for key in order if not _WHOLE_NAME.fullmatch(key)]
+    by_class = settings.section("layer_type_quant_config")
+    usual = (
+        _entry(by_class, "Linear", settings)
+        if "Linear" in by_class
+        else _entry(settings, "global_quant_config", settings)
+    )
+    entry = functools.cache(lambda key: _entry(layers, key, settings))
+
+    def rule(linear: Linear) -> Settings:
+        for name in (linear.stem, "".join(linear.stem.partition(".experts")[:2])):
+            if keys := [key for key in patterns if fnmatch.fnmatchcase(name, key)] + [name] * (name in order):
+                return entry(min(keys, key=order.__getitem__))
+        return usual
+
+    return rule
+
+
 def _entry(entries: Settings, key: str, defaults: Settings) -> Settings:
     return entries.section(key).over(defaults)
 
@@ -152,7 +184,7 @@ def _targets(scheme: Settings) -> list[str]:
     return targets
 
 
-def _compile(pattern: str, settings: Settings, key: str) -> re.Pattern[str]:
+def compile_pattern(pattern: str, settings: Settings, key: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except re.error as error:

@@ -13,8 +13,12 @@ from ep_comm.checkpoints.gptq import Gptq
 from ep_comm.checkpoints.linear import FLOATS, Linear
 from ep_comm.checkpoints.modelopt import ModelOpt
 from ep_comm.checkpoints.mxfp4 import GptOssMxfp4
+from ep_comm.checkpoints.quark import Quark
+from ep_comm.checkpoints.store import Store
+from ep_comm.checkpoints.transforms import Transforms
 from ep_comm.checkpoints.unquantized import Unquantized, has_no_scales
 from ep_comm.checkpoints.unread import refuse_unread
+from ep_comm.checkpoints.w4afp8 import W4AFp8
 from ep_comm.data.errors import CheckpointError
 from ep_comm.data.model.settings import Settings
 from ep_comm.data.weights import Projection
@@ -34,6 +38,8 @@ _RULES: dict[str, Callable[[Settings], rules.Rule]] = {
     "modelopt_mxfp8": rules.modelopt_layers,
     "mxfp4": rules.uniform,
     "mxfp8": rules.experts_apart,
+    "quark": rules.quark_layers,
+    "w4afp8": rules.uniform,
 }
 _CONVENTIONS: dict[str, Callable[[Settings, Linear], Convention]] = {
     "awq": Awq,
@@ -43,17 +49,20 @@ _CONVENTIONS: dict[str, Callable[[Settings, Linear], Convention]] = {
     "modelopt": ModelOpt,
     "mxfp4": GptOssMxfp4,
     "mxfp8": Fp8,
+    "quark": Quark,
+    "w4afp8": W4AFp8,
 }
 SMOOTHING = "pre_quant_scale"
 
 
 class Schemes:
-    def __init__(self, settings: Settings | None) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings | None, store: Store) -> None:
+        self._settings, self.transforms = settings, Transforms(settings, store)
         self._conventions: dict[object, Convention] = {}
 
     def convention(self, linear: Linear) -> Convention:
         """For a module that is about to be read."""
+        self.transforms.refuse_on(linear)
         try:
             if self._settings is None:
                 return Unquantized()

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from ep_comm import ArgumentError, CheckpointError, load_experts
+from ep_comm.cli.doctor_model import examine_model
 from ep_comm.data.model.model_config import read_model_shape
 from tests.checkpoints import writers
 from tests.checkpoints.writers import WRITERS, assert_reassemble, shard_by_expert, write
@@ -99,16 +100,23 @@ def test_a_truncated_shard(kept, plain):
     refused(plain.folder, file, "model.layers.0.mlp.experts.2.", "truncated")
 
 
-def test_a_header_that_lies_about_a_size(plain):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data[:5000] + data[4000:],
+        lambda data: data + b"\n",
+        lambda data: data.replace(b"[48,32]", b"[48,64]"),
+        lambda data: data.replace(b"[3072,6144]", b"[1072,4144]"),
+    ],
+    ids=["line ends", "resumed download", "appended", "wrong size", "overlap"],
+)
+def test_a_damaged_file_is_refused_even_after_it_has_loaded(damage, plain):
+    load_experts(plain.folder, device="cpu")
     file = plain.folder / "model.safetensors"
-    file.write_bytes(file.read_bytes().replace(b"[48,32]", b"[48,64]"))
-    refused(plain.folder, file, "gate_proj.weight", "bytes")
-
-
-def test_a_header_that_puts_two_tensors_in_one_place(plain):
-    file = plain.folder / "model.safetensors"
-    file.write_bytes(file.read_bytes().replace(b"[3072,6144]", b"[1072,4144]"))
-    refused(plain.folder, file, "the same bytes")
+    file.write_bytes(damage(file.read_bytes()))
+    refused(plain.folder, file, "damaged")
+    assert "damaged" in examine_model(str(plain.folder), None, 1, 1, 8).data["problems"][0]
 
 
 def test_a_git_lfs_pointer(plain):
@@ -162,7 +170,7 @@ def test_weights_that_overflow_the_dtype(plain):
         ("gptq", {"quant_method": "auto-round", "act_bits": 8}, "act_bits"),
         ("fp8_block", {"moe_quant_algo": "INT4"}, "moe_quant_algo"),
         ("fp8_block", {"weight_block_size": 128}, "weight_block_size"),
-        ("ct_int4", {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ("fp8_block", {"weight_block_size": [2**30, 2**30]}, "4096 at most"),
         ("ct_int4", {"config_groups": {}}, "config_groups"),
     ],
 )
@@ -179,6 +187,10 @@ def test_unsupported_settings_are_named(name, change, phrase, tmp_path):
         ({"hidden_size": "32"}, "hidden_size must be a whole number"),
         ({"hidden_size": 64}, "has shape [48, 32]"),
         ({"num_experts": 3}, "gives 3 experts"),
+        ({"num_experts": 10**9}, "num_experts is 1000000000"),
+        ({"num_experts": [5000]}, "4096 at most"),
+        ({"moe_intermediate_size": 1e30}, "at most"),
+        ({"num_hidden_layers": 10**6}, "4096 at most"),
         ({"num_local_experts": 8}, "another key gives 8"),
         ({"hidden_act": "mish"}, "mish"),
         ({"swiglu_limit": -1}, "swiglu_limit"),
@@ -204,7 +216,12 @@ def test_a_config_saved_on_windows(encoding, plain):
 
 @pytest.mark.parametrize(
     "text, phrase",
-    [('{"a": 1,\n}', "line"), ("[]", "not an object"), ('{"hidden_size": 1, "hidden_size": 2}', "appears twice")],
+    [
+        ('{"a": 1,\n}', "line"),
+        ("[]", "not an object"),
+        ('{"hidden_size": 1, "hidden_size": 2}', "appears twice"),
+        *((text, "is empty") for text in ("", "\ufeff\r\n", "{}")),
+    ],
 )
 def test_a_config_that_is_not_one_json_object(text, phrase, plain):
     (plain.folder / "config.json").write_text(text)
@@ -221,6 +238,7 @@ def test_a_missing_folder_or_layer(plain):
     "arguments, phrase",
     [
         ({"experts": [4]}, "expert 4"),
+        ({"experts": range(10**12)}, "expert 4"),
         ({"experts": [-1]}, "expert -1"),
         ({"experts": [1, 1]}, "twice"),
         ({"experts": 2}, "sequence"),

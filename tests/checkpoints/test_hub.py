@@ -11,6 +11,7 @@ import pytest
 import ep_comm
 from ep_comm.cli.doctor_model import examine_model
 from tests.checkpoints import writers
+from tests.checkpoints.test_cut_files import cut
 from tests.checkpoints.writers import assert_reassemble, shard_by_expert, write
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -18,6 +19,10 @@ COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
+        if self.path.startswith("/api/models/owner/model/tree/"):
+            files = (self.server.root / self.path.partition("?")[0].rpartition("/")[2]).iterdir()
+            listed = [{"type": "file", "path": file.name, "size": 0, "oid": ""} for file in files]
+            return self.answer(200, {}, json.dumps(listed).encode())
         revision, _, name = self.path.removeprefix("/owner/model/resolve/").partition("/")
         commit = COMMITS.get(revision, revision)
         file = self.server.root / commit / name
@@ -31,6 +36,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
             status, data = 206, data[first : last + 1]
         elif self.command == "GET":
             self.server.downloads.append((revision, name, self.headers["Authorization"]))
+        self.answer(status, headers, data)
+
+    def answer(self, status, headers, data):
         self.send_response(status)
         for key, value in (headers | {"Content-Length": len(data)}).items():
             self.send_header(key, value)
@@ -96,3 +104,18 @@ def test_doctor_downloads_no_weights(hub):
     report = examine_model("owner/model", "v2", ranks=4, tp=1, max_tokens=8)
     assert report.ok and report.data["memory"]["experts_bytes"] == 2 * 3 * 32 * 48 * 2, json.dumps(report.data)
     assert [name for _, name, _ in hub.downloads] == ["config.json", "model.safetensors.index.json"]
+
+
+def test_doctor_sees_a_damaged_file_on_the_hub(hub):
+    with (hub.models["main"].folder / "expert-1.safetensors").open("ab") as file:
+        file.write(b"\r\n")
+    assert "damaged" in examine_model("owner/model", None, ranks=1, tp=1, max_tokens=8).data["problems"][0]
+
+
+def test_of_cut_files_a_rank_downloads_only_its_slices(hub):
+    checkpoint = cut(hub.root / COMMITS["main"], writers.unquantized(), 2, 16)
+    weights = ep_comm.load_experts("owner/model", tp_rank=1, tp_size=2, device="cpu")
+    assert_reassemble(
+        [weights], [real.chunk(2, axis)[1] for real, axis in zip(checkpoint.real, (1, 1, 2), strict=True)]
+    )
+    assert {name[-18:-12] for _, name, _ in hub.downloads[1:]} == {"TP-001"}

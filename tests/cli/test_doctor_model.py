@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from ep_comm import load_experts
-from ep_comm.checkpoints.store import StoredTensor
+from ep_comm.checkpoints.stored_tensor import StoredTensor
 from ep_comm.cli import app
 from ep_comm.cli.doctor_model import examine_model
 from tests.checkpoints import writers

@@ -1,8 +1,10 @@
 """The files of a model, in a local folder or on the Hugging Face hub."""
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, TypedDict, Unpack
 
@@ -10,6 +12,7 @@ from ep_comm.data.errors import ArgumentError, CheckpointError
 
 Model = str | os.PathLike[str]
 
+_TIMEOUT_S = 60
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
 
 
@@ -68,31 +71,61 @@ class Folder:
 
     def is_at_hand(self, file: str) -> bool:
         """Whether `find` can answer without downloading."""
-        from huggingface_hub import constants, try_to_load_from_cache
+        from huggingface_hub import try_to_load_from_cache
 
-        if self._local is not None or constants.HF_HUB_OFFLINE or self._options.get("local_files_only"):
+        if self._local is not None or self._is_offline():
             return True
         where = self._repository, str(self._subfolder / file), self._options.get("cache_dir"), self._options["revision"]
         return try_to_load_from_cache(*where) is not None
 
-    def fetch_header(self, file: str) -> dict[str, Any] | None:
-        """The entries of a safetensors file on the hub, without its data."""
+    def list_files(self) -> list[str]:
+        """The names in the model's folder. Offline, those that are cached."""
         import huggingface_hub
-        from huggingface_hub import errors
 
-        options = {name: self._options.get(name) for name in ("revision", "token")}
+        if self._local is not None or self._is_offline():
+            config = self.find("config.json", optional=True)
+            return [] if config is None else [path.name for path in config.parent.iterdir()]
+        with self._asking_the_hub("the list of files"):
+            options = {name: self._options.get(name) for name in ("revision", "token")}
+            paths = map(PurePosixPath, huggingface_hub.list_repo_files(self._repository, **options))
+        return [path.name for path in paths if path.parent == self._subfolder]
+
+    def fetch_size(self, file: str) -> int | None:
+        """Of a file on the hub. None if there is no such file."""
+        from huggingface_hub import errors, get_hf_file_metadata
+
+        with self._asking_the_hub(f"the size of {file}"), contextlib.suppress(errors.EntryNotFoundError):
+            return get_hf_file_metadata(self._url(file), token=self._options.get("token")).size
+        return None
+
+    def fetch_start(self, file: str, count: int) -> bytes:
+        """The first bytes of a file on the hub."""
+        from huggingface_hub import utils
+
+        if not count:
+            return b""
+        with self._asking_the_hub(f"the header of {file}"):
+            headers = utils.build_hf_headers(token=self._options.get("token")) | {"Range": f"bytes=0-{count - 1}"}
+            response = utils.get_session().get(self._url(file), headers=headers, timeout=_TIMEOUT_S)
+            utils.hf_raise_for_status(response)
+            return response.content[:count]
+
+    def _url(self, file: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self._repository, str(self._subfolder / file), revision=self._options["revision"])
+
+    def _is_offline(self) -> bool:
+        from huggingface_hub import constants
+
+        return bool(constants.HF_HUB_OFFLINE or self._options.get("local_files_only"))
+
+    @contextlib.contextmanager
+    def _asking_the_hub(self, wanted: str) -> Iterator[None]:
         try:
-            header = huggingface_hub.parse_safetensors_file_metadata(
-                self._repository, str(self._subfolder / file), **options
-            )
-        except errors.EntryNotFoundError:
-            return None
+            yield
         except Exception as error:  # its HTTP client's errors share no base class with its own
-            raise CheckpointError(f"{self.name}: can't fetch the header of {file}: {error}") from error
-        return {
-            name: {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": entry.data_offsets}
-            for name, entry in header.tensors.items()
-        }
+            raise CheckpointError(f"{self.name}: can't fetch {wanted}: {error}") from error
 
     def _download(self, file: str, optional: bool) -> Path | None:
         import huggingface_hub
@@ -122,13 +155,15 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return parse_json(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"{path} can't be read as JSON: {error}") from error
+        raise CheckpointError(f"{path} can't be read as JSON: {error}") from None
 
 
 def parse_json(text: bytes) -> dict[str, Any]:
     """A JSON object in UTF-8, -16 or -32, with or without a byte order mark. Raises ValueError."""
     try:
         parsed = json.loads(text, object_pairs_hook=_without_conflicts)
+    except json.JSONDecodeError as error:
+        raise error if error.doc.strip() else ValueError("it is empty") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(parsed, dict):

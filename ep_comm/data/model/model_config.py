@@ -12,6 +12,7 @@ from ep_comm.data.model.folder import Folder, HubOptions, Model, read_json
 from ep_comm.data.model.settings import Settings
 from ep_comm.data.weights import Activation
 
+MOST_EXPERTS, _MOST_LAYERS = 4096, 4096
 TOP_K_KEYS = (
     "num_experts_per_tok",
     "num_experts_per_token",
@@ -48,6 +49,8 @@ class ModelConfig:
             raise CheckpointError(f"{folder.name} has no config.json")
         self.folder, self.file = folder, path
         self._top = text = Settings(path, read_json(path))
+        if not text.values:
+            raise CheckpointError(f"{path} is empty")
         for key in _TEXT_SECTIONS:
             text = text.section(key) if key in text else text
         self._text = text.over(text.section("ffn_config"))
@@ -64,7 +67,10 @@ class ModelConfig:
 
     @property
     def num_layers(self) -> int | None:
-        return self._text.integer("num_hidden_layers", "num_layers", "n_layers", default=0, least=0) or None
+        return (
+            self._text.integer("num_hidden_layers", "num_layers", "n_layers", default=0, least=0, most=_MOST_LAYERS)
+            or None
+        )
 
     @property
     def zero_experts(self) -> int:
@@ -82,6 +88,9 @@ class ModelConfig:
 
     def num_experts(self, layer: int | None = None) -> int:
         count = self._size(_COUNT_KEYS, layer)
+        if count > MOST_EXPERTS:
+            key = next(filter(self._text.__contains__, _COUNT_KEYS))
+            raise self._text.error(key, f"is {count}, but can be {MOST_EXPERTS} at most")
         for key in filter(self._text.__contains__, _COUNT_KEYS):
             if (other := self._size((key,), layer)) != count:
                 raise self._text.error(key, f"is {other}, but another key gives {count} experts")

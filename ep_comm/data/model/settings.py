@@ -8,6 +8,9 @@ from typing import Any
 
 from ep_comm.data.errors import CheckpointError
 
+LARGEST_BLOCK = 4096
+_LARGEST_SIZE = 2**20  # far above any model's, so that a wrong one is refused before memory is spent on it
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Settings:
@@ -54,10 +57,12 @@ class Settings:
             raise self.error(keys[0], "is missing" + f", under the names {', '.join(keys[1:])} too" * (len(keys) > 1))
         return keys[0], default
 
-    def integer(self, *keys: str, default: int | None = None, least: int = 1) -> int:
+    def integer(self, *keys: str, default: int | None = None, least: int = 1, most: int = _LARGEST_SIZE) -> int:
         key, value = self._lookup(keys, default)
         if not _is_number(value) or value != int(value) or value < least:
             raise self.error(key, f"must be a whole number of at least {least}, not {value!r}")
+        if value > most:
+            raise self.error(key, f"is {value}, but can be {most} at most")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -86,7 +91,8 @@ class Settings:
         _, value = self._lookup((key,), None)
         if not isinstance(value, list) or len(value) != 2:
             raise self.error(key, f"must be a list of two sizes, not {value!r}")
-        outputs, inputs = (dataclasses.replace(self, values={key: size}).integer(key) for size in value)
+        sizes = (dataclasses.replace(self, values={key: size}) for size in value)
+        outputs, inputs = (size.integer(key, most=LARGEST_BLOCK) for size in sizes)
         return outputs, inputs
 
     def section(self, key: str) -> "Settings":
@@ -96,6 +102,13 @@ class Settings:
             raise self.error(key, f"must be an object, not {value!r}")
         source = self._source(key)
         return Settings(source.file, value, f"{source.prefix}{key}.")
+
+    def sections(self, key: str) -> list["Settings"]:
+        """A list of objects. A lone one counts as a list of one."""
+        entries = self.get(key)
+        if not isinstance(entries, list):
+            return [self.section(key)] if key in self else []
+        return [self.entry(key, index).section(key) for index in range(len(entries))]
 
     def entry(self, key: str, index: int) -> "Settings":
         """Settings in which `key`, a list, stands for one of its entries. Past the end it is absent."""
