@@ -26,6 +26,10 @@ def fingerprint(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest()) >> 2
 
 
+def most_slots(ranks: int) -> int:
+    return 1 << rank_shift(ranks) - SLOT_SHIFT.value
+
+
 def normalize(placement: PlacementSpec, num_experts: int) -> str | Table | None:
     """A checked, hashable form of what the user passed."""
     if placement is None or (isinstance(placement, str) and placement in _SCHEMES):
@@ -76,7 +80,7 @@ class PlacementSite:
 
     def check(self, spec: PlacementSpec) -> Table:
         ranks = sum(map(len, self.islands))
-        table, most = resolve(spec, self.num_experts, ranks), 1 << rank_shift(ranks) - SLOT_SHIFT.value
+        table, most = resolve(spec, self.num_experts, ranks), most_slots(ranks)
         for rank, experts in enumerate(table):
             if len(experts) > most:
                 raise ArgumentError(f"rank {rank} would have {len(experts)} slots, but {ranks} ranks allow {most} each")

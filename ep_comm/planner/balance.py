@@ -1,14 +1,18 @@
 """`balance`: its arguments, and the order of each rank's slots."""
 
+import itertools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
 
+from ep_comm.data.config import MOST_RANKS, check_ranks
 from ep_comm.data.errors import ArgumentError
+from ep_comm.data.model.model_config import MOST_EXPERTS
+from ep_comm.data.placement import most_slots
 from ep_comm.data.quantized import describe
 from ep_comm.planner import search
 from ep_comm.planner.packing import Problem
@@ -71,6 +75,8 @@ def _in_their_slots(row: list[int], before: list[int]) -> list[int]:
 
 
 def _checked_load(load: Any) -> np.ndarray:
+    if (count := math.prod(load.shape) if hasattr(load, "shape") else _length(load)) > MOST_EXPERTS:
+        raise ArgumentError(f"load must be one layer's, of at most {MOST_EXPERTS} experts, but has {count} entries")
     try:
         picks = np.array(load.tolist() if isinstance(load, torch.Tensor) else load, dtype=np.float64)
     except (TypeError, ValueError):
@@ -82,6 +88,10 @@ def _checked_load(load: Any) -> np.ndarray:
     return picks
 
 
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, Sized) else 0
+
+
 def _is_int(value: object) -> bool:
     return type(value) is int or isinstance(value, np.integer)
 
@@ -90,20 +100,30 @@ def _check_room(experts: int, ranks: int, slots: int) -> None:
     for name, value in (("ranks", ranks), ("slots", slots)):
         if not _is_int(value) or value < 1:
             raise ArgumentError(f"{name} must be a positive int, not {value!r}")
+    ranks, slots = int(ranks), int(slots)
+    check_ranks(ranks)
     if ranks * slots < experts:
         least = math.ceil(experts / ranks)
         raise ArgumentError(f"{ranks} ranks of {slots} slots can't hold {experts} experts; each needs {least} or more")
     if slots > experts:
         raise ArgumentError(f"{experts} experts can't fill {slots} slots, since a rank holds an expert only once")
+    if slots > most_slots(ranks):
+        raise ArgumentError(f"slots is {slots}, but {ranks} ranks allow {most_slots(ranks)} each")
 
 
 def _checked_rows(name: str, value: Any, kind: str, count: int) -> list[list[int]]:
     try:
-        rows = [row.tolist() if hasattr(row, "tolist") else list(row) for row in value]
-        items = [(index, item) for index, row in enumerate(rows) for item in row]
-    except TypeError:
+        # One more than can be right is enough to refuse what is too long.
+        listed = list(itertools.islice(value, MOST_RANKS + 1))
+        rows = [
+            row[: count + 1].tolist() if hasattr(row, "tolist") else list(itertools.islice(row, count + 1))
+            for row in listed
+        ]
+    except (TypeError, IndexError):
         raise ArgumentError(f"{name} must be a list of lists of {kind}s, not {describe(value)}") from None
-    if bad := [(index, item) for index, item in items if not (_is_int(item) and 0 <= item < count)]:
+    if len(rows) > MOST_RANKS:
+        raise ArgumentError(f"{name} has more than {MOST_RANKS} lists")
+    if bad := [(n, item) for n, row in enumerate(rows) for item in row if not (_is_int(item) and 0 <= item < count)]:
         raise ArgumentError(f"{name}[{bad[0][0]}] holds {bad[0][1]!r}, but the {kind}s are 0 to {count - 1}")
     for index, row in enumerate(rows):
         if len(set(row)) < len(row):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ep_comm.planner.packing import Problem, count_copies, pack
+from ep_comm.planner.packing import Problem, count_copies, holdings, pack
 from ep_comm.planner.swapping import NOTHING, Plan
 
 _EVEN = 1.0005
@@ -59,9 +59,7 @@ def _other_copies(plan: Plan) -> Iterator[np.ndarray]:
 def nearest(best: Plan, current: Sequence[Sequence[int]], goal: float) -> Plan:
     """A table whose peak is within `goal`, which `best` reaches, with few experts on a rank that lacks them now."""
     problem = best.problem
-    at_home = np.zeros((problem.ranks, len(problem.load)), dtype=bool)
-    for rank, row in enumerate(current):
-        at_home[rank, list(row)] = True
+    at_home = holdings(current, len(problem.load))
     found, effort = [], 0
     for move_cost, copies in itertools.product(_MOVE_COSTS, _copies_towards(best, at_home.sum(axis=0))):
         plan = Plan(problem, pack(problem, copies, current), at_home)
@@ -81,23 +79,27 @@ def nearest(best: Plan, current: Sequence[Sequence[int]], goal: float) -> Plan:
 
 def _copies_towards(best: Plan, copies: np.ndarray) -> Iterator[np.ndarray]:
     """Numbers of copies that fill the slots, from the nearest to `copies` to those of `best`, in growing strides."""
-    load, copies = best.problem.load.tolist(), np.maximum(copies, 1)
-    pairs = [(expert, copies[expert], best.copies[expert]) for expert in np.flatnonzero(copies != best.copies)]
-    gains = sorted((-load[expert] / count, expert) for expert, now, wanted in pairs for count in range(now, wanted))
-    losses = sorted((load[expert] / count, expert) for expert, now, wanted in pairs for count in range(wanted, now))
+    load, copies = best.problem.load, np.maximum(copies, 1)
+    gains, losses = _steps_between(copies, best.copies, -load), _steps_between(best.copies, copies, load)
     optional = min(len(gains), len(losses))
     for changes in sorted({min(2**power // 2, optional) for power in range(optional.bit_length() + 2)}):
-        changed = copies.copy()
-        for step, experts in ((1, gains), (-1, losses)):
-            for _, expert in experts[: len(experts) - optional + changes]:
-                changed[expert] += step
-        yield changed
+        gained, lost = (np.bincount(e[: len(e) - optional + changes], minlength=len(load)) for e in (gains, losses))
+        yield copies + gained - lost
+
+
+def _steps_between(fewer: np.ndarray, more: np.ndarray, load: np.ndarray) -> np.ndarray:
+    """An expert for each copy that `more` has over `fewer`, by rising load of a copy without it."""
+    gaps = np.maximum(more - fewer, 0)
+    experts = np.arange(len(load)).repeat(gaps)
+    counts = np.arange(len(experts)) - (gaps.cumsum() - gaps - fewer)[experts]
+    return experts[np.argsort(load[experts] / counts, kind="stable")]
 
 
 def _matched(best: Plan, at_home: np.ndarray) -> np.ndarray:
     """`best`'s rows, each given to the rank of its island that holds most of it already."""
     islands, table = best.problem.island_of, best.table.copy()
-    shared = np.stack([at_home[:, row].sum(axis=1) for row in best.table], axis=1)
+    # Whole numbers this small are exact in fp32, whatever the order of the sum.
+    shared = at_home.astype(np.float32) @ holdings(best.table, at_home.shape[1]).T.astype(np.float32)
     shared[islands[:, None] != islands] = -1
     for _ in islands:
         rank, row = divmod(int(shared.argmax()), len(islands))

@@ -8,6 +8,11 @@ NOTHING = 1e-9
 """A difference in load that is only rounding."""
 _SLOTS_AT_ONCE = 64
 _STEPS_PINNED = 3
+_PARTNERS_AT_ONCE = 2048
+# Work is counted in pairs of places compared. A limit on time would give each rank another table.
+_WORK_OF_A_SEARCH = 2_000
+_MOST_WORK = {_PARTNERS_AT_ONCE: np.inf, 2**15: 30_000_000, np.inf: 5_000_000}
+"""For each pass over a table of up to so many places. The largest are nearly even from the start."""
 
 
 class Plan:
@@ -21,7 +26,8 @@ class Plan:
         self._rank_of = np.arange(problem.ranks).repeat(problem.slots)
         self._island_of = problem.island_of[self._rank_of]
         self._islands = int(problem.island_of.max()) + 1
-        self._steps = 0
+        self._steps = self._searches = self._work = 0
+        self._most_work = next(work for places, work in _MOST_WORK.items() if table.size <= places)
         self._adopt(table.flatten())
         if self._islands > 1:
             self._spread_over_islands()
@@ -54,8 +60,22 @@ class Plan:
 
     @property
     def effort(self) -> int:
-        """The work done, in searches for a swap. A limit on time would give each rank another table."""
+        """The work done, in searches for a swap."""
         return self._steps + 1 + self.table.size // 6
+
+    def _partners(self, places: np.ndarray, by_load: bool = False) -> np.ndarray:
+        """The places to try `places` against. Of a large table, some ranks' in turn, or half of them the lightest."""
+        ranks, slots = self.table.shape
+        self._searches += 1
+        self._work += _WORK_OF_A_SEARCH + len(places) * min(self.table.size, _PARTNERS_AT_ONCE)
+        if self.table.size <= _PARTNERS_AT_ONCE:
+            return np.arange(self.table.size)
+        width = min(slots, max(_SLOTS_AT_ONCE, _PARTNERS_AT_ONCE // ranks))
+        count = _PARTNERS_AT_ONCE // width
+        chosen = (self._searches * count + np.arange(count)) % ranks
+        if by_load:
+            chosen[: count // 2] = np.argsort(self.loads, kind="stable")[: count // 2]
+        return (chosen[:, None] * slots + (self._searches * width + np.arange(width)) % slots).ravel()
 
     def _swap(self, one: int, other: int) -> None:
         first, second = int(self._experts[one]), int(self._experts[other])
@@ -68,43 +88,48 @@ class Plan:
                 self._in_island[island, leaving] -= 1
                 self._in_island[island, arriving] += 1
 
-    def _crowding(self, places: np.ndarray) -> np.ndarray:
-        """[places, all places]: how many more pairs of copies would share an island after the swap."""
-        own, counts, everyones = self._experts[places, None], self._in_island, self._experts
-        island, islands = self._island_of[places[0]], self._island_of
-        change = counts[islands, own] - counts[island, own] + counts[island, everyones] - counts[islands, everyones] + 2
+    def _crowding(self, places: np.ndarray, partners: np.ndarray) -> np.ndarray:
+        """[places, partners]: how many more pairs of copies would share an island after the swap."""
+        own, counts, theirs = self._experts[places], self._in_island, self._experts[partners]
+        island, islands = self._island_of[places[0]], self._island_of[partners]
+        change = (counts[:, own] - counts[island, own]).T[:, islands] + (
+            counts[island, theirs] - counts[islands, theirs] + 2
+        )
         return np.where(islands == island, 0, change)
 
-    def _swaps(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For some places of one rank, by all places: the load shed, the busier rank's after, and what is forbidden."""
-        rank = self._rank_of[places[0]]
-        shed = self._shares[places, None] - self._shares
-        after = np.maximum(self.loads[rank] - shed, self.loads[self._rank_of] + shed)
-        forbidden = self._holds[:, self._experts[places]].T[:, self._rank_of] | self._holds[rank][self._experts]
+    def _swaps(self, places: np.ndarray, partners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For some places of one rank, by partners: the load shed, the busier rank's after, and what is forbidden."""
+        rank, ranks = self._rank_of[places[0]], self._rank_of[partners]
+        shed = self._shares[places, None] - self._shares[partners]
+        after = np.maximum(self.loads[rank] - shed, self.loads[ranks] + shed)
+        forbidden = self._holds[:, self._experts[places]].T[:, ranks] | self._holds[rank][self._experts[partners]]
         if self._islands > 1:
-            forbidden |= self._crowding(places) > 0
+            forbidden |= self._crowding(places, partners) > 0
         return shed, after, forbidden
 
-    def _moves(self, places: np.ndarray) -> np.ndarray:
-        """[places, all places]: how many more experts would be away from home after the swap."""
+    def _moves(self, places: np.ndarray, partners: np.ndarray) -> np.ndarray:
+        """[places, partners]: how many more experts would be away from home after the swap."""
         assert self._at_home is not None
-        at_home, rank = self._at_home, self._rank_of[places[0]]
-        now = at_home[self._rank_of, self._experts].astype(np.int8)
-        there = at_home[:, self._experts[places]].T[:, self._rank_of]
-        return now[places, None] - there + (now - at_home[rank][self._experts])
+        at_home, rank, ranks = self._at_home.view(np.int8), self._rank_of[places[0]], self._rank_of[partners]
+        own, theirs = self._experts[places], self._experts[partners]
+        return (at_home[rank, own] - at_home[:, own]).T[:, ranks] + (at_home[ranks, theirs] - at_home[rank][theirs])
 
     def _spread_over_islands(self) -> None:
         """Part copies that share an island while another has fewer. No later swap undoes this."""
-        swapped = True
+        swapped, limit = True, self._work + self._most_work
         while swapped:
             swapped = False
-            for place in np.flatnonzero(self._in_island[self._island_of, self._experts] > 1).tolist():
+            counts = self._in_island[self._island_of, self._experts]
+            for place in np.flatnonzero(counts > self._in_island.min(axis=0)[self._experts] + 1).tolist():
+                if self._work > limit:
+                    return
                 counts, places = self._in_island[:, self._experts[place]], np.array([place])
                 if counts[self._island_of[place]] > counts.min() + 1:
-                    _, after, forbidden = self._swaps(places)
-                    forbidden |= self._crowding(places) == 0
+                    partners = self._partners(places)
+                    _, after, forbidden = self._swaps(places, partners)
+                    forbidden |= self._crowding(places, partners) == 0
                     if not forbidden.all():
-                        self._swap(place, int(np.where(forbidden, np.inf, after).argmin()))
+                        self._swap(place, partners[np.where(forbidden, np.inf, after).argmin()])
                         swapped = True
 
     def lighten(self, goal: float, patience: int, move_cost: float = 0.0) -> None:
@@ -117,31 +142,34 @@ class Plan:
         stride = -(-slots // _SLOTS_AT_ONCE)
         pinned_until = np.zeros(len(self._experts), dtype=np.int64)
         best, best_peak, best_ties, failures = self._experts.copy(), np.inf, 0, 0
+        limit = self._work + self._most_work
         while True:
             rank = int(self.loads.argmax())
             peak = self.loads[rank]
             ties = int(np.count_nonzero(self.loads > peak - NOTHING))
             if peak < best_peak - NOTHING or (peak < best_peak + NOTHING and ties < best_ties):
                 best, best_peak, best_ties, failures = self._experts.copy(), peak, ties, 0
-            if peak <= goal:
+            if peak <= goal or self._work > limit:
                 break
             self._steps += 1
             places = np.arange(rank * slots + self._steps % stride, (rank + 1) * slots, stride)
-            shed, after, forbidden = self._swaps(places)
+            partners = self._partners(places, by_load=True)
+            self._work += self.table.size // 16  # for keeping the best table
+            shed, after, forbidden = self._swaps(places, partners)
             forbidden |= shed < NOTHING
             if failures:
-                forbidden |= (pinned_until > self._steps) | (pinned_until[places, None] > self._steps)
+                forbidden |= (pinned_until[partners] > self._steps) | (pinned_until[places, None] > self._steps)
             cost = after
             if self._at_home is not None:
                 # Any swap that helps comes before one that doesn't. Shedding little leaves room for others.
-                cost = np.maximum(after, goal) + move_cost * self._moves(places) + 1e-4 * shed
+                cost = np.maximum(after, goal) + move_cost * self._moves(places, partners) + 1e-4 * shed
                 cost += after > peak - NOTHING
             choice = np.where(forbidden, np.inf, cost).argmin()
             helps = after.flat[choice] < best_peak - NOTHING
             if forbidden.flat[choice] or (not helps and failures == patience):
                 break
-            own, other = divmod(int(choice), len(self._experts))
-            self._swap(places[own], other)
+            other = partners[choice % len(partners)]
+            self._swap(places[choice // len(partners)], other)
             if not helps:
                 failures += 1
                 pinned_until[other] = self._steps + _STEPS_PINNED + 1
@@ -151,13 +179,16 @@ class Plan:
     def send_home(self, goal: float) -> None:
         """Make every swap that saves a move and keeps both ranks within `goal`."""
         assert self._at_home is not None
-        swapped = True
+        swapped, limit = True, self._work + self._most_work
         while swapped:
             swapped = False
             for place in np.flatnonzero(~self._at_home[self._rank_of, self._experts]).tolist():
+                if self._work > limit:
+                    return
                 places = np.array([place])
-                _, after, forbidden = self._swaps(places)
-                moves = np.where(forbidden | (after > goal), 0, self._moves(places))
+                partners = self._partners(places)
+                _, after, forbidden = self._swaps(places, partners)
+                moves = np.where(forbidden | (after > goal), 0, self._moves(places, partners))
                 if moves.min() < 0:
-                    self._swap(place, int(moves.argmin()))
+                    self._swap(place, partners[moves.argmin()])
                     swapped = True

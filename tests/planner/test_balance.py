@@ -1,5 +1,6 @@
 import collections
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -130,3 +131,30 @@ def test_the_table_depends_only_on_the_numbers():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises(ArgumentError, match=message):
         balance(**{"load": [1, 2, 3, 4], "ranks": 2, "slots": 2} | change)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"ranks": 10**9}, "between 1 and 512"),
+        ({"load": range(10**12)}, "at most 4096 experts"),
+        ({"load": np.broadcast_to(1.0, 10**12)}, "at most 4096 experts"),
+        ({"load": range(4096), "ranks": 512, "slots": 4096}, "512 ranks allow 1024"),
+        ({"current": [range(10**12)] * 2}, "holds 4"),
+        ({"islands": itertools.repeat([0])}, "more than 512"),
+    ],
+)
+def test_a_size_that_no_placement_can_have_is_refused_before_it_takes_memory(change, message):
+    with pytest.raises(ArgumentError, match=message):
+        balance(**{"load": [1, 2, 3, 4], "ranks": 2, "slots": 2} | change)
+
+
+@pytest.mark.parametrize("ranks, slots", [(128, 40), pytest.param(512, 1024, marks=pytest.mark.slow)])
+def test_a_large_table_is_even_and_takes_seconds(ranks, slots):
+    load, started = np.random.default_rng(0).lognormal(0, 1, 4096), time.process_time()
+    current = [[(32 * rank + slot) % 4096 for slot in range(slots)] for rank in range(ranks)]
+    table = np.array(balance(load, ranks, slots, current, islands=np.arange(ranks).reshape(-1, 8)))
+    assert time.process_time() - started < 15
+    copies = np.bincount(table.ravel(), minlength=4096)
+    assert copies.all() and np.diff(np.sort(table)).all() and table.shape == (ranks, slots)
+    assert (load / copies)[table].sum(axis=1).max() < 1.01 * load.sum() / ranks
