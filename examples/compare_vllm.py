@@ -36,6 +36,8 @@ def call(url: str, body: dict[str, Any] | None = None) -> Any:
 @app.command()
 def record(server: str, path: Path) -> None:
     """Send all requests at once, and save the tokens with their log-probabilities."""
+    if path.exists():
+        raise typer.BadParameter(f"{path} exists")
     model = call(f"{server}/v1/models")["data"][0]["id"]
 
     def complete(prompt: str) -> Any:

@@ -11,6 +11,7 @@ from ep_comm.checkpoints.names import StoredLayer
 from ep_comm.checkpoints.schemes import SMOOTHING, Schemes
 from ep_comm.checkpoints.unquantized import has_no_scales
 from ep_comm.data.formats import encoding_of
+from ep_comm.data.printable import printable
 
 _INPUT_SCALES = ("input_scale", "input_scale_2", "input_global_scale", "activation_scale")
 
@@ -55,8 +56,9 @@ def global_scale(schemes: Schemes, layer: StoredLayer, format: str, *roles: str)
             first.scalar(schemes.presumed(first).input_scale)  # raises, and says what is wrong with it
         experts = sorted({linear.expert for linear in uncalibrated})
         warnings.warn(
-            f"{first.store.path}: calibration never reached experts {experts}: "
-            f"{first.stem}.{schemes.presumed(first).input_scale} is missing or 0, so they use the layer's scale",
+            f"{printable(str(first.store.path))}: calibration never reached experts {experts}: "
+            f"{printable(first.stem)}.{schemes.presumed(first).input_scale} is missing or 0, "
+            "so they use the layer's scale",
             stacklevel=2,
         )
     return min(scales)

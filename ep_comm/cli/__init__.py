@@ -14,7 +14,12 @@ from ep_comm.cli.verify.command import verify
 
 __all__: list[str] = []
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.command(cls=Command)(verify)
 app.command(cls=Command)(bench)
 app.command(cls=Command)(diff)

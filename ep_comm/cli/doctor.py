@@ -31,7 +31,8 @@ from ep_comm.cli.verify.layer import Layer, random_shape
 from ep_comm.cli.verify.tokens import random_tokens
 from ep_comm.comm.communicator import Communicator
 from ep_comm.data.config import TRANSPORTS, Config
-from ep_comm.data.errors import Error, UnavailableError
+from ep_comm.data.errors import ArgumentError, Error, UnavailableError
+from ep_comm.data.printable import printable
 from ep_comm.diff.reference import reference_layer
 from ep_comm.diff.report import spans
 from ep_comm.experts import Experts, _availability
@@ -63,8 +64,8 @@ def doctor(
     as_json: JsonOption = False,
     model: ModelOption = None,
     revision: RevisionOption = None,
-    tp: TpOption = 1,
-    max_tokens: MaxTokensOption = 256,
+    tp: TpOption = None,
+    max_tokens: MaxTokensOption = None,
 ) -> None:
     """Show versions, GPUs and peer access, and try each transport and each experts backend.
 
@@ -73,7 +74,13 @@ def doctor(
 
     def work() -> Report:
         if model is not None:
-            return examine_model(model, revision, 1 if ranks is None else ranks, tp, max_tokens)
+            if virtual or islands > 1:
+                raise ArgumentError("--model starts no ranks; leave out --virtual and --islands")
+            sizes = (usual if given is None else given for given, usual in ((ranks, 1), (tp, 1), (max_tokens, 256)))
+            return examine_model(model, revision, *sizes)
+        for flag, given in (("--revision", revision), ("--tp", tp), ("--max-tokens", max_tokens)):
+            if given is not None:
+                raise ArgumentError(f"{flag} needs --model")
         default = max(2 * islands, 0 if device == "cpu" else torch.cuda.device_count())
         found = launch(_examine, ranks=ranks, virtual=virtual, device=device, default_ranks=default, islands=islands)
         verdicts = [*found["transports"].values(), *found["backends"].values()]
@@ -138,7 +145,7 @@ def _gpus() -> dict[str, Any]:
 
 
 def _verdict(status: str, reason: str) -> Verdict:
-    return {"status": status, "reason": reason}
+    return {"status": status, "reason": printable(reason)}
 
 
 def _attempt(probe: Callable[[], Verdict]) -> Verdict:
@@ -204,7 +211,7 @@ def _show(found: dict[str, Any], console: Console) -> None:
     say(found["world"]["description"])
     for machine in found["machines"]:
         versions = machine["versions"]
-        say(f"\nRanks {machine['ranks']}, on {machine['host']}")
+        say(f"\nRanks {machine['ranks']}, on {printable(machine['host'])}")
         say("  versions: " + ", ".join(f"{name} {version}" for name, version in versions.items() if version))
         if missing := [name for name, version in versions.items() if not version]:
             say(f"  absent:   {', '.join(missing)}")
@@ -224,7 +231,7 @@ def _show(found: dict[str, Any], console: Console) -> None:
     for number, members in enumerate(found["islands"] or ()):
         say(f"  island {number}: rank{'s' * (len(members) > 1)} {spans(members)}")
     if len(found["islands"] or ()) != 1:
-        say(f"  {found['islands_reason']}")
+        say(f"  {printable(found['islands_reason'])}")
     for title, verdicts in (("Transports", found["transports"]), ("Experts backends", found["backends"])):
         table = Table(box=None, show_header=False)
         for name, verdict in verdicts.items():
@@ -232,4 +239,4 @@ def _show(found: dict[str, Any], console: Console) -> None:
         say(f"\n{title}")
         console.print(table)
         if verdicts is found["transports"]:
-            say(f"  auto picks {found['auto']['transport']}: {found['auto']['reason']}")
+            say(f"  auto picks {found['auto']['transport']}: {printable(found['auto']['reason'])}")

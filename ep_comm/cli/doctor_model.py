@@ -20,19 +20,25 @@ from ep_comm.data.config import TRANSPORTS, Config, check_ranks
 from ep_comm.data.errors import ArgumentError, CheckpointError
 from ep_comm.data.model.folder import Folder
 from ep_comm.data.model.model_config import ModelConfig
+from ep_comm.data.printable import printable
 
 ModelOption = Annotated[
     str | None, typer.Option(help="Instead, check a folder or hub id for --ranks ranks, from its config and headers.")
 ]
 RevisionOption = Annotated[str | None, typer.Option(help="With --model: its branch, tag or commit on the hub.")]
-TpOption = Annotated[int, typer.Option(help="With --model: how many of the ranks split each expert.")]
-MaxTokensOption = Annotated[int, typer.Option(help="With --model: the communicator's capacity for each rank.")]
+TpOption = Annotated[
+    int | None, typer.Option(help="With --model: how many of the ranks split each expert. By default 1.")
+]
+MaxTokensOption = Annotated[
+    int | None, typer.Option(help="With --model: the communicator's capacity for each rank. By default 256.")
+]
 
 
 def examine_model(model: str, revision: str | None, ranks: int, tp: int, max_tokens: int) -> Report:
     check_ranks(ranks)
     if tp < 1 or ranks % tp:
         raise ArgumentError(f"--tp must be at least 1 and divide the {ranks} ranks, not {tp}")
+    Config(1, 1, 1, max_tokens)  # refuses a bad --max-tokens before any file is read
     folder = Folder(model, revision=revision)
     ModelConfig(folder)  # a model that can't be found is no finding about it
     found: dict[str, Any] = {"model": model, "ranks": ranks, "tp": tp, "problems": []}
@@ -90,13 +96,13 @@ def _show(found: dict[str, Any], console: Console) -> None:
     say = functools.partial(console.print, soft_wrap=True)
     if found["loads"]:
         shape = found["shape"]
-        say(f"{found['model']} loads, as far as its config and headers show.", style="green")
+        say(f"{printable(found['model'])} loads, as far as its config and headers show.", style="green")
         say(
             f"  {shape['num_experts']} experts, top-{shape['top_k']}, "
             f"hidden size {shape['hidden_size']}, {shape['dtype']}"
         )
     else:
-        say(f"{found['model']} does not load.", style="red")
+        say(f"{printable(found['model'])} does not load.", style="red")
     for problem in found["problems"][:5]:
         say(f"  {problem}")
     if len(found["problems"]) > 5:

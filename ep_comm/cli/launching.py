@@ -29,6 +29,7 @@ from ep_comm.comm.connecting import connect, resolve_device
 from ep_comm.data.config import Config, check_ranks
 from ep_comm.data.errors import ArgumentError, Error, FaultError
 from ep_comm.data.islands import Islands
+from ep_comm.data.printable import printable, printable_lines
 from ep_comm.ranks import machine
 from ep_comm.ranks.group import Group
 from ep_comm.ranks.launchers import detect_launcher, init, launched_rank
@@ -76,8 +77,7 @@ class World:
         self._group = Group(0, 1, dist.HashStore(), 0) if self.virtual else Group.of(None, _GATHER_TIMEOUT_S)
         self.size = virtual_size or self._group.size
         self.process, self.processes = self._group.rank, self._group.size
-        if islands > self.size:
-            raise ArgumentError(f"--islands {islands} is more than the {counted(self.size, 'rank')}")
+        _check_islands(islands, self.size)
         self.islands = islands
         if islands > 1 and not self.virtual:
             own = Islands.of(islands, self.size).index_of[self.process]
@@ -152,7 +152,7 @@ class World:
     def say(self, message: str) -> None:
         """Print progress on stderr, once for all ranks. Not collective."""
         if self.process == 0:
-            print(message, file=sys.stderr, flush=True)
+            print(printable(message), file=sys.stderr, flush=True)
 
 
 def choices(flag: str, given: Sequence[str] | None, known: Sequence[str]) -> tuple[str, ...]:
@@ -168,6 +168,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def _check_islands(islands: int, ranks: int) -> None:
+    if islands > ranks:
+        raise ArgumentError(f"--islands {islands} is more than the {counted(ranks, 'rank')}")
+
+
 def launch(
     job: Callable[..., _Result],
     *args: Any,
@@ -176,10 +181,12 @@ def launch(
     device: str | None,
     default_ranks: int = 2,
     islands: int = 1,
+    check: Callable[[int], object] | None = None,
 ) -> _Result:
     """Call `job(world, *args)` in each process, and return this process's result, or else the first rank's.
 
-    With no launcher the processes are new, so the job, its arguments and its result must be picklable.
+    With no launcher the processes are new, so the job, its arguments and its result must be picklable. `check`
+    then gets their number before they start. Under a launcher they have started, and the job has to check.
     """
     if device not in (None, "cpu", "cuda"):
         raise ArgumentError(f"--device must be cpu or cuda, not {device!r}; choose GPUs with CUDA_VISIBLE_DEVICES")
@@ -189,6 +196,9 @@ def launch(
         return _under_launcher(launcher, job, args, ranks, device, islands)
     count = default_ranks if ranks is None else ranks
     check_ranks(count)
+    _check_islands(islands, count)
+    if check is not None:
+        check(count)
     if virtual:
         # With fewer hardware queues than streams, one rank's waiting kernel can block another's. CUDA reads this once.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -253,6 +263,8 @@ class Command(TyperCommand):
         try:
             return super().parse_args(ctx, args)
         except Exception as error:
+            if isinstance(message := getattr(error, "message", None), str):
+                error.message = printable(message)  # type: ignore[attr-defined]
             if as_json and launched_rank() == 0 and not isinstance(error, typer.Exit):
                 _print_error(ArgumentError(error.format_message()) if hasattr(error, "format_message") else error)
             raise
@@ -274,9 +286,10 @@ def run_command(work: Callable[[], Report], as_json: bool) -> None:
     except Exception as error:
         # Left to Python, a crash would exit with 1, which says that the command found a fault.
         if not isinstance(error, Error):
-            traceback.print_exc()
+            print(printable_lines(traceback.format_exc()), end="", file=sys.stderr)
+        message = str(error) if isinstance(error, Error) else printable(str(error))
         # Every rank speaks, since only one of them may know the cause.
-        print(f"error{'' if prints else f' on rank {launched_rank()}'}: {error}", file=sys.stderr, flush=True)
+        print(f"error{'' if prints else f' on rank {launched_rank()}'}: {message}", file=sys.stderr, flush=True)
         if as_json and prints:
             _print_error(error)
         _leave_together(patience_s=3.0)

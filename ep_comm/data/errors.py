@@ -1,8 +1,16 @@
 """The exceptions of ep_comm."""
 
+from ep_comm.data.printable import printable, printable_lines
+
 
 class Error(Exception):
     """The base of everything that ep_comm raises."""
+
+    _has_lines = False
+    """Otherwise a line break in the message came with a name."""
+
+    def __str__(self) -> str:
+        return (printable_lines if self._has_lines else printable)(super().__str__())
 
 
 class ArgumentError(Error, ValueError):
@@ -19,6 +27,8 @@ class UnavailableError(Error, RuntimeError):
 
 class FaultError(Error, RuntimeError):
     """A step failed between ranks, and the communicator is dead. `rank` is the rank at fault, if known."""
+
+    _has_lines = True
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)

@@ -1,7 +1,6 @@
 """Where a recording keeps its files, and how one is written and read. docs/diff.md has the contract."""
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +8,8 @@ from typing import Any, NamedTuple
 import safetensors
 import safetensors.torch
 import torch
+
+from ep_comm.diff import writing
 
 VERSION = 2
 """The newest. A file claims the oldest version whose readers understand it."""
@@ -43,11 +44,15 @@ def status_path(folder: Path, group: str, rank: int) -> Path:
     return folder / "ranks" / f"{group}.rank{rank}.json"
 
 
+def make_folders_of(path: Path) -> None:
+    """A recording holds users' activations, so the folders that it makes are its owner's alone."""
+    for folder in (path.parent.parent, path.parent):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(path.name + UNFINISHED)
-    unfinished.write_bytes(content)
-    os.replace(unfinished, path)
+    make_folders_of(path)
+    writing.replace(path, content, writing.OWNER_ONLY, path.with_name(path.name + UNFINISHED))
 
 
 def encode_status(**status: Any) -> bytes:

@@ -3,7 +3,8 @@
 import html
 import math
 
-from ep_comm.diff.report import Cell, Diagnosis, ErrorMap, printable
+from ep_comm.data.printable import printable
+from ep_comm.diff.report import Cell, Diagnosis, ErrorMap
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2024; background: #fff; margin: 2em auto; max-width: 66em;

@@ -18,10 +18,12 @@ from ep_comm.comm.observers import PROCESS_OBSERVERS, Watched
 from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.placement import fingerprint
+from ep_comm.data.printable import printable
 from ep_comm.data.quantized import global_scale_tensor
 from ep_comm.diff import batches, files, layouts
 from ep_comm.diff.numbering import Numbering
 from ep_comm.diff.settings import DEFAULT_MAX_BYTES, Expects, Settings
+from ep_comm.diff.writing import OWNER_ONLY, write_new
 from ep_comm.experts import Experts
 from ep_comm.protocol.step import Step, Tag, as_bytes
 
@@ -39,7 +41,7 @@ def _check_folder(folder: Path) -> None:
     group, rank = (group_name(dist.group.WORLD), dist.get_rank()) if dist.group.WORLD else ("local0", 0)
     status = files.status_path(folder, group, rank)
     try:
-        status.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folders_of(status)
     except OSError as error:
         raise _refusal(folder, error) from None
     if status.exists():
@@ -60,9 +62,8 @@ class Stream:
         """Files of two runs in one folder would look like faults."""
         self.stopped = True
         try:
-            self._status.parent.mkdir(parents=True, exist_ok=True)
-            with open(self._status, "xb") as file:
-                file.write(files.encode_status(size=self.size))
+            files.make_folders_of(self._status)
+            write_new(self._status, files.encode_status(size=self.size), OWNER_ONLY)
         except OSError as error:
             taken = isinstance(error, FileExistsError) and self._status.exists()
             raise _refusal(self.settings.folder, _TAKEN.format(self.rank) if taken else error) from None
@@ -181,7 +182,11 @@ class Recorder:
             return
         self._takes[step] = take
         take.info |= {"transport": comm.transport, "experts": step.slot_experts, "placement": step.placement.table}
-        take.info |= {"own_quantizer": not step.is_quantized, "layout": batch.layout}
+        take.info |= {
+            "own_quantizer": not step.is_quantized,
+            "layout": batch.layout,
+            "num_experts": comm.config.num_experts,
+        }
         take.info |= {"format": step.format, "combine_format": comm.config.combine_format}
         take.info |= self.expectation(take.address.layer, step.format, experts)
         x, scale = step.x, global_scale_tensor(step.global_scale, step.format, comm.device)
@@ -242,7 +247,7 @@ def group_name(group: dist.ProcessGroup) -> str:
 
 
 def warn(message: str) -> None:
-    warnings.warn(f"ep_comm.record: {message}", RuntimeWarning, stacklevel=2)
+    warnings.warn(f"ep_comm.record: {printable(message)}", RuntimeWarning, stacklevel=2)
 
 
 def active_recorders() -> list[Recorder]:

@@ -45,6 +45,7 @@ class Info:
     tp_size: int | None = None
     placement: list | None = None
     layout: str = "rows"
+    num_experts: int | None = None
 
     @classmethod
     def parse(cls, raw: Any) -> "Info":

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ep_comm.data.printable import printable
 from ep_comm.diff.files import STAGES
 from ep_comm.diff.measure import norms
 
@@ -230,11 +231,6 @@ class Diagnosis:
 def align(table: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-
-
-def printable(text: str) -> str:
-    """Tags and file names can't move the cursor or start a line."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def spans(numbers: Iterable[int], total: int | None = None) -> str:

@@ -33,6 +33,7 @@ PRELOADED = ["ep_comm.testing"]
 class RankError(Error):
     """A rank started by `run_ranks` raised, died or hung."""
 
+    _has_lines = True
     _has_cause = False
     """A rank died, or raised something other than a `FaultError`."""
 

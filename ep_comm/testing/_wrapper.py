@@ -152,7 +152,7 @@ class _Tap:
             waiting.append(takes)
             is_packed = getattr(result[1], "dtype", None) == torch.int32
             for take in takes:
-                take.info["experts"] = experts.tolist()
+                take.info |= {"experts": experts.tolist(), "num_experts": int(call["num_experts"])}
                 # Batched rows have no picks to check, and int32 holds the scales of one format only.
                 take.info["ends_only"] |= result[0].dim() != 2 or (is_packed and take.info["format"] not in _PACKABLE)
                 take.save("input", **inputs)

@@ -83,3 +83,27 @@ def test_mistakes_are_named_and_write_nothing(recording, tmp_path):
     ]:
         assert phrase in invoke_json("balance", *arguments, exit_code=2)["error"]["message"]
     assert not list(tmp_path.iterdir())
+
+
+def test_the_experts_of_a_rank_that_left_no_file_get_a_place(tmp_path):
+    def step(comm):
+        batch = comm.prepare(torch.ones(1, 32), torch.tensor([[0, 1]]), torch.ones(1, 2), tag=0)
+        comm.finalize(batch.activations.values, batch)
+
+    config = ep_comm.Config(32, 6, 2, 4, torch.float32)
+    with virtual_ranks(config, 2, "all_to_all", device="cpu") as ranks, ep_comm.record(tmp_path / "run"):
+        ranks.run(step)
+    for file in tmp_path.glob("run/*/*.rank1.*"):
+        file.unlink()
+    (layer,) = invoke_json("balance run --ranks 2 --slots 3")["layers"]
+    assert layer["load"] == [1, 1, 0, 0, 0, 0] and sorted(sum(layer["table"], [])) == list(range(6))
+    assert layer["now"]["placement"] == "recorded"
+    refusal = invoke_json("balance run --ranks 2 --slots 3 --force --experts 7", exit_code=2)
+    assert "has 6" in refusal["error"]["message"]
+
+
+def test_an_old_recording_that_lacks_a_rank_needs_the_number_of_experts(tmp_path):
+    shutil.copytree(VERSION_1, tmp_path / "run", ignore=shutil.ignore_patterns("*.rank1.*"))
+    assert "--experts" in invoke_json("balance run --ranks 2 --slots 3", exit_code=2)["error"]["message"]
+    for layer in invoke_json("balance run --ranks 2 --slots 3 --experts 6")["layers"]:
+        assert sorted(sum(layer["table"], [])) == list(range(6))

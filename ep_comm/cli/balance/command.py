@@ -14,9 +14,13 @@ from rich.text import Text
 
 from ep_comm.cli.balance.recorded_load import RecordedLayer, read_layers
 from ep_comm.cli.launching import JsonOption, Report, run_command
+from ep_comm.cli.output_file import ForceOption, OutputFile
 from ep_comm.data import placement as placements
 from ep_comm.data.config import check_ranks
 from ep_comm.data.errors import ArgumentError
+from ep_comm.data.model.model_config import MOST_EXPERTS
+from ep_comm.data.printable import printable
+from ep_comm.diff.writing import ANYONE
 from ep_comm.planner import balance as planner
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -79,9 +83,9 @@ def _show(console: Console, plans: Sequence[LayerPlan], notes: Sequence[str], ou
     console.print(table)
     now, planned = figures.mean(axis=0)
     console.print(f"\nThe busiest rank has {now:.2f} times the mean load now, and {planned:.2f} under the plan.")
-    console.print(f"A full bar is {top:.2f} times the mean. The tables are in {out}.", soft_wrap=True)
+    console.print(f"A full bar is {top:.2f} times the mean. The tables are in {printable(str(out))}.", soft_wrap=True)
     for note in notes:
-        console.print(f"Note: {note}.", soft_wrap=True)
+        console.print(f"Note: {printable(note)}.", soft_wrap=True)
 
 
 def balance(
@@ -92,6 +96,10 @@ def balance(
         int | None, typer.Option(help="Spread an expert's copies over islands of this many neighbouring ranks.")
     ] = None,
     out: Annotated[Path, typer.Option(help="Gets each layer's table, as JSON.")] = Path("placement.json"),
+    force: ForceOption = False,
+    experts: Annotated[
+        int | None, typer.Option(min=1, max=MOST_EXPERTS, help="The experts of a layer, if the recording doesn't say.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Plan where each layer's experts should live, from the routing of a recorded run."""
@@ -103,14 +111,13 @@ def balance(
         islands = None
         if island_size:
             islands = [list(range(ranks))[first : first + island_size] for first in range(0, ranks, island_size)]
-        layers, notes = read_layers(recording)
+        file = OutputFile(out, force, ANYONE)
+        file.check()
+        layers, notes = read_layers(recording, experts)
         plans = [LayerPlan.of(number, layer, ranks, slots, islands) for number, layer in layers.items()]
         if any(plan.now_from == "linear" for plan in plans):
             notes.append(f'where the recording has no placement on {ranks} ranks, "now" is the linear one')
-        try:
-            out.write_text(json.dumps({plan.layer: plan.table for plan in plans}) + "\n")
-        except OSError as error:
-            raise ArgumentError(f"can't write {out}: {error.strerror}") from None
+        file.write(json.dumps({plan.layer: plan.table for plan in plans}).encode() + b"\n")
         data = {"ranks": ranks, "slots": slots, "out": str(out), "notes": notes}
         data["layers"] = [plan.to_json() for plan in plans]
         return Report(True, data, lambda console: _show(console, plans, notes, out))

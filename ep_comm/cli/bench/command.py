@@ -23,10 +23,12 @@ from ep_comm.cli.arrangement import (
 )
 from ep_comm.cli.bench.round_trip import OurExchange, RoundTrip, WrongAnswer, make_tokens, rounds_for
 from ep_comm.cli.bench.timing import Team
+from ep_comm.cli.host_memory import check_fits
 from ep_comm.cli.launching import Report, World, choices
 from ep_comm.data.config import TRANSPORTS, Config
 from ep_comm.data.errors import ArgumentError, UnavailableError
 from ep_comm.data.formats import FORMATS, check_format
+from ep_comm.data.printable import printable
 from ep_comm.ranks.launchers import detect_launcher
 
 _Row = dict[str, Any]
@@ -111,6 +113,18 @@ def _too_large(world: World, config: Config, arrangement: Arrangement, count: in
     return f"it would take {needed / 2**30:,.0f} GiB; at this size use --layout sorted --exact"
 
 
+def _config(request: _Request, defaults: _Defaults) -> Config:
+    settings: dict[str, Any] = request.shape | {"max_tokens_per_rank": max(request.tokens or defaults.tokens)}
+    config = (
+        Config(**(defaults.shape | settings)) if request.model is None else Config.from_model(request.model, **settings)
+    )
+    if config.top_k > config.num_experts:
+        raise ArgumentError(f"a token can't pick {config.top_k} different experts out of {config.num_experts}")
+    if defaults is _ON_CPU:
+        check_fits(4 * config.max_tokens_per_rank * (2 * config.hidden_size + config.num_experts), "a rank's tokens")
+    return config
+
+
 def _bench(world: World, request: _Request) -> dict[str, Any]:
     if world.mode == "shared_gpu":
         raise ArgumentError(
@@ -119,13 +133,7 @@ def _bench(world: World, request: _Request) -> dict[str, Any]:
         )
     defaults = _ON_GPU if world.device.type == "cuda" else _ON_CPU
     tokens, formats = request.tokens or defaults.tokens, request.formats or ("none",)
-    settings: dict[str, Any] = request.shape | {"max_tokens_per_rank": max(tokens)}
-    if request.model is None:
-        config = Config(**(defaults.shape | settings))
-    else:
-        config = world.from_first(functools.partial(Config.from_model, request.model, **settings))
-    if config.top_k > config.num_experts:
-        raise ArgumentError(f"a token can't pick {config.top_k} different experts out of {config.num_experts}")
+    config = world.from_first(functools.partial(_config, request, defaults))
     for format in formats:
         check_format(format, config.hidden_size, world.device)
     rows: list[_Row] = []
@@ -165,7 +173,7 @@ def _show(data: dict[str, Any], console: Console) -> None:
     console.print(table)
     for row in data["results"]:
         if "skipped" in row:
-            console.print(f"skipped: {row['skipped']}")
+            console.print(f"skipped: {printable(row['skipped'])}")
         elif "failed" in row:
             console.print(f"{', '.join(_names(row))}, {row['tokens']} tokens: {row['failed']}")
     if data["caveat"]:
@@ -180,7 +188,14 @@ def _start(request: _Request, ranks: int | None, virtual: bool, device: str | No
         virtual = virtual or (ranks or 2) > gpus
         default_ranks = 8 if virtual else gpus
     data = launching.launch(
-        _bench, request, ranks=ranks, virtual=virtual, device=device, default_ranks=default_ranks, islands=islands
+        _bench,
+        request,
+        ranks=ranks,
+        virtual=virtual,
+        device=device,
+        default_ranks=default_ranks,
+        islands=islands,
+        check=lambda _: _config(request, _ON_GPU if gpus else _ON_CPU),
     )
     return Report(not any("failed" in row for row in data["results"]), data, functools.partial(_show, data))
 
@@ -207,7 +222,9 @@ def bench(
     hidden: Annotated[int | None, typer.Option(help="The hidden size. On a GPU, 7168 by default.")] = None,
     experts: Annotated[int | None, typer.Option(help="The number of experts. On a GPU, 256 by default.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Picks per token. On a GPU, 8 by default.")] = None,
-    repeats: Annotated[int | None, typer.Option(min=1, help="Samples behind each median. On a GPU, 7.")] = None,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="Samples behind each median. On a GPU, 7.")
+    ] = None,
     layout: LayoutOption = None,
     alignment: AlignmentOption = 1,
     exact: ExactOption = False,

@@ -19,11 +19,14 @@ from ep_comm.cli.launching import (
     launch,
     run_command,
 )
-from ep_comm.cli.verify.options import DTYPES, Options
+from ep_comm.cli.output_file import ForceOption, OutputFile
+from ep_comm.cli.verify.options import DTYPES, Options, check_before_start
 from ep_comm.cli.verify.run import run_all
 from ep_comm.cli.verify.table import show
 from ep_comm.data.config import TRANSPORTS
+from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import FORMATS
+from ep_comm.diff.writing import OWNER_ONLY
 
 _LIST = "Repeat it, or separate names with commas."
 _real = functools.partial(Option, rich_help_panel="A real layer")
@@ -53,6 +56,7 @@ def verify(
     text: Annotated[Path | None, _real(help="Run the model on this file instead of the built-in text.")] = None,
     inputs: Annotated[Path | None, _real(help="Take x, topk_ids and topk_weights from this safetensors file.")] = None,
     save_inputs: Annotated[Path | None, _real(help="Write the tokens to this file, for --inputs.")] = None,
+    force: ForceOption = False,
     hidden: Annotated[int | None, _random(help="The hidden size.")] = None,
     intermediate: Annotated[int | None, _random(help="An expert's intermediate size.")] = None,
     experts: Annotated[int | None, _random(help="The number of experts.")] = None,
@@ -71,6 +75,8 @@ def verify(
     """
 
     def work() -> Report:
+        if force and save_inputs is None:
+            raise ArgumentError("--force needs --save-inputs")
         sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_experts": experts, "top_k": top_k}
         options = Options(
             transports=choices("--transport", transport, ("auto", *TRANSPORTS)),
@@ -83,16 +89,23 @@ def verify(
             layer=layer,
             text=text,
             inputs=inputs,
-            save_inputs=save_inputs,
+            save_inputs=None if save_inputs is None else OutputFile(save_inputs, force, OWNER_ONLY),
             sizes={name: size for name, size in sizes.items() if size is not None},
             dtype=dtype,
             tokens=tokens,
             seed=seed,
             timeout_s=timeout,
         )
-        default = max(2, tp, 2 * islands)
+        default, check = max(2, tp, 2 * islands), functools.partial(check_before_start, options, virtual, device)
         result = launch(
-            run_all, options, ranks=ranks, virtual=virtual, device=device, default_ranks=default, islands=islands
+            run_all,
+            options,
+            ranks=ranks,
+            virtual=virtual,
+            device=device,
+            default_ranks=default,
+            islands=islands,
+            check=check,
         )
         return Report(all(case["ok"] for case in result["cases"]), result, functools.partial(show, result))
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ep_comm.cli.launching import World
 from ep_comm.cli.verify.layer import Layer
+from ep_comm.data.printable import printable
 from ep_comm.diff.diagnosis import diagnose
 from ep_comm.diff.recorder import record
 from ep_comm.experts import Experts
@@ -44,6 +45,6 @@ def _collect(world: World, folder: Path) -> None:
 def _diagnose(folder: Path, layer: Layer) -> dict[str, Any]:
     as_stored = layer.model is not None and layer.weight_format == "none"
     diagnosis = diagnose(folder, model=layer.model if as_stored else layer.load(range(layer.shape.num_experts)))
-    lines = [f"{label}: {text}" for label, text in diagnosis.headline() if label != "Checked"]
+    lines = [printable(f"{label}: {text}") for label, text in diagnosis.headline() if label != "Checked"]
     text = "\n".join(lines) if diagnosis.findings else "The diagnosis finds no cause."
     return {"first": diagnosis.to_json()["first"], "text": text}

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import torch
 
+from ep_comm.checkpoints.synthetic import WEIGHT_FORMATS
 from ep_comm.cli.arrangement import Arrangement
+from ep_comm.cli.host_memory import check_fits
 from ep_comm.cli.launching import World
+from ep_comm.cli.output_file import OutputFile
 from ep_comm.cli.verify.layer import Layer, random_shape
-from ep_comm.cli.verify.real_text import DEFAULT_TEXT, capture_tokens
+from ep_comm.cli.verify.real_text import capture_tokens, read_text
 from ep_comm.cli.verify.tokens import (
     Step,
     Tokens,
@@ -19,8 +22,9 @@ from ep_comm.cli.verify.tokens import (
     uneven_counts,
 )
 from ep_comm.data.config import Config
-from ep_comm.data.errors import ArgumentError
+from ep_comm.data.errors import ArgumentError, UnavailableError
 from ep_comm.data.model.model_config import read_model_shape
+from ep_comm.experts import _BACKENDS, _implementation
 from ep_kernels.numerics.sizes import ceil_div
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -42,7 +46,7 @@ class Options:
     layer: int
     text: Path | None
     inputs: Path | None
-    save_inputs: Path | None
+    save_inputs: OutputFile | None
     sizes: dict[str, int]
     """The fields of a random layer's shape that were given."""
     dtype: str | None
@@ -59,6 +63,12 @@ class Options:
             raise ArgumentError("--text and --inputs both supply the tokens; give one of them")
         if self.dtype is not None and self.dtype not in DTYPES:
             raise ArgumentError(f"--dtype can't be {self.dtype!r}; the choices are {', '.join(DTYPES)}")
+        for kind, given, known in (
+            ("weight format", self.weights, WEIGHT_FORMATS),
+            ("backend", self.backend, ("auto", *_BACKENDS)),
+        ):
+            if given not in known:
+                raise ArgumentError(f"unknown {kind} {given!r}; the choices are {', '.join(known)}")
 
     @property
     def tokens_source(self) -> str:
@@ -73,18 +83,48 @@ class Problem:
     steps: list[Step]
 
 
-def build_problem(world: World, options: Options) -> Problem:
-    """Collective. Only the first process reads text and inputs, so the others need neither."""
-    if world.size % options.tp:
-        raise ArgumentError(f"--tp {options.tp} must divide the number of ranks, which is {world.size}")
-    if options.tp > 1 and world.virtual:
+def check_before_start(options: Options, virtual: bool, device: str | None, ranks: int) -> None:
+    on_cpu = device == "cpu" or not torch.cuda.device_count()
+    if (
+        on_cpu
+        and options.backend != "auto"
+        and (why := _implementation(options.backend).unavailable(torch.device("cpu")))
+    ):
+        raise UnavailableError(f"backend {options.backend!r} is unavailable: {why}")
+    _checked_layer(options, ranks, virtual)
+
+
+def _checked_layer(options: Options, ranks: int, virtual: bool) -> tuple[Layer, Config]:
+    """Reads little, and refuses all that it can before a whole model is run."""
+    if ranks % options.tp:
+        raise ArgumentError(f"--tp {options.tp} must divide the number of ranks, which is {ranks}")
+    if options.tp > 1 and virtual:
         raise ArgumentError("--tp needs process groups, which virtual ranks don't have; leave out --virtual")
-    groups = world.size // options.tp
-    layer = world.from_first(lambda: _layer(options, groups))
+    groups = ranks // options.tp
+    layer = _layer(options, groups)
     shape = layer.shape
     most = options.tokens or max(ceil_div(_ROWS_OF_A_BATCH, groups), _LEAST_TOKENS)
     # Built before any tensor is, since it refuses sizes that are out of range.
     config = Config(shape.hidden_size, shape.num_experts, shape.top_k, most, shape.dtype, options.timeout_s)
+    # The reference holds an expert, and every token's input, output and routing scores, in fp32.
+    held = 0 if options.model else shape.num_experts // (1 if virtual else groups) * shape.dtype.itemsize
+    weights = 3 * shape.intermediate_size * shape.hidden_size * (4 + held)
+    tokens = 4 * sum(uneven_counts(most, groups)) * (2 * shape.hidden_size + shape.num_experts)
+    check_fits(weights + tokens, "this layer and its tokens")
+    layer.load([])
+    if options.inputs:
+        load_tokens(options.inputs, shape)
+    if options.text and not options.text.is_fifo():  # a pipe can be read only once
+        read_text(options.text)
+    if options.save_inputs:
+        options.save_inputs.check()
+    return layer, config
+
+
+def build_problem(world: World, options: Options) -> Problem:
+    """Collective. Only the first process reads text and inputs, so the others need neither."""
+    layer, config = world.from_first(lambda: _checked_layer(options, world.size, world.virtual))
+    groups, most = world.size // options.tp, config.max_tokens_per_rank
     pool = world.from_first(lambda: _pool(world, options, layer, sum(uneven_counts(most, groups))))
     if options.tokens is None and (options.inputs or options.model is not None):
         most = most_tokens_to_cover(len(pool), groups)
@@ -93,7 +133,7 @@ def build_problem(world: World, options: Options) -> Problem:
 
 def _layer(options: Options, groups: int) -> Layer:
     if options.model is not None:
-        shape = read_model_shape(options.model)
+        shape = read_model_shape(options.model, options.layer)
     else:
         shape = random_shape(groups)
         if options.inputs:
@@ -113,19 +153,13 @@ def _layer(options: Options, groups: int) -> Layer:
 
 
 def _pool(world: World, options: Options, layer: Layer, count: int) -> Tokens:
-    # Reads little, and refuses a layer with no experts before a whole model is run to reach it.
-    layer.load([])
     if options.inputs:
         pool = load_tokens(options.inputs, layer.shape)
     elif layer.model is None:
         pool = random_tokens(layer.shape, count, options.seed)
     else:
-        try:
-            text = options.text.read_text(encoding="utf-8") if options.text else DEFAULT_TEXT
-        except (OSError, UnicodeError) as error:
-            raise ArgumentError(f"{options.text} can't be read as UTF-8 text: {error}") from error
         world.say(f"running {layer.model} up to the experts of layer {layer.index}")
-        pool = capture_tokens(layer.model, layer.index, text, layer.shape.dtype)
+        pool = capture_tokens(layer.model, layer.index, read_text(options.text), layer.shape.dtype)
     if options.save_inputs:
-        pool.save(options.save_inputs)
+        options.save_inputs.write(pool.encode())
     return pool

@@ -1,5 +1,8 @@
 """What a model's experts receive on real text. Needs transformers."""
 
+import io
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +24,25 @@ DEFAULT_TEXT = (
     "for us the living, rather, to be dedicated here to the unfinished work which they who fought here have thus far "
     "so nobly advanced."
 )
+_MOST_TEXT_BYTES = 2**22
 _ADVICE = "pass the layer's activations and routing with --inputs instead"
+
+
+def read_text(path: Path | None) -> str:
+    """The same text, whatever byte order mark and line ends the file has."""
+    if path is None:
+        return DEFAULT_TEXT
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_TEXT_BYTES + 1)
+        if len(content) > _MOST_TEXT_BYTES:
+            raise ArgumentError(f"{path} has more than the {_MOST_TEXT_BYTES:,} bytes of text that a run can take")
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except (OSError, UnicodeError) as error:
+        raise ArgumentError(f"{path} can't be read as UTF-8 text: {error}") from None
+    if not text:
+        raise ArgumentError(f"{path} is empty")
+    return text
 
 
 class _Captured(Exception):

@@ -11,6 +11,7 @@ from ep_comm.cli.arrangement import Arrangement
 from ep_comm.cli.launching import counted
 from ep_comm.cli.verify.run import Result
 from ep_comm.data.formats import FORMATS
+from ep_comm.data.printable import printable
 
 _MOST_RANK_COLUMNS, _MOST_RANKS_EXPLAINED = 8, 4
 _STAGES = ("fault", "rows", "experts", "output")
@@ -22,7 +23,7 @@ def show(result: Result, console: Console) -> None:
 
     cases = result["cases"]
     for line in _heading(result):
-        say(line)
+        say(printable(line))
     console.print(_table(cases))
     say("rows: what arrived, against what was sent, bit for bit. experts: the worst partial sum of any rank.")
     say("rank N: its worst output row. Errors are relative L2, against fp32 on the same quantized values.")
@@ -32,12 +33,12 @@ def show(result: Result, console: Console) -> None:
             formats = dict.fromkeys(case["format"] for case in cases if case["intermediate_format"] == rounded)
             say(f"With {', '.join(formats)}, the experts round to {rounded} between their GEMMs: the limit allows it.")
     for reason in result["not_run"]:
-        say(f"Not run: {reason}", "yellow")
+        say(f"Not run: {printable(reason)}", "yellow")
     failed = [case for case in cases if not case["ok"]]
     for case in failed:
         say(f"\n{case['transport']} with {Arrangement.of(case).beside(case['format'])} failed:", "red")
         for line in _first_problems(case) + (case["diagnosis"]["text"].splitlines() if case["diagnosis"] else []):
-            say(f"  {line}")
+            say(f"  {printable(line)}")
     verdict = f"FAILED: {len(failed)} of {len(cases)}" if failed else f"OK: {len(cases)} of {len(cases)}"
     say(f"\n{verdict} cases {'failed' if failed else 'passed'} in {result['seconds']} s", "red" if failed else "green")
 

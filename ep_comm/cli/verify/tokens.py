@@ -32,19 +32,16 @@ class Tokens:
     def to(self, device: torch.device) -> "Tokens":
         return Tokens(self.x.to(device), self.topk_ids.to(device), self.topk_weights.to(device))
 
-    def save(self, path: Path) -> None:
-        try:
-            safetensors.torch.save_file({name: getattr(self, name).contiguous() for name in _NAMES}, path)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise ArgumentError(f"can't write {path}: {error}") from error
+    def encode(self) -> bytes:
+        return safetensors.torch.save({name: getattr(self, name).contiguous() for name in _NAMES})
 
 
 def load_tokens(path: Path, shape: ModelShape | None) -> Tokens:
-    """Read what `Tokens.save` wrote, and check it against the layer's `shape` if that is known."""
+    """Read what `Tokens.encode` gave, and check it against the layer's `shape` if that is known."""
     try:
         tensors = safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
-        raise ArgumentError(f"{path} can't be read as safetensors: {error}") from error
+        raise ArgumentError(f"{path} can't be read as safetensors: {error}") from None
     if missing := [name for name in _NAMES if name not in tensors]:
         raise ArgumentError(f"{path} has no tensor {missing[0]}; it must hold {', '.join(_NAMES)}")
     x, ids, weights = (tensors[name] for name in _NAMES)
