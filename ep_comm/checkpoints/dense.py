@@ -35,7 +35,9 @@ def dense_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
     store, weights = checkpoint.store, 0
     for tensor in map(store.tensor, _dense_names(checkpoint)):
         stem, _, suffix = tensor.name.rpartition(".")
-        if suffix in ("qweight", "weight_packed") or (suffix == "weight" and tensor.dtype == torch.uint8):
+        if suffix in ("qweight", "weight_packed") or (
+            suffix == "weight" and tensor.dtype in (torch.uint8, torch.int32)
+        ):
             weights += tensor.nbytes * 8 // checkpoint.schemes.presumed(Linear(store, stem, 0, (1, 1))).bits
         elif not re.search("scale|zero|g_idx|shape", suffix):
             weights += math.prod(tensor.shape)
@@ -76,8 +78,10 @@ def _short(name: str) -> str:
 
 
 def _has_narrow_weight(checkpoint: Checkpoint, stem: str) -> bool:
-    name = f"{stem}.weight"
-    return name in checkpoint.store.names and checkpoint.store.tensor(name).dtype.itemsize == 1
+    if (name := f"{stem}.weight") not in checkpoint.store.names:
+        return False
+    dtype = checkpoint.store.tensor(name).dtype
+    return dtype.itemsize == 1 or (dtype == torch.int32 and f"{name}_scale" in checkpoint.store.names)
 
 
 def _linear(checkpoint: Checkpoint, stem: str, names: list[str], shape: Sequence[int] | None) -> Linear:

@@ -17,9 +17,10 @@ from ep_comm.data.model.model_config import ModelConfig
 _LAYER = re.compile(r"(?:^|\.)(?:(mtp\.(?:layers\.)?|mtp_layers\.)|layers\.|blocks\.)(\d+)\.")
 # What follows the layer: a projection's module, with the expert's number before it, after it or nowhere.
 _PROJECTION = re.compile(
-    r"(?P<block>(?:\w+\.)*?(?:experts\.(?:mlp\.)?|moe\.|(?=(?:input|output)_linear)))(?:(?P<before>\d+)\.)?"
+    r"(?P<block>(?:\w+\.)*?(?:experts\.(?:mlp\.)?|moe\.|(?=(?:input|output)_linear)))(?:(?P<before>0|[1-9][0-9]*)\.)?"
     r"(?P<module>(?:gate_up|gate|up|down)_proj|w13|w[123]|v1|fc[12]|(?:input|output)_linear)"
-    r"(?:\.(?P<after>\d+)(?=\.))?(?P<ending>$|[._].*)"
+    r"(?:\.(?P<after>0|[1-9][0-9]*)(?=\.))?(?P<ending>\Z|[._].*)",
+    re.DOTALL,
 )
 _UNDER_EXPERTS = re.compile(r"(?:^|\.)experts\.(.*)", re.DOTALL)
 # Kept among the experts by some families, and applied outside them: routers and shared experts.

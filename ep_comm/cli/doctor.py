@@ -52,6 +52,7 @@ _PACKAGES = (
     "flashinfer-python",
     "vllm",
 )
+_USUAL_TOKENS = 256
 _STYLES = {"broken": "red", "unavailable": "yellow", "untested": "yellow", "available": "green"}
 """The statuses, worst first."""
 
@@ -64,8 +65,8 @@ def doctor(
     as_json: JsonOption = False,
     model: ModelOption = None,
     revision: RevisionOption = None,
-    tp: TpOption = None,
-    max_tokens: MaxTokensOption = None,
+    tp: TpOption = 1,
+    max_tokens: MaxTokensOption = _USUAL_TOKENS,
 ) -> None:
     """Show versions, GPUs and peer access, and try each transport and each experts backend.
 
@@ -76,10 +77,10 @@ def doctor(
         if model is not None:
             if virtual or islands > 1:
                 raise ArgumentError("--model starts no ranks; leave out --virtual and --islands")
-            sizes = (usual if given is None else given for given, usual in ((ranks, 1), (tp, 1), (max_tokens, 256)))
-            return examine_model(model, revision, *sizes)
-        for flag, given in (("--revision", revision), ("--tp", tp), ("--max-tokens", max_tokens)):
-            if given is not None:
+            return examine_model(model, revision, 1 if ranks is None else ranks, tp, max_tokens)
+        changed = {"--revision": revision is not None, "--tp": tp != 1, "--max-tokens": max_tokens != _USUAL_TOKENS}
+        for flag, is_changed in changed.items():
+            if is_changed:
                 raise ArgumentError(f"{flag} needs --model")
         default = max(2 * islands, 0 if device == "cpu" else torch.cuda.device_count())
         found = launch(_examine, ranks=ranks, virtual=virtual, device=device, default_ranks=default, islands=islands)

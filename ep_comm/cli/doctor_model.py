@@ -26,12 +26,8 @@ ModelOption = Annotated[
     str | None, typer.Option(help="Instead, check a folder or hub id for --ranks ranks, from its config and headers.")
 ]
 RevisionOption = Annotated[str | None, typer.Option(help="With --model: its branch, tag or commit on the hub.")]
-TpOption = Annotated[
-    int | None, typer.Option(help="With --model: how many of the ranks split each expert. By default 1.")
-]
-MaxTokensOption = Annotated[
-    int | None, typer.Option(help="With --model: the communicator's capacity for each rank. By default 256.")
-]
+TpOption = Annotated[int, typer.Option(help="With --model: how many of the ranks split each expert.")]
+MaxTokensOption = Annotated[int, typer.Option(help="With --model: the communicator's capacity for each rank.")]
 
 
 def examine_model(model: str, revision: str | None, ranks: int, tp: int, max_tokens: int) -> Report:

@@ -8,6 +8,10 @@ import pytest
 import torch
 
 import ep_comm
+from ep_comm.checkpoints.dense import read_dense
+from ep_comm.checkpoints.loader import Checkpoint
+from ep_comm.cli.doctor_model import examine_model
+from ep_comm.data.model.folder import Folder
 from tests.checkpoints import writers
 from tests.checkpoints.test_files import refused
 from tests.checkpoints.writers import E2M1, Writer, assert_reassemble, pack_words, relative_error, write
@@ -151,6 +155,7 @@ def test_shards_hold_the_real_weights(kind, tmp_path):
     shards = [ep_comm.load_experts(tmp_path, 0, [1], rank, 3, device="cpu") for rank in range(3)]
     assert_reassemble(shards, [real[1:] for real in checkpoint.real])
     assert {part.format for part in shards} == {KINDS[kind].format}
+    assert examine_model(str(tmp_path), None, 1, 1, 8).data["layers"][0]["format"] == KINDS[kind].format
     if kind == "nvfp4":
         scales = [tensor for name, tensor in checkpoint.tensors.items() if "input_" in name and "down" not in name]
         assert shards[0].global_scale == pytest.approx(1 / max(scales).item())
@@ -180,6 +185,15 @@ def test_w4afp8_keeps_input_scales_under_other_names(from_modelopt, tmp_path):
         checkpoint.config["quantization_config"] = None
         (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "MIXED_PRECISION"}}))
     assert_reassemble([ep_comm.load_experts(checkpoint.save().folder, device="cpu")], checkpoint.real)
+
+
+@pytest.mark.parametrize("kind, dense", [("w4afp8", "fp8_block"), ("uint4", "uint4")])
+def test_the_other_layers_are_dequantized(kind, dense, tmp_path):
+    checkpoint, stem = write(tmp_path, KINDS[kind], inner=128, experts=1), "model.layers.0.self_attn.o_proj"
+    stored, real = KINDS[dense].linear(128, 256)
+    checkpoint.tensors |= {f"{stem}.{suffix}": tensor for suffix, tensor in stored.items()}
+    found = read_dense(Checkpoint(Folder(checkpoint.save().folder)), {f"{stem}.weight": real.shape}, torch.float32)
+    assert list(found) == [f"{stem}.weight"] and torch.equal(found[f"{stem}.weight"], real)
 
 
 @pytest.mark.parametrize("pattern", ["*mlp.experts.*", "*.mlp.experts", "model.layers.0.mlp.experts"])

@@ -62,6 +62,13 @@ def test_a_tensor_that_only_another_convention_would_read(writer, suffix, shape,
     refused(checkpoint.save().folder, name, "not supported")
 
 
+@pytest.mark.parametrize("name", ["01.up_proj.weight", "1.up_proj.weight\n2"])
+def test_a_name_that_is_nearly_a_weights(name, tmp_path):
+    checkpoint = write(tmp_path, writers.unquantized(), hidden=16, inner=16)
+    checkpoint.tensors[f"{BLOCK}.experts.{name}"] = torch.ones(16, 16)
+    refused(checkpoint.save().folder, repr(name)[1:-1], "not supported")
+
+
 def test_a_tensor_that_a_shard_holds_and_the_index_leaves_out(tmp_path):
     file = write(tmp_path, writers.unquantized(), hidden=32, inner=48).save(shard_by_expert).folder
     file /= "expert-1.safetensors"

@@ -106,7 +106,7 @@ def test_a_failed_rank_shows_names_as_text():
         ("doctor --model model --max-tokens 1000000000", "max_tokens_per_rank"),
         ("doctor --ranks 2 --islands 1000000000", "--islands"),
         ("verify --backend marlin", "unknown backend"),
-        ("verify --backend cutlass --device cpu", "unavailable"),
+        ("verify --backend cutlass --device cpu", "can't run on cpu"),
         ("verify --weights int5", "unknown weight format"),
         ("verify --model ./absent", "neither a folder nor a hub id"),
         ("verify --model model --layer 7", "layer 7"),

@@ -150,7 +150,7 @@ def test_bad_arguments_get_one_line_and_exit_code_2(flags, message):
 def test_an_error_inside_the_ranks_has_no_traceback():
     result = invoke("verify --device cpu --hidden 33 --format nvfp4")
     assert (result.exit_code, result.stdout) == (2, "")
-    assert result.stderr.endswith("the width must be even\n") and "Traceback" not in result.stderr
+    assert result.stderr.startswith("error: format 'nvfp4' packs") and "Traceback" not in result.stderr
 
 
 @pytest.fixture(scope="module")

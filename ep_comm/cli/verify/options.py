@@ -90,7 +90,7 @@ def check_before_start(options: Options, virtual: bool, device: str | None, rank
         and options.backend != "auto"
         and (why := _implementation(options.backend).unavailable(torch.device("cpu")))
     ):
-        raise UnavailableError(f"backend {options.backend!r} is unavailable: {why}")
+        raise UnavailableError(f"backend {options.backend!r} can't run on cpu: {why}")
     _checked_layer(options, ranks, virtual)
 
 
