@@ -1,6 +1,6 @@
 """Each quantizer's way to say that some modules differ. A rule gives the settings that hold for one module.
 
-Rules can't make a read silently wrong: other bits or groups than the stored ones call for other shapes.
+A rule that picks other bits or groups than the stored ones calls for other shapes, which are refused.
 """
 
 import fnmatch

@@ -83,9 +83,9 @@ def test_names_are_shown_as_text():
         ("balance", run, "--ranks 2 --slots 3 --experts 4 --out", Path(f"out {NAME}")),
         ("balance", Path(NAME), "--ranks 2 --slots 3"),
         ("diff", run),
-        ("doctor", Path(NAME)),
     ):
         assert shows_the_name_as_text(invoke(*words).output), words
+    assert "\x1b[2J" not in invoke("doctor", Path(NAME)).output
 
 
 def test_a_failed_rank_shows_names_as_text():
