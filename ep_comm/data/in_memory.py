@@ -18,7 +18,6 @@ from ep_kernels.numerics.sizes import ceil_div, power_of_two_above
 ByProjection = Sequence[torch.Tensor | None] | None
 
 _ROLES = ("gate", "up", "down")
-_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 _FLOATS = tuple(PLAIN_ELEMENTS)
 _BYTE_SCALES = (torch.uint8, torch.float8_e8m0fnu, torch.float8_e4m3fn)
 _PAIRS = (torch.uint8, torch.float4_e2m1fn_x2)
@@ -34,18 +33,24 @@ def check_tensor_parallel(tp_rank: int, tp_size: int) -> None:
         )
 
 
-def check_activation(function: str, gated: bool, limit: float | None, alpha: float, up_offset: float) -> None:
-    if function not in _FUNCTIONS:
-        raise ArgumentError(f"activation must be one of {', '.join(_FUNCTIONS)}, not {function!r}")
-    for name, number in (("limit", 1 if limit is None else limit), ("alpha", alpha), ("up_offset", up_offset)):
-        if not isinstance(number, numbers.Real) or not math.isfinite(number):
-            raise ArgumentError(f"{name} must be a finite number, not {number!r}")
-    if limit is not None and limit <= 0:
-        raise ArgumentError(f"limit must be positive or None, not {limit!r}")
-    if alpha != 1 and function != "silu":
-        raise ArgumentError(f"alpha belongs to silu, not to {function}")
-    if not gated and (limit is not None or up_offset):
-        raise ArgumentError("limit and up_offset need a gate")
+def with_output_gain(down: Projection, gain: torch.Tensor | None, has_norm: bool) -> Projection:
+    if not has_norm:
+        if gain is not None:
+            raise ArgumentError("output_gain belongs to a norm on the experts' output, so it needs output_norm_eps")
+        return down
+    shape = down.shape[:2]
+    gain = torch.ones(shape, device=down.values.device) if gain is None else gain
+    if not isinstance(gain, torch.Tensor) or gain.shape not in (shape, shape[1:]) or gain.dtype not in _FLOATS:
+        raise ArgumentError(f"output_gain must be {list(shape)} or {list(shape[1:])} in floats, not {describe(gain)}")
+    gain = gain.detach().to(down.values.device, torch.float32)
+    return dataclasses.replace(down, output_gain=gain.expand(shape).contiguous())
+
+
+def checked_intermediate_scale(scale: float | torch.Tensor | None) -> float | None:
+    number = float(scale) if isinstance(scale, torch.Tensor) and scale.numel() == 1 else scale
+    if number is not None and not (isinstance(number, numbers.Real) and 0 < float(number) < math.inf):
+        raise ArgumentError(f"intermediate_global_scale must be one positive and finite number, not {describe(scale)}")
+    return None if number is None else float(number)
 
 
 def checked_ids(expert_ids: Sequence[int] | None, count: int) -> tuple[int, ...]:

@@ -36,6 +36,8 @@ class Projection:
     """fp32 [experts, outputs]."""
     input_multiplier: torch.Tensor | None = None
     """fp32 [experts, inputs]: what a smoothed checkpoint multiplies each input by."""
+    output_gain: torch.Tensor | None = None
+    """fp32 [experts, outputs]: the gain of the norm that follows the down projection. It is no part of the weight."""
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -2,34 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 import torch
 
 from ep_comm.data import in_memory
+from ep_comm.data.activation import Activation as Activation
+from ep_comm.data.activation import Function
+from ep_comm.data.errors import ArgumentError
 from ep_comm.data.in_memory import ByProjection
 from ep_comm.data.projection import Projection as Projection
 from ep_comm.data.projection import WeightElement as WeightElement
 from ep_comm.data.quantized import GlobalScale
-
-Function = Literal["silu", "gelu", "gelu_tanh", "relu2"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Activation:
-    """hidden = f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), or f(up) for experts with no gate.
-
-    "silu" is g * sigmoid(alpha * g).
-    """
-
-    function: Function = "silu"
-    limit: float | None = None
-    alpha: float = 1.0
-    up_offset: float = 0.0
-    limit_after_function: bool = False
-    """The first factor is min(f(gate), limit), as in Ling."""
-    router_weight_on_input: bool = False
-    """A pick adds expert(w * x), as in Llama-4, and not w * expert(x)."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,6 +39,13 @@ class ExpertWeights:
     _parts: tuple["ExpertWeights", ...] = ()
     """If the experts are stored in different ways, a record for each way. The projections above then hold none."""
 
+    def __post_init__(self) -> None:
+        if self.tp_size > 1 and self._activation.output_norm_eps is not None:
+            raise ArgumentError(
+                f"tp_size must be 1, not {self.tp_size}: these experts have a norm on their output, which needs the "
+                "sum over all their channels. Spread whole experts over the ranks instead"
+            )
+
     @classmethod
     def from_tensors(
         cls,
@@ -74,9 +64,15 @@ class ExpertWeights:
         up_offset: float = 0.0,
         limit_after_activation: bool = False,
         router_weight_on_input: bool = False,
+        gate_cap: float | None = None,
+        up_cap: float | None = None,
+        output_norm_eps: float | None = None,
+        output_gain: torch.Tensor | None = None,
+        gain_after_norm: bool = False,
         dtype: torch.dtype | None = None,
         format: str | None = None,
         global_scale: GlobalScale = None,
+        intermediate_global_scale: float | torch.Tensor | None = None,
         tp_rank: int = 0,
         tp_size: int = 1,
     ) -> "ExpertWeights":
@@ -87,12 +83,13 @@ class ExpertWeights:
         `tp_size`, the tensors are already that rank's shard. Tensors that need no conversion are shared, not copied.
         """
         if not isinstance(activation, Activation):
-            in_memory.check_activation(activation, gate is not None, limit, alpha, up_offset)
-            numbers = None if limit is None else float(limit), float(alpha), float(up_offset)
-            activation = Activation(activation, *numbers, bool(limit_after_activation), bool(router_weight_on_input))
+            gating = limit, alpha, up_offset, limit_after_activation, router_weight_on_input, gate_cap, up_cap
+            activation = Activation(activation, *gating, output_norm_eps, gain_after_norm)
+        activation = activation.checked(gate is not None)
         in_memory.check_tensor_parallel(tp_rank, tp_size)
         extras = {"scales": scales, "zeros": zeros, "multipliers": multipliers, "biases": biases}
         parts, dtype = in_memory.projections(gate, up, down, extras, dtype)
+        parts["down"] = in_memory.with_output_gain(parts["down"], output_gain, activation.output_norm_eps is not None)
         if tp_rank:
             parts["down"] = dataclasses.replace(parts["down"], bias=None)
         return cls(
@@ -106,6 +103,7 @@ class ExpertWeights:
             *in_memory.choose_format(parts["up"], format, global_scale),
             tp_rank,
             tp_size,
+            in_memory.checked_intermediate_scale(intermediate_global_scale),
         )
 
     @staticmethod

@@ -41,7 +41,14 @@ def _expert(x: torch.Tensor, expert: ExpertWeights) -> torch.Tensor:
     own = slice(expert._channels.start, expert._channels.stop)
     gate_out = None if gate is None or expert._gate is None else _linear(x, gate, expert._gate.bias, own)
     hidden = _activate(gate_out, _linear(x, up, expert._up.bias, own), expert._activation)
-    return _linear(hidden, down, expert._down.bias, slice(None))
+    y = _linear(hidden, down, expert._down.bias, slice(None))
+    return y if expert._down.output_gain is None else _norm(y, expert._down.output_gain[0], expert._activation)
+
+
+def _norm(y: torch.Tensor, gain: torch.Tensor, activation: Activation) -> torch.Tensor:
+    assert activation.output_norm_eps is not None
+    measured = y if activation.gain_after_norm else y * gain
+    return y * gain / (measured.square().mean(dim=1, keepdim=True) + activation.output_norm_eps).sqrt()
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, outputs: slice) -> torch.Tensor:
@@ -53,17 +60,21 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, ou
 
 def _activate(gate: torch.Tensor | None, up: torch.Tensor, activation: Activation) -> torch.Tensor:
     if gate is None:
-        return _function(up, activation)
+        return _function(_soft_cap(up, activation.up_cap), activation)
     limit = math.inf if activation.limit is None else activation.limit
     before, after = (math.inf, limit) if activation.limit_after_function else (limit, math.inf)
     opening = _function(gate.clamp(max=before), activation).clamp(max=after)
-    return opening * (up.clamp(-limit, limit) + activation.up_offset)
+    return opening * (_soft_cap(up.clamp(-limit, limit), activation.up_cap) + activation.up_offset)
+
+
+def _soft_cap(x: torch.Tensor, cap: float | None) -> torch.Tensor:
+    return x if cap is None else (x / cap).tanh() * cap
 
 
 def _function(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     match activation.function:
         case "silu":
-            return x * torch.sigmoid(activation.alpha * x)
+            return _soft_cap(x, activation.gate_cap) * torch.sigmoid(activation.alpha * x)
         case "gelu":
             return x * (1 + torch.erf(x / math.sqrt(2))) / 2
         case "gelu_tanh":

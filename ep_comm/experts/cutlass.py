@@ -102,6 +102,8 @@ class Implementation(Backend):
             return reason
         if weights._activation.router_weight_on_input:
             return "it applies the router weight to an expert's output, and has no router_weight_on_input"
+        if weights._activation.output_norm_eps is not None:
+            return "it has no norm on each expert's output"
         if len({p.element for p in projections}) > 1:
             return "it can't mix fp8 and bfloat16 projections"
         if weights._up.element == "e4m3" and (sm := architecture(weights.device)) >= 100:

@@ -94,6 +94,10 @@ def _activation_refusal(activation: Activation, gate: Projection | None, up: Pro
         return f"it has no {function} activation {'with' if gated else 'without'} a gate"
     if activation.router_weight_on_input:
         return "it applies the router weight to an expert's output, and has no router_weight_on_input"
+    if activation.gate_cap is not None or activation.up_cap is not None:
+        return "it has no soft caps (gate_cap, up_cap)"
+    if activation.output_norm_eps is not None:
+        return "it has no norm on each expert's output"
     if gate is not None and activation.limit is not None and activation.limit_after_function:
         return "it clamps the gate before the activation function, and has no limit after it"
     if gate is None:
@@ -102,6 +106,17 @@ def _activation_refusal(activation: Activation, gate: Projection | None, up: Pro
         return f"it has a limit and an up_offset for silu only, not for {function}"
     if activation.limit is not None and not torch.equal(_multiplier(gate), _multiplier(up)):
         return "it has no limit for a gate and an up projection with different global scales"
+    return None
+
+
+def _scale_refusal(weights: ExpertWeights) -> str | None:
+    recipe = _recipe_of(weights._up)
+    if recipe in (_FP8, _NVFP4) and weights._hidden_global_scale is None:
+        return (
+            "it rounds the down projection's input with a fixed scale, and would clip without one. The checkpoint "
+            "needs an input scale for that projection, and from_tensors takes it as intermediate_global_scale. "
+            "Backend 'triton' needs none"
+        )
     return None
 
 
@@ -178,7 +193,7 @@ class Implementation(Backend):
                 return "it needs one weight format for all the projections"
             if (sm := architecture(weights.device)) < recipe.oldest_architecture:
                 return f"{recipe.name} weights need sm_{recipe.oldest_architecture} or later, not sm_{sm}"
-        return _activation_refusal(weights._activation, weights._gate, weights._up)
+        return _activation_refusal(weights._activation, weights._gate, weights._up) or _scale_refusal(weights)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         fields = vars(self) | self._constants

@@ -10,9 +10,13 @@ from ep_comm.data.weights import Activation, ExpertWeights, Projection
 from ep_comm.experts.backend import Backend
 
 
+def _capped(x: torch.Tensor, cap: float | None) -> torch.Tensor:
+    return x if cap is None else cap * torch.tanh(x / cap)
+
+
 def _function(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     if activation.function == "silu":
-        return x * torch.sigmoid(activation.alpha * x)
+        return _capped(x, activation.gate_cap) * torch.sigmoid(activation.alpha * x)
     if activation.function == "relu2":
         return x.relu().square()
     return functional.gelu(x, approximate="tanh" if activation.function == "gelu_tanh" else "none")
@@ -20,14 +24,20 @@ def _function(x: torch.Tensor, activation: Activation) -> torch.Tensor:
 
 def activate(gate: torch.Tensor | None, up: torch.Tensor, activation: Activation) -> torch.Tensor:
     if gate is None:
-        return _function(up, activation)
+        return _function(_capped(up, activation.up_cap), activation)
     if (limit := activation.limit) is None:
-        return _function(gate, activation) * (up + activation.up_offset)
+        return _function(gate, activation) * (_capped(up, activation.up_cap) + activation.up_offset)
     if activation.limit_after_function:
         gate = _function(gate, activation).clamp(max=limit)
     else:
         gate = _function(gate.clamp(max=limit), activation)
-    return gate * (up.clamp(-limit, limit) + activation.up_offset)
+    return gate * (_capped(up.clamp(-limit, limit), activation.up_cap) + activation.up_offset)
+
+
+def _normalize(y: torch.Tensor, gain: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if activation.gain_after_norm:
+        return functional.rms_norm(y, y.shape[1:], eps=activation.output_norm_eps) * gain
+    return functional.rms_norm(y * gain, y.shape[1:], eps=activation.output_norm_eps)
 
 
 def _blocks(projection: Projection) -> list[int]:
@@ -73,7 +83,8 @@ class Implementation(Backend):
         def expert(x: torch.Tensor) -> torch.Tensor:
             gate = functional.linear(x, *linears["gate"]) if "gate" in linears else None
             hidden = activate(gate, functional.linear(x, *linears["up"]), self._activation)
-            return functional.linear(hidden, *linears["down"])
+            y, gain = functional.linear(hidden, *linears["down"]), own["down"].output_gain
+            return y if gain is None else _normalize(y, gain, self._activation)
 
         on_input = self._activation.router_weight_on_input
         x = shares * x if on_input else x

@@ -182,6 +182,7 @@ def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch
         "input_multipliers": parts[0].input_multiplier,
         "biases": biases,
         "windows": windows,
+        "output_gains": parts[0].output_gain,
     }
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 

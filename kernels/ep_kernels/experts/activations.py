@@ -19,9 +19,19 @@ def _sigmoid(x: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def _capped(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """CAP * tanh(x / CAP). The hardware's tanh has 11 bits, and one made from the sigmoid cancels near zero."""
+    if CAP is not None:
+        square = x * x * (1 / (CAP * CAP))
+        series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+        x = tl.where(square < 1 / 16, series, _sigmoid(x, 2 / CAP) * (2 * CAP) - CAP)
+    return x
+
+
+@triton.jit
+def _function(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION.function == "silu":
-        y = x * _sigmoid(x, ACTIVATION.alpha)
+        y = _capped(x, ACTIVATION.gate_cap) * _sigmoid(x, ACTIVATION.alpha)
     elif ACTIVATION.function == "gelu_tanh":
         y = x * _sigmoid(x + 0.044715 * x * x * x, 1.5957691216057308)
     elif ACTIVATION.function == "gelu":
@@ -32,16 +42,23 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def activate(up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """For experts with no gate."""
+    return _function(_capped(up, ACTIVATION.up_cap), ACTIVATION)
+
+
+@triton.jit
 def activate_gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION.limit is None:
-        gate = activate(gate, ACTIVATION)
+        gate = _function(gate, ACTIVATION)
     else:
         if ACTIVATION.limit_after_function:
-            gate = tl.minimum(activate(gate, ACTIVATION), ACTIVATION.limit, tl.PropagateNan.ALL)
+            gate = tl.minimum(_function(gate, ACTIVATION), ACTIVATION.limit, tl.PropagateNan.ALL)
         else:
-            gate = activate(tl.minimum(gate, ACTIVATION.limit, tl.PropagateNan.ALL), ACTIVATION)
+            gate = _function(tl.minimum(gate, ACTIVATION.limit, tl.PropagateNan.ALL), ACTIVATION)
         up = tl.minimum(up, ACTIVATION.limit, tl.PropagateNan.ALL)
         up = tl.maximum(up, -ACTIVATION.limit, tl.PropagateNan.ALL)
+    up = _capped(up, ACTIVATION.up_cap)
     if ACTIVATION.up_offset != 0:
         up += ACTIVATION.up_offset
     return gate * up

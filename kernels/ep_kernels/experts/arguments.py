@@ -47,7 +47,7 @@ class Gemm:
     stored_channels: int
     """The columns of the result that are written."""
     activation: Any = None
-    """For "up". It has the fields function, limit, limit_after_function, alpha and up_offset."""
+    """For "up". `activations.py` reads its fields."""
     reads_gate: bool = False
     """From the result of a "gate"."""
     applies_router_weights: bool = False

@@ -1,4 +1,4 @@
-"""The launches of one layer: [group,] [decode,] GEMM with activation, [requantize,] GEMM, [sum]."""
+"""The launches of one layer: [group,] [decode,] GEMM with activation, [requantize,] GEMM, [norm,] [sum]."""
 
 import bisect
 import dataclasses
@@ -15,6 +15,7 @@ from ep_kernels.experts.arguments import Gemm, Grouping, Groups, Picks, RowMemor
 from ep_kernels.experts.folding import FOLDED_ROWS
 from ep_kernels.experts.hopper import gemms as hopper
 from ep_kernels.experts.launches import Launches
+from ep_kernels.experts.output_norm import Norm, OutputNorm
 from ep_kernels.experts.plans import COLUMNS, BatchKind, PlainGemm, Plan, describe_gemms, rows_per_program
 from ep_kernels.experts.routing import group_kernel, sum_kernel
 from ep_kernels.experts.tile_model import Demand
@@ -44,7 +45,7 @@ class Packed:
 
     layout: WeightLayout
     tensors: dict[str, torch.Tensor]
-    """By the fields of `WeightMemory` that the layout uses. Each has the slots as its first dimension."""
+    """By the fields of `WeightMemory` that the layout uses, and "output_gains". Each has the slots first."""
 
     @functools.cached_property
     def memory(self) -> WeightMemory:
@@ -102,6 +103,12 @@ class Pipeline:
         self.gemms = describe(source, hidden)
         self.folded_gemms = describe(Rows(FOLDED_ROWS, round_up(up.inputs, 128)), hidden)
         self.leaves_router_weights = not any(gemm.applies_router_weights for gemm in self.gemms)
+        self._norm = None
+        if (eps := activation.output_norm_eps) is not None:
+            # In "rows", the sum that follows applies the router weights.
+            applies_router_weights = self.leaves_router_weights and kind.layout != "rows"
+            norm = Norm(up.inputs, eps, activation.gain_after_norm, applies_router_weights)
+            self._norm = OutputNorm(self.gemms[-1], norm, projections[-1].tensors["output_gains"])
         self._plans: dict[tuple[float, bool], Plan] = {}
 
         self.hopper_from = self.folds_from = math.inf
@@ -154,6 +161,8 @@ class Pipeline:
         if grouped is None:
             self._group[pick_count > _FEW_PICKS](self.slots, picks, groups, tickets, plan.ticket_count)
         launches.multiply(launches.decode(source, groups), self._weights, groups, tickets, at["shared"])
+        if self._norm:
+            self._norm(at["shared"], groups)
         return launches
 
     def add_picks(self, launches: Launches, picks: Picks, picks_per_row: float, output: int) -> None:
@@ -167,3 +176,5 @@ class Pipeline:
             launches.part("tickets").zero_()
         source = launches.decode(source, groups)
         launches.multiply(source, self._weights, groups, launches.addresses["tickets"], output)
+        if self._norm:
+            self._norm(output, groups)

@@ -59,7 +59,8 @@ def describe_gemms(
         result, weights_here = (down.dtype, down.channels, down.channels), down.dtype == torch.float16
     else:
         result, weights_here = (kind.output.encoding.value_dtype, kind.output.width, up.inputs), True
-    return *gemms, Gemm("down", grouping, hidden, down, *result, applies_router_weights=weights_here and not on_input)
+    weights_here = weights_here and not on_input and activation.output_norm_eps is None
+    return *gemms, Gemm("down", grouping, hidden, down, *result, applies_router_weights=weights_here)
 
 
 def load_gemm(gemm: Gemm, tiling: Tiling, device: torch.device) -> Bound:
