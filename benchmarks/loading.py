@@ -46,7 +46,7 @@ def write(folder: Path, kind: str, experts: int, hidden: int, inner: int) -> Non
         }
         save_file(tensors, folder / f"{first}.safetensors")
         index |= dict.fromkeys(tensors, f"{first}.safetensors")
-    config: dict = {"hidden_size": hidden, "moe_intermediate_size": inner, "num_experts": experts}
+    config: dict = {"hidden_size": hidden, "moe_intermediate_size": inner, "num_experts": experts, "hidden_act": "silu"}
     if kind == "nvfp4":
         config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
     (folder / "config.json").write_text(json.dumps(config))

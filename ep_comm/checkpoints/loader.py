@@ -13,6 +13,7 @@ from ep_comm.checkpoints import activations
 from ep_comm.checkpoints.convention import Convention
 from ep_comm.checkpoints.linear import FLOATS, Linear
 from ep_comm.checkpoints.names import StoredLayer
+from ep_comm.checkpoints.output_gain import read_output_gain
 from ep_comm.checkpoints.schemes import Schemes, read_projection
 from ep_comm.checkpoints.sharding import (
     ALIGNMENT,
@@ -28,6 +29,7 @@ from ep_comm.checkpoints.store import Store
 from ep_comm.checkpoints.unquantized import Unquantized
 from ep_comm.data.errors import ArgumentError, CheckpointError, UnavailableError
 from ep_comm.data.in_memory import check_tensor_parallel
+from ep_comm.data.model.activation import Arithmetic
 from ep_comm.data.model.folder import Folder, HubOptions, Model
 from ep_comm.data.model.model_config import ModelConfig, check_layer
 from ep_comm.data.weights import ExpertWeights, Projection
@@ -42,12 +44,15 @@ def load_experts(
     *,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
+    arithmetic: Arithmetic = None,
     **hub: Unpack[HubOptions],
 ) -> ExpertWeights:
     """Read one rank's part of one MoE layer from a safetensors checkpoint. Quantized weights stay packed.
 
     `model` is a folder or a hub id. `experts` are global ids in slot order, all of them by default. `device` defaults
     to the current CUDA device, or else the CPU. `dtype` is what the experts take and return, by default the model's.
+    For a model whose arithmetic is unknown, `arithmetic` names a family that computes the same, or gives the formula,
+    as in `{"activation": "silu", "limit": 7.0}`.
     `hub` may be `revision`, `token`, `cache_dir`, `local_files_only`, `force_download` and `subfolder`.
     """
     check_tensor_parallel(tp_rank, tp_size)
@@ -55,14 +60,14 @@ def load_experts(
     if dtype is not None and dtype not in FLOATS:
         raise ArgumentError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
     target = _device(device)
-    return Checkpoint(Folder(model, **hub)).load(layer, experts, tp_rank, tp_size, target, dtype)
+    return Checkpoint(Folder(model, **hub), arithmetic=arithmetic).load(layer, experts, tp_rank, tp_size, target, dtype)
 
 
 class Checkpoint:
     """A model's settings and tensors, opened once for any number of layers. A hub model stays on one commit."""
 
-    def __init__(self, folder: Folder, headers_only: bool = False) -> None:
-        self.config = ModelConfig(folder)
+    def __init__(self, folder: Folder, headers_only: bool = False, arithmetic: Arithmetic = None) -> None:
+        self.config = ModelConfig(folder, arithmetic)
         quantization, self.store = self.config.quantization(), Store(folder, headers_only)
         self.schemes = Schemes(quantization, self.store)
 
@@ -76,8 +81,10 @@ class Checkpoint:
         dtype: torch.dtype | None,
     ) -> ExpertWeights:
         config, schemes = self.config, self.schemes
-        activation, stored = config.activation(layer), StoredLayer(self.store, config, layer)
-        ids = _expert_ids(experts, stored.num_experts)
+        config.activation(layer)  # an unknown model is named as such, before its tensors can be misread
+        stored = StoredLayer(self.store, config, layer)
+        activation, ids = config.activation(layer, "gate" in stored.roles), _expert_ids(experts, stored.num_experts)
+        gains = None if config.family.gain is None else read_output_gain(stored, config.family.gain)
 
         # A rank with no expert still needs the layer's types and shapes, and takes them from expert 0.
         kinds: dict[tuple[Convention, ...], list[int]] = {}
@@ -99,6 +106,9 @@ class Checkpoint:
                 projections[role] = _stack(convention, linears, len(members) if ids else 0, axis, cut, device, dtype)
             if all(map(_is_symmetric, projections.values(), kind)):
                 projections = {role: dataclasses.replace(p, zeros=None) for role, p in projections.items()}
+            if gains is not None:
+                own = gains[members if ids else []].to(device)
+                projections["down"] = dataclasses.replace(projections["down"], output_gain=own)
             part = ExpertWeights(
                 tuple(members) if ids else (),
                 projections.get("gate"),

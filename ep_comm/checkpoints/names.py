@@ -147,12 +147,12 @@ class StoredLayer:
         self._first = {role: self._of_expert(common, role, 0) for role in self.roles}
         self._first["down"] = dataclasses.replace(self._first["down"], shape=(hidden, inner))
         if names[0] == names[1]:
-            interleaved = config.model_type == "gpt_oss" or self._first["up"].has("blocks") or names[0] == "w13"
+            interleaved = config.family.interleaved or self._first["up"].has("blocks") or names[0] == "w13"
             self._change("gate", "up", interleaved=interleaved)
             self._change("gate", half=0)
             self._change("up", half=1)
         if self._stacked:
-            self._find_arrangement(most)
+            self._find_arrangement(most, config.family.inputs_first)
 
     def linear(self, role: str, expert: int) -> Linear:
         return self._of_expert(self._first[role], role, expert)
@@ -187,7 +187,7 @@ class StoredLayer:
         for role in set(roles).intersection(self.roles):
             self._first[role] = dataclasses.replace(self._first[role], **changes)  # type: ignore[arg-type]
 
-    def _find_arrangement(self, most_experts: int) -> None:
+    def _find_arrangement(self, most_experts: int, inputs_first: bool) -> None:
         """How stacked tensors are laid out."""
         up, down = self._first["up"], self._first["down"]
         if "v1" in self._block.modules:  # DBRX
@@ -196,7 +196,8 @@ class StoredLayer:
         elif up.has("weight") and down.has("weight"):
             shapes, outputs = (up.tensor("weight").shape, down.tensor("weight").shape), up.shape[0]
             wanted = [(outputs if up.half is None else 2 * outputs,), down.shape[:1]]
-            if [shape[1:2] for shape in shapes] != wanted and [shape[2:] for shape in shapes] == wanted:
+            inputs_first = inputs_first and up.tensor("weight").dtype.itemsize > 1
+            if (inputs_first or [s[1:2] for s in shapes] != wanted) and [s[2:] for s in shapes] == wanted:
                 self._change(*self.roles, transposed=True)
             if shapes[0][:1] == (most_experts,):
                 self._change("gate", "up", stacked=most_experts)

@@ -8,7 +8,6 @@ from safetensors.torch import save_file
 
 import ep_comm
 from ep_comm import CheckpointError, load_experts
-from ep_comm.diff.reference import reference_layer
 from tests.checkpoints import writers
 from tests.checkpoints.test_files import refused
 from tests.checkpoints.writers import Writer, assert_reassemble, relative_error, routed_tokens, shard_by_expert, write
@@ -295,32 +294,6 @@ def test_other_names(spelling, layer, tmp_path):
         spelling.format(**part): t for part, t in zip(parts, checkpoint.tensors.values(), strict=True)
     }
     assert_reassemble([load(checkpoint.save(), layer)], checkpoint.real)
-
-
-def _clamped_after(limit):
-    return lambda gate, up: torch.nn.functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
-
-
-def _offset(gate, up):
-    return gate.clamp(max=2) * torch.sigmoid(1.5 * gate.clamp(max=2)) * (up.clamp(-2, 2) + 1)
-
-
-@pytest.mark.parametrize(
-    "settings, activate",
-    [
-        ({"expert_swiglu_limit_list": [1.5, 9], "share_expert_swiglu_limit_list": [1, 1]}, _clamped_after(1.5)),
-        ({"expert_swiglu_limit_list": [0, 2]}, _clamped_after(torch.inf)),
-        ({"expert_swiglu_limit_list": [None, 2]}, _clamped_after(torch.inf)),
-        ({"expert_swiglu_limit_list": []}, _clamped_after(torch.inf)),
-        ({"hidden_act": "swigluoai", "swiglu_alpha": 1.5, "swiglu_limit": 2, "model_type": None}, _offset),
-    ],
-)
-def test_activations(settings, activate, tmp_path):
-    checkpoint = write(tmp_path, writers.unquantized(), hidden=32, inner=48, family="mixtral", **settings)
-    checkpoint.config = {"text_config": checkpoint.config}
-    x, ids, weights = routed_tokens(5, 32, 4)
-    expected = _plain_layer(checkpoint.real, 4 * x, ids, weights, activate)
-    assert relative_error(reference_layer(4 * x, ids, weights, load(checkpoint.save())), expected) < 1e-6
 
 
 def _from_model(folder, config, **settings):

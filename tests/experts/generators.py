@@ -93,6 +93,8 @@ def random_weights(
     down = random_projection(format, second, dtype, bias, generator)
     if format.act_order and gated:
         gate = dataclasses.replace(gate, group_index=up.group_index)
+    if activation.output_norm_eps is not None:
+        down = dataclasses.replace(down, output_gain=0.5 + torch.rand(second[:2], generator=generator, device=device))
     return ExpertWeights(
         tuple(range(experts)),
         gate,

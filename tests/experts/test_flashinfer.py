@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ep_comm import ArgumentError, UnavailableError
-from ep_comm.data.weights import Activation
+from ep_comm.data.weights import Activation, ExpertWeights
 from ep_comm.experts import Experts, flashinfer
 from tests.experts import flashinfer_stand_in
 from tests.experts.generators import (
@@ -90,8 +90,9 @@ def test_a_batch_of_dead_rows_gives_zeros(device):
 
 def test_the_checkpoints_scale_keeps_large_activations_in_range(device):
     weights = random_weights("fp8_tensor", device=device)
-    up = dataclasses.replace(weights._up, multiplier=weights._up.multiplier * 1024)
-    weights = dataclasses.replace(weights, _up=up, _hidden_global_scale=1 / 256)
+    gate, up, down = weights._gate, weights._up, weights._down
+    scales = {"scales": (gate.multiplier, up.multiplier * 1024, down.multiplier), "global_scale": 16.0}
+    weights = ExpertWeights.from_tensors(gate.values, up.values, down.values, **scales, intermediate_global_scale=2**-8)
     check(weights, random_batch(weights, format="fp8_tensor"))
 
 
@@ -128,6 +129,11 @@ def test_refuses_row_major_scales_even_where_the_sizes_agree(stand_in, weight_fo
         (random_weights(activation=Activation(alpha=1.702), gated=False), "no alpha"),
         (random_weights(activation=Activation("gelu", limit=10.0)), "limit .* for silu only"),
         (random_weights("nvfp4", activation=Activation(limit=10.0)), "no limit .* different global scales"),
+        (random_weights(activation=Activation(gate_cap=4.0)), "no soft caps"),
+        (random_weights(activation=Activation("relu2", up_cap=4.0), gated=False), "no soft caps"),
+        (random_weights(activation=Activation(output_norm_eps=1e-6)), "no norm"),
+        (random_weights("fp8_tensor"), "would clip .* intermediate_global_scale"),
+        (random_weights("nvfp4"), "would clip .* intermediate_global_scale"),
         (dataclasses.replace(random_weights("fp8_tensor"), _down=random_weights()._down), "one weight format"),
     ],
 )

@@ -7,7 +7,8 @@ from typing import Unpack
 import torch
 
 from ep_comm.data.errors import ArgumentError, CheckpointError
-from ep_comm.data.model.activation import read_activation
+from ep_comm.data.model.activation import Arithmetic, Formula
+from ep_comm.data.model.families import UNNAMED
 from ep_comm.data.model.folder import Folder, HubOptions, Model, read_json
 from ep_comm.data.model.settings import Settings
 from ep_comm.data.weights import Activation
@@ -23,7 +24,13 @@ TOP_K_KEYS = (
     "moe_k",
 )
 _COUNT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
-_INTERMEDIATE_KEYS = ("expert_ffn_hidden_size", "moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
+_INTERMEDIATE_KEYS = (
+    "expert_ffn_hidden_size",
+    "moe_intermediate_size",
+    "expert_hidden_dim",
+    "intermediate_size",
+    "ffn_hidden_size",
+)
 # Where a model with several towers keeps the settings of its language model.
 _TEXT_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config")
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "auto": None}
@@ -43,27 +50,33 @@ class ModelShape:
 class ModelConfig:
     """Keys are read when they are asked for, so only one that is needed can be missing."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, arithmetic: Arithmetic = None) -> None:
         path = folder.find("config.json")
         if path is None:
             raise CheckpointError(f"{folder.name} has no config.json")
         self.folder, self.file = folder, path
-        self._top = text = Settings(path, read_json(path))
-        if not text.values:
+        sections = [Settings(path, read_json(path))]
+        if not sections[0].values:
             raise CheckpointError(f"{path} is empty")
         for key in _TEXT_SECTIONS:
-            text = text.section(key) if key in text else text
+            if key in sections[-1]:
+                sections.append(sections[-1].section(key))
+        self._top, text = sections[0], sections[-1]
         self._text = text.over(text.section("ffn_config"))
         self.model_type = text.word("model_type", default=self._top.word("model_type", default=""))
-        if text.get("architectures") == ["GptOssForCausalLM"]:
-            self.model_type = "gpt_oss"
+        self._formula = Formula(sections, self._text, arithmetic)
+        self.family = self._formula.family or UNNAMED
         # ERNIE's lists go by modality, text first. Its vision experts are numbered after the text experts.
         self.has_vision_experts = self.model_type.startswith(("ernie4_5_vl_moe", "ernie4_5_moe_vl"))
 
     @property
     def hidden_size(self) -> int:
-        keys = ("moe_latent_size",) if "moe_latent_size" in self._text else ("hidden_size", "d_model")
-        return self._text.integer(*keys)
+        """The width that the experts work at, and so the one that travels."""
+        if (latent := self._formula.width()) is not None:
+            return latent
+        size = self._text.integer("hidden_size", "d_model")
+        self._formula.check_width(size)
+        return size
 
     @property
     def num_layers(self) -> int | None:
@@ -103,8 +116,8 @@ class ModelConfig:
         """Without `layer`, the largest."""
         return self._size(TOP_K_KEYS, layer, max)
 
-    def activation(self, layer: int) -> Activation:
-        return read_activation(self._text, self.model_type, layer)
+    def activation(self, layer: int, gated: bool = True) -> Activation:
+        return self._formula.activation(layer, gated)
 
     def quantization(self) -> Settings | None:
         """The section of config.json, with the quantizer's own file for its defaults. Either may be absent."""

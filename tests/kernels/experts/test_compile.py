@@ -9,6 +9,7 @@ import triton
 
 from ep_comm import Experts
 from ep_comm.data.formats import encoding_of
+from ep_comm.data.weights import Activation
 from ep_kernels.experts import pipeline
 from ep_kernels.numerics.scale_layout import SCALE_LAYOUTS
 from ep_kernels.runtime.launch import compile_only
@@ -174,3 +175,27 @@ def test_every_tile_of_every_format_fits(sm, format):
         for activations in {"none", weights.format}:
             Experts(weights, "triton").warm_up(activations)
     assert_fit(kernels, sm)
+    assert kernels and all(kernel.metadata.shared <= SHARED_BYTES[sm] for kernel in kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sm", "format", "activations", "rows", "kernel"),
+    [
+        (80, "float", "none", 400, "gemm_kernel"),
+        (80, "mxfp4", "none", 1, "gemm_kernel"),
+        (90, "nvfp4", "none", 1, "gemm_kernel"),
+        (90, "float", "none", 400, "hopper_gemm_kernel"),
+        (90, "fp8_block", "fp8_block", 400, "hopper_gemm_kernel"),
+        (90, "int4", "none", 400, "fragments_gemm_kernel"),
+        (90, "mxfp4", "mxfp8_swizzled", 1024, "fragments_gemm_kernel"),
+    ],
+)
+def test_every_loop_takes_soft_caps_and_a_norm(sm, format, activations, rows, kernel):
+    weights = random_weights(format, 1, 1024, 512, activation=Activation(gate_cap=4, up_cap=25, output_norm_eps=1e-8))
+    with compile_only(sm) as kernels:
+        Experts(weights, "triton")(random_batch(weights, rows, 1, activations))
+    assert [compiled.name for compiled in kernels if "gemm" in compiled.name] == [kernel] * 2
+    (norm,) = (compiled.asm["ptx"] for compiled in kernels if compiled.name == "norm_kernel")
+    assert "st.global.v4" in norm
+    assert all(compiled.metadata.shared <= SHARED_BYTES[sm] for compiled in kernels)
