@@ -13,8 +13,6 @@ from ep_comm.checkpoints.unquantized import has_no_scales
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.printable import printable
 
-_INPUT_SCALES = ("input_scale", "input_scale_2", "input_global_scale", "activation_scale")
-
 
 def shared_format(schemes: Schemes, linears: Iterable[Linear]) -> str:
     """A token travels once for all its experts, so where they call for different formats it isn't quantized."""
@@ -38,18 +36,24 @@ def check_smoothing(layer: StoredLayer) -> None:
             lacking[0].tensor(SMOOTHING)  # raises
 
 
-def global_scale(schemes: Schemes, layer: StoredLayer, format: str, *roles: str) -> float | None:
-    """The smallest that any expert was calibrated for, so that none clips."""
-    if not encoding_of(format).has_global_scale:
-        return None
+def _calibrations(schemes: Schemes, linears: Iterable[Linear]) -> tuple[list[float], list[Linear]]:
+    """The global scales that were calibrated, and the projections that have none."""
     scales, uncalibrated = [], []
-    for linear in layer.linears(*roles):
+    for linear in linears:
         convention = schemes.presumed(linear)
         stored = linear.scalar(convention.input_scale, least=0) if linear.has(convention.input_scale) else 0
         if stored < SMALLEST_SCALE:
             uncalibrated.append(linear)
         else:
             scales.append(1 / stored if convention.input_scale_divides else stored)
+    return scales, uncalibrated
+
+
+def global_scale(schemes: Schemes, layer: StoredLayer, format: str, *roles: str) -> float | None:
+    """The smallest that any expert was calibrated for, so that none clips."""
+    if not encoding_of(format).has_global_scale:
+        return None
+    scales, uncalibrated = _calibrations(schemes, layer.linears(*roles))
     if uncalibrated:
         first = uncalibrated[0]
         if not scales:
@@ -65,9 +69,11 @@ def global_scale(schemes: Schemes, layer: StoredLayer, format: str, *roles: str)
 
 
 def hidden_global_scale(schemes: Schemes, layer: StoredLayer) -> float | None:
-    """For the input of the down projection, which most backends quantize dynamically. So it may be absent."""
-    format = shared_format(schemes, layer.linears("down"))
-    if not encoding_of(format).has_global_scale:
+    """For the input of the down projection, which most backends quantize dynamically. So it may be absent.
+
+    Experts share their tokens but not their intermediate, so one's range says nothing about another's.
+    """
+    if not encoding_of(shared_format(schemes, layer.linears("down"))).has_global_scale:
         return None
-    calibrated = any(linear.has(suffix) for linear in layer.linears("down") for suffix in _INPUT_SCALES)
-    return global_scale(schemes, layer, format, "down") if calibrated else None
+    scales, uncalibrated = _calibrations(schemes, layer.linears("down"))
+    return None if uncalibrated else min(scales)

@@ -105,7 +105,9 @@ def quantize_weights(weights: ExpertWeights, weight_format: str) -> ExpertWeight
         for slot in range(count):
             for name, tensor in stack.tensors().items():
                 tensor[slot] = getattr(pieces[slot], name)
-        return dataclasses.replace(stack, bias=projection.bias)
+        return dataclasses.replace(stack, bias=projection.bias, output_gain=projection.output_gain)
 
     gate = None if weights._gate is None else quantize(weights._gate)
-    return dataclasses.replace(weights, _gate=gate, _up=quantize(weights._up), _down=quantize(weights._down))
+    up, down = quantize(weights._up), quantize(weights._down)
+    # The checks' random experts have an intermediate of about 1.
+    return dataclasses.replace(weights, _gate=gate, _up=up, _down=down, _hidden_global_scale=1.0)

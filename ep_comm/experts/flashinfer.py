@@ -114,8 +114,8 @@ def _scale_refusal(weights: ExpertWeights) -> str | None:
     if recipe in (_FP8, _NVFP4) and weights._hidden_global_scale is None:
         return (
             "it rounds the down projection's input with a fixed scale, and would clip without one. The checkpoint "
-            "needs an input scale for that projection, and from_tensors takes it as intermediate_global_scale. "
-            "Backend 'triton' needs none"
+            "needs an input scale for that projection of every expert, and from_tensors takes it as "
+            "intermediate_global_scale. Backend 'triton' needs none"
         )
     return None
 
@@ -146,7 +146,8 @@ class Implementation(Backend):
         # then comes out too large by `excess`, which the rounding of the second GEMM's input takes out again.
         self._first_factor = _multiplier(first[-1]).clone()
         excess = self._first_factor / _multiplier(up)
-        hidden_scale = (encoding_of(recipe.format).has_global_scale and weights._hidden_global_scale) or 1.0
+        hidden_scale = weights._hidden_global_scale if recipe in (_FP8, _NVFP4) else 1.0
+        assert hidden_scale is not None
         self._intermediate_factor, self._second_factor = hidden_scale / excess, _multiplier(down) / hidden_scale
         self._constants: dict[str, Any] = {
             "fc1_expert_weights": _pack_values(first, intermediate, self._width),

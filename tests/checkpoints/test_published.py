@@ -255,7 +255,8 @@ def test_an_uncalibrated_expert_takes_the_layers_scale(name, suffix, value, tmp_
     checkpoint.save()
     for ids in ([0], [3]):
         with pytest.warns(UserWarning, match=r"never reached experts \[0\]"):
-            assert load(checkpoint, experts=ids).global_scale == 2
+            weights = load(checkpoint, experts=ids)
+        assert (weights.global_scale, weights._hidden_global_scale) == (2, None)
 
 
 def test_a_layer_with_no_calibrated_expert_is_an_error(tmp_path):

@@ -27,6 +27,10 @@ BLACKWELL = {"mxfp4": "mxfp8_swizzled", "nvfp4": "nvfp4_swizzled"}
 STAND_IN_TOLERANCE = 0.006
 
 
+def calibrated(weights):
+    return dataclasses.replace(weights, _hidden_global_scale=1.0)
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     """The CPU passes for a Blackwell GPU with FlashInfer."""
@@ -112,7 +116,7 @@ def test_blackwell_arguments(stand_in, weight_format, format, rows, hidden, inte
 
 @pytest.mark.parametrize("weight_format, format", BLACKWELL.items())
 def test_refuses_row_major_scales_even_where_the_sizes_agree(stand_in, weight_format, format):
-    weights, row_major = random_weights(weight_format), format.removesuffix("_swizzled")
+    weights, row_major = calibrated(random_weights(weight_format)), format.removesuffix("_swizzled")
     with pytest.raises(ArgumentError, match=f"takes {format} with these weights, not '{row_major}'"):
         Experts(weights, "flashinfer")(random_batch(weights, 128, format=row_major))
 
@@ -158,7 +162,7 @@ def test_is_unavailable_on_the_cpu():
 @pytest.mark.flashinfer
 @pytest.mark.parametrize("weight_format, format", HOPPER.items())
 def test_a_graph_replays_new_routing_with_the_bits_of_an_eager_call(weight_format, format):
-    weights = random_weights(weight_format, 128, 2048, 768, device="cuda")
+    weights = calibrated(random_weights(weight_format, 128, 2048, 768, device="cuda"))
     batch, other = (random_batch(weights, 300, 8, format, served=1, seed=seed) for seed in (0, 1))
     experts = check(weights, batch)
     graph = torch.cuda.CUDAGraph()
@@ -172,7 +176,8 @@ def test_a_graph_replays_new_routing_with_the_bits_of_an_eager_call(weight_forma
 
 def test_update_and_move_in_place(device):
     options = {"device": device, "bias": True, "activation": Activation(alpha=1.702, up_offset=1.0)}
-    check_update_and_move("flashinfer", *(random_weights("fp8_tensor", 3, seed=seed, **options) for seed in (0, 1)))
+    old, new = (calibrated(random_weights("fp8_tensor", 3, seed=seed, **options)) for seed in (0, 1))
+    check_update_and_move("flashinfer", old, new)
 
 
 @pytest.mark.parametrize("layout", ["sorted", "masked"])

@@ -15,12 +15,8 @@ pytestmark = pytest.mark.slow
 
 # Their experts are no stack of feed-forward networks in a decoder.
 REFUSED = dict.fromkeys(("doge", "nllb_moe", "switch_transformers", "vitpose_backbone"), "has no experts that ep_comm")
-OTHER_ARITHMETIC = {
-    **dict.fromkeys(("ergo", "muse_spark"), "normalizes each expert's output"),
-    **dict.fromkeys(("inkling2", "inkling2_loop"), "has an activation that is no SwiGLU"),
-}
 # Its vision tower has experts too, of other sizes.
-REFUSED |= OTHER_ARITHMETIC | {"dots3_note": r"has Shape\(.*, but .* has Shape"}
+REFUSED |= {"dots3_note": r"has Shape\(.*, but .* has Shape"}
 FOLDERS = moe_folders()
 # The checkpoint holds a set of experts for each modality, and `load_experts` reads the one for text.
 TEXT_EXPERTS_ONLY = "ernie4_5_vl_moe"
@@ -57,10 +53,3 @@ def test_it_matches_the_stock_model_in_memory_and_from_its_files(folder, tmp_pat
 def test_the_others_are_refused(folder):
     with pytest.raises(ep_comm.ArgumentError, match=REFUSED[folder]):
         expert_parallel(build(folder))
-
-
-@pytest.mark.parametrize("folder", [folder for folder in FOLDERS if folder in OTHER_ARITHMETIC])
-def test_files_with_other_arithmetic_are_refused_too(folder, tmp_path):
-    build(folder).save_pretrained(tmp_path)
-    with pytest.raises(ep_comm.CheckpointError, match="softcap|post_expert_norm|no tensor like"):
-        ep_comm.load_experts(tmp_path, 1)

@@ -133,6 +133,20 @@ def test_lora_on_the_experts_is_refused_until_it_is_merged(on_ranks):
     on_ranks(1, "with_peft")
 
 
+@pytest.mark.slow
+@pytest.mark.peft
+def test_lora_on_the_experts_is_refused_after_they_were_taken_over(on_ranks, tmp_path):
+    on_ranks(1, "with_a_late_lora", tmp_path)
+
+
+def test_a_write_to_the_experts_placeholders_is_refused(on_ranks):
+    on_ranks(1, "change_the_placeholders")
+
+
+def test_a_checkpoint_with_an_unknown_key_needs_its_arithmetic_stated(on_ranks, tmp_path):
+    on_ranks(1, "state_the_arithmetic", tmp_path)
+
+
 @pytest.mark.parametrize("model_type, settings", [("gpt_oss", {"tp_size": 2}), ("llama4_text", {})])
 def test_load_state_dict_reaches_the_experts(on_ranks, model_type, settings):
     on_ranks(2, "reload_weights", model_type, settings)

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import warnings
 
 import pytest
 import torch
@@ -297,7 +298,7 @@ def refuse_other_arithmetic(folder):
 
     # The files say one thing, and the model's code does another.
     if dist.get_rank() == 0:
-        build(swiglu_limit=3.0).save_pretrained(folder)
+        build(ep_comm_arithmetic={"activation": "silu", "limit": 3.0}).save_pretrained(folder)
     dist.barrier()
     with pytest.raises(ep_comm.ArgumentError, match="differs by .* from Activation.*limit=3.0"):
         expert_parallel(load_without_experts(folder), checkpoint=folder, timeout_s=30)
@@ -327,6 +328,53 @@ def with_peft():
             assert distance(merged, reference) < 1e-5
     model, reference = (adapted("qwen3_moe", target_modules=["q_proj"]) for _ in range(2))
     with expert_parallel(model):
+        assert distance(model, reference) < 1e-5
+
+
+def with_a_late_lora(folder):
+    import peft
+
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    config = peft.LoraConfig(init_lora_weights=False, **targets)
+    peft.get_peft_model(build("qwen3_moe"), config).save_pretrained(folder)
+    ways = (
+        lambda model: peft.get_peft_model(model, config),
+        lambda model: model.add_adapter(config),
+        lambda model: model.load_adapter(str(folder)),
+        lambda model: peft.PeftModel.from_pretrained(model, folder).merge_and_unload(),
+    )
+    for adapt in ways:
+        with expert_parallel(model := build("qwen3_moe")), warnings.catch_warnings(action="ignore"):
+            with pytest.raises((ep_comm.ArgumentError, RuntimeError), match="experts.* a LoRA.*merge_and_unload"):
+                adapt(model)
+                distance(model, model)
+            with pytest.raises(ep_comm.ArgumentError, match="a LoRA"):
+                distance(model, model)
+    config = peft.LoraConfig(init_lora_weights=False, target_modules=["q_proj"])
+    reference = peft.get_peft_model(build("qwen3_moe"), config).eval()
+    with expert_parallel(model := build("qwen3_moe")):
+        adapted = peft.get_peft_model(model, config).eval()
+        peft.set_peft_model_state_dict(adapted, peft.get_peft_model_state_dict(reference))
+        assert distance(adapted, reference) < 1e-5
+
+
+def change_the_placeholders():
+    changes = (
+        lambda experts: experts.down_proj.mul_(2),
+        lambda experts: setattr(experts, "down_proj", torch.nn.Parameter(torch.ones(experts.down_proj.shape))),
+    )
+    for change in changes:
+        with expert_parallel(model := build("qwen3_moe", num_hidden_layers=1)):
+            change(model.model.layers[0].mlp.experts)
+            with pytest.raises(ep_comm.ArgumentError, match="experts.down_proj was changed after"):
+                distance(model, model)
+
+
+def state_the_arithmetic(folder):
+    (reference := build(zeta=3)).save_pretrained(folder)
+    with pytest.raises(ep_comm.CheckpointError, match="zeta is 3"):
+        expert_parallel(build(), checkpoint=folder)
+    with expert_parallel(model := load_without_experts(folder), checkpoint=folder, arithmetic="granitemoe"):
         assert distance(model, reference) < 1e-5
 
 

@@ -16,6 +16,7 @@ from ep_comm.data import errors
 from ep_comm.data import placement as placements
 from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError, FaultError
+from ep_comm.data.model.activation import Arithmetic
 from ep_comm.data.model.folder import Folder, HubOptions
 from ep_comm.data.quantized import describe
 from ep_comm.data.weights import Activation, ExpertWeights
@@ -43,6 +44,7 @@ def expert_parallel(
     global_scale: float | Sequence[float] | None = None,
     tp_size: int = 1,
     checkpoint: str | os.PathLike[str] | None = None,
+    arithmetic: Arithmetic = None,
     transport: str = "auto",
     backend: str = "auto",
     device: torch.device | str | None = None,
@@ -56,9 +58,10 @@ def expert_parallel(
     """Spread the routed experts of `model` over the ranks of `group`, in place. Collective.
 
     Every rank then runs its own inputs. `tp_size` neighbouring ranks split each expert's channels, and `placement`
-    has one row for each such set of ranks. With `checkpoint`, experts are read from there, quantized or not, and `hub`
-    is as in `load_experts`. `global_scale` is one number, or one for each MoE layer. `device`, if given, is where the
-    model is moved to. With `spare_slots`, even 0, each layer gets a placement of its own, and `rebalance` works.
+    has one row for each such set of ranks. With `checkpoint`, experts are read from there, quantized or not, and
+    `arithmetic` and `hub` are as in `load_experts`. `global_scale` is one number, or one for each MoE layer. `device`,
+    if given, is where the model is moved to. With `spare_slots`, even 0, each layer gets a placement of its own, and
+    `rebalance` works.
     """
     config = Config(1, 1, 1, max_tokens_per_rank, timeout_s=timeout_s, combine_format=combine_format)
     if group is None and detect_launcher():
@@ -74,7 +77,7 @@ def expert_parallel(
         sizes: dict[str, Any] = dataclasses.asdict(shape) | {"padded_size": None, "output_size": None}
         config = dataclasses.replace(config, **sizes, top_k=max(one.top_k for one in modules), dtype=host.dtype)
         config, own = shards.config(config, table), table[ranks.rank // tp_size]
-        stored = _open_checkpoint(checkpoint, hub, modules)
+        stored = _open_checkpoint(checkpoint, arithmetic, hub, modules)
         activations = _compare_with_the_model(modules, stored, own, where)
 
     def read(module: ExpertsModule, activation: Activation) -> ExpertWeights:
@@ -103,7 +106,7 @@ def expert_parallel(
         for index, layer in enumerate(layers):
             layer.module.drop_weights()
             layer.module.take_over(functools.partial(parallel._forward, index))
-            layer.follow_state_dict()
+            layer.follow(host)
         if device is not None:
             model.to(where)
         on_failure.pop_all()
@@ -135,18 +138,19 @@ def _transformers_model(model: Any) -> Any:
 
 
 def _open_checkpoint(
-    checkpoint: str | os.PathLike[str] | None, hub: HubOptions, modules: Sequence[ExpertsModule]
+    checkpoint: str | os.PathLike[str] | None, arithmetic: Arithmetic, hub: HubOptions, modules: Sequence[ExpertsModule]
 ) -> Checkpoint | None:
     """Or, without one, checks that the modules hold what is needed."""
     if any(module.is_converted for module in modules):
         raise ArgumentError("the model is expert-parallel already")
     if checkpoint is None:
-        if hub:
-            raise ArgumentError(f"{min(hub)}= is not an argument of expert_parallel, unless it goes with checkpoint=")
+        if hub or arithmetic is not None:
+            name = min(hub, default="arithmetic")
+            raise ArgumentError(f"{name}= is not an argument of expert_parallel, unless it goes with checkpoint=")
         for module in modules:
             module.check_readable()
         return None
-    stored = Checkpoint(Folder(checkpoint, **hub))
+    stored = Checkpoint(Folder(checkpoint, **hub), arithmetic=arithmetic)
     first = modules[0]
     found = {"num_experts": stored.config.num_experts(first.layer), "hidden_size": stored.config.hidden_size}
     for name, size in found.items():

@@ -63,7 +63,8 @@ def _from_tensors(skeleton: Any, tensors: dict[str, torch.Tensor], options: dict
     def on_registration(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
         if module is not None and (experts := recognize(name, module)):
             for role, path in experts.paths.items():
-                setattr(*experts.owner(path), torch.nn.Parameter(experts.parameter(role)[:0].clone()))
+                if role != "gain":  # it is among the tensors that were read
+                    setattr(*experts.owner(path), torch.nn.Parameter(experts.parameter(role)[:0].clone()))
 
     verbosity = logging.get_verbosity()
     # Its report would list the experts as missing. What else it would list is checked by the caller.

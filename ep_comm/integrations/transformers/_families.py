@@ -1,10 +1,12 @@
 """The families whose experts are not of the usual kind, and finding the experts of any model."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ep_comm.data.activation import Activation
 from ep_comm.data.errors import ArgumentError
 from ep_comm.integrations.transformers._modules import ExpertsModule, Run
 
@@ -105,7 +107,35 @@ class _JetMoe(_Family):
             return self.module.forward(x[None])[0]
 
 
-_KINDS = (_Llama4, _Aria, _Dbrx, _JetMoe, ExpertsModule)
+class _Normed(ExpertsModule):
+    """A norm follows each expert. Muse Spark's experts share a gain, stored less 1, that comes before it. Ergo's each
+    have one that comes after it. The probe refuses any other kind.
+    """
+
+    @classmethod
+    def recognizes(cls, module: torch.nn.Module) -> bool:
+        norm = getattr(module, "post_expert_norm", None)
+        return hasattr(norm, "weight") and hasattr(norm, "eps") and super().recognizes(module)
+
+    @property
+    def paths(self) -> Mapping[str, str]:
+        return {**super().paths, "gain": "post_expert_norm.weight"}
+
+    def by_expert(self, role: str, tensor: torch.Tensor) -> torch.Tensor:
+        if role == "gain" and tensor.dim() == 1:
+            return (tensor.float() + 1).expand(self.shape.num_experts, -1)
+        return super().by_expert(role, tensor)
+
+    def stand_in(self, role: str, pool: Callable[[Sequence[int]], torch.Tensor]) -> torch.Tensor:
+        shape = self.parameter(role).shape
+        return pool((1, *shape))[0] if len(shape) == 1 else super().stand_in(role, pool)
+
+    def activation(self) -> Activation:
+        eps, comes_after = self.module.post_expert_norm.eps, self.parameter("gain").dim() == 2
+        return dataclasses.replace(super().activation(), output_norm_eps=eps, gain_after_norm=comes_after)
+
+
+_KINDS = (_Llama4, _Aria, _Dbrx, _JetMoe, _Normed, ExpertsModule)
 
 
 def recognize(name: str, module: torch.nn.Module, config: Any = None) -> ExpertsModule | None:
@@ -128,8 +158,6 @@ def find_experts(model: torch.nn.Module) -> list[ExpertsModule]:
         raise ArgumentError(f"{type(model).__name__} has no experts that ep_comm knows how to take over")
     for other in found:
         other.check_unadapted()
-        if getattr(other.module, "has_post_expert_norm", False):
-            raise ArgumentError(f"{other.name} normalizes each expert's output, which ep_comm's experts don't")
         if other.shape != found[0].shape:
             raise ArgumentError(f"{other.name} has {other.shape}, but {found[0].name} has {found[0].shape}")
     return found

@@ -9,6 +9,7 @@ from ep_comm.data.errors import ArgumentError, Error
 from ep_comm.data.quantized import describe
 from ep_comm.data.weights import Activation
 from ep_comm.experts import Experts
+from ep_comm.integrations.transformers._guard import Guard, check_no_adapter_among
 from ep_comm.integrations.transformers._modules import ExpertsModule
 from ep_comm.integrations.transformers._shards import Shards
 from ep_comm.layer.moe import MoE
@@ -29,13 +30,16 @@ class Layer:
             raise ArgumentError("the model's ExpertParallel is closed, and its experts are gone")
         return self._moe
 
-    def follow_state_dict(self) -> None:
+    def follow(self, model: torch.nn.Module) -> None:
+        """From now on, a change to the module's experts reaches ours or is refused."""
+        self._guard = Guard(model, self.module)
         for role, path in self.module.paths.items():
             owner, name = self.module.owner(path)
             owner.register_load_state_dict_pre_hook(functools.partial(self._on_load, role, name))
 
     def check_weights(self) -> None:
         """Raises if the model's other weights may be newer than these experts."""
+        self._guard.check()
         if self._failure:
             raise ArgumentError(f"the last load_state_dict failed: {self._failure}")
         if self._arrived:
@@ -54,12 +58,14 @@ class Layer:
         self._moe, self._arrived = None, {}
 
     def _on_load(self, role: str, name: str, _: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if prefix + name in state:
-            try:
+        try:
+            if role == "down":
+                check_no_adapter_among(key.removeprefix(prefix) for key in state if key.startswith(prefix))
+            if prefix + name in state:
                 self._receive(role, state.pop(prefix + name))
-            except Error as error:
-                self._failure, self._arrived = f"{prefix}{name}: {error}", {}
-                rest[-1].append(self._failure)  # torch raises these together, at the end
+        except Error as error:
+            self._failure, self._arrived = f"{prefix}{name}: {error}", {}
+            rest[-1].append(self._failure)  # torch raises these together, at the end
 
     def _receive(self, role: str, tensor: object) -> None:
         experts, shape = self.moe.experts, self.module.parameter(role).shape

@@ -26,6 +26,10 @@ Tensors = Mapping[str, torch.Tensor]
 # What the experts registry of transformers sets on every module that dispatches through it.
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 _CONVERTED = "_ep_comm_converted"
+MERGE_FIRST = (
+    "which ep_comm's experts would ignore; merge it into the weights before expert_parallel, "
+    "with PEFT's merge_and_unload()"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,10 +128,7 @@ class ExpertsModule:
             owner, name = self.owner(path)
             wrapped = hasattr(owner, "base_layer") or re.search(r"\.base_layer(\.|$)", self.name)
             if wrapped or torch.nn.utils.parametrize.is_parametrized(owner, name):
-                raise ArgumentError(
-                    f"{self.name}.{path} has a LoRA or another adapter, which ep_comm's experts would ignore; "
-                    "merge it into the weights first, with PEFT's merge_and_unload()"
-                )
+                raise ArgumentError(f"{self.name}.{path} has a LoRA or another adapter, {MERGE_FIRST}")
 
     def check_readable(self) -> None:
         if self.parameter("down").is_meta:
@@ -154,8 +155,9 @@ class ExpertsModule:
                 parts[f"gate{ending}"], parts[f"up{ending}"] = self._split(parts[f"gate_up{ending}"])
         gate, up, down = parts.get("gate"), parts["up"], parts["down"]
         biases = parts.get("gate_bias"), parts.get("up_bias"), parts.get("down_bias")
+        extras: dict[str, Any] = {"biases": biases, "output_gain": parts.get("gain")}
         return ExpertWeights.from_tensors(
-            gate, up, down, expert_ids=expert_ids, biases=biases, activation=activation, dtype=dtype
+            gate, up, down, expert_ids=expert_ids, activation=activation, dtype=dtype, **extras
         )
 
     def read(self, expert_ids: Sequence[int], activation: Activation, dtype: torch.dtype) -> ExpertWeights:
@@ -173,13 +175,14 @@ class ExpertsModule:
             expected = module._apply_gate(probe) if hasattr(module, "_apply_gate") else self.function()(gate) * up
 
         def numbers(pattern: str) -> list[float]:
-            named = (value for name, value in vars(module).items() if re.search(pattern, name))
+            named = (v for part in module.modules() for name, v in vars(part).items() if re.search(pattern, name))
             return [float(value) for value in named if type(value) in (int, float) and 0 < value < float("inf")]
 
         functions: Any = ("silu", "gelu", "gelu_tanh", "relu2")
         choices = (False, True), functions, [None, *numbers("limit|clamp")], [1.0, *numbers("alpha")], (0.0, 1.0)
-        for after, function, limit, alpha, offset in itertools.product(*choices):
-            candidate = Activation(function, limit, alpha, offset, limit_after_function=after)
+        caps = [None, *numbers("cap$|situ")]
+        for gate_cap, up_cap, after, function, limit, alpha, offset in itertools.product(caps, caps, *choices):
+            candidate = Activation(function, limit, alpha, offset, after, gate_cap=gate_cap, up_cap=up_cap)
             if torch.allclose(activate(gate, up, candidate), expected, rtol=1e-5, atol=1e-4):
                 return dataclasses.replace(candidate, router_weight_on_input=self.router_weight_on_input)
         raise ArgumentError(f"{self.name} has an activation that is no SwiGLU, GeGLU or squared ReLU known to ep_comm")
