@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import ep_comm
 from ep_comm import ArgumentError, Experts, ExpertWeights
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.data.weights import Activation
@@ -64,6 +65,14 @@ def test_it_matches_the_formula(device, backend, layout, activation, format, dty
     output = result(Experts(weights, backend), batch, layout)
     assert worst_row_error(output, by_formula(weights, batch), batch) < TOLERANCES[dtype]
     assert not output[live_rows(batch), 96:].any()
+
+
+def test_a_decode_step_normalizes_before_the_exchange_adds_the_picks(device):
+    weights = random_weights(experts=2, hidden=64, device=device, activation=BOTH)
+    batch = random_batch(weights, 3, served=1)
+    with ep_comm.connect(ep_comm.Config(64, 2, 2, 4), transport="one_sided", device=device) as comm:
+        y = ep_comm.MoE(comm, Experts(weights, "triton"))(batch.activations.values, batch.local_ids, batch.topk_weights)
+    assert worst_row_error(y, by_formula(weights, batch), batch) < TOLERANCES[weights.dtype]
 
 
 def test_a_cap_is_exact_from_tiny_values_to_huge_ones(device):

@@ -79,13 +79,13 @@ _FAMILIES = {
     interns2_mobius iquest_q1 k2_horizon lfm2_moe llada2_moe longcat_flash_ngram mimo_v2 mimo_v2_omni minicpm minicpm5
     pangu_pro_moe_v2 pangu_ultra_moe quant_mixtral sarvam_mla sarvam_moe sdar_moe step3 step3_vl unlimited_language
     unlimited_ocr2 unlimited_ocr_v2 xllm xverse_moe""": Family(),
-    """cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 glm_moe_dsa kimi_k2 mistral_large3 mistral_large4
-    xing4_0""": Family(fields=_LIMIT, words=ANY),
+    """cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 deepseek_vl2 deepseek_vl_v2 dots_vlm glm_moe_dsa kimi_k2
+    kimi_k25 kimi_vl mistral_large3 mistral_large4 xing4_0""": Family(fields=_LIMIT, words=ANY),
     "deepseek_v4 deepseek_v41": Family(Activation(limit=10.0), _LIMIT, words=ANY),
     "gigachat4 glm5_next hy_v4 hy_v4_flash hy_v4_flash_vl hy_v4_vl": Family(Activation(limit=10.0), _LIMIT),
     "exaone_moe": Family(fields={"swiglu_limits": "limit"}, words=ANY),
-    "step3p5 step3p7 step5": Family(_AFTER, {"swiglu_limits": "limit"}, words=ANY),
-    "bailing_hybrid bailing_moe_v3": Family(_AFTER, {"expert_swiglu_limit_list": "limit"}, words=ANY),
+    "step3p5 step3p7 step5 step5_vl": Family(_AFTER, {"swiglu_limits": "limit"}, words=ANY),
+    "bailing_hybrid bailing_moe_v3 bailing_moe_v3_vl": Family(_AFTER, {"expert_swiglu_limit_list": "limit"}, words=ANY),
     "gpt_oss": dataclasses.replace(_OFFSET, interleaved=True),
     "minimax_m3 minimax_m3_sparse minimax_m3_vl openai_privacy_filter": _OFFSET,
     "llama4": Family(Activation(router_weight_on_input=True), words=ANY),

@@ -70,8 +70,8 @@ _AROUND = _words("""
     mova_num_experts mova_num_experts_per_tok mtp_mlp_layer_types n_routed_experts norm_expert_weight
     num_expert_group num_expert_groups num_experts num_experts_per_tok num_experts_per_token num_local_experts
     num_moe_layers original_intermediate_size pyramid_num_routed residual_moe rms_norm_eps_moe_gate
-    routed_scaling_factor uniform_expert_assignment use_double_wide_mlp use_expert_bias use_mixed_mlp_moe use_moe
-    zaya_mlp_expansion zaya_mlp_expansion_list zero_expert_num zero_expert_type
+    routed_scaling_factor skip_expert_mode uniform_expert_assignment use_double_wide_mlp use_expert_bias
+    use_mixed_mlp_moe use_moe zaya_mlp_expansion zaya_mlp_expansion_list zero_expert_num zero_expert_type
 """)
 # The rest of the model, generation and bookkeeping.
 _ELSEWHERE = _words("""
