@@ -139,7 +139,7 @@ def test_a_norm_and_then_each_experts_gain_on_square_weights_with_the_inputs_fir
         ({"model_type": "tomorrow"}, "model_type is 'tomorrow'"),
         ({"model_type": "qwen3_moe_v2"}, "model_type is 'qwen3_moe_v2'"),
         ({"architectures": ["TomorrowForCausalLM"]}, "architectures is 'TomorrowForCausalLM'"),
-        ({"model_type": None, "hidden_act": ABSENT}, "hidden_act is missing"),
+        ({"model_type": None, "hidden_act": None}, "hidden_act is missing"),
         ({"zeta": 3}, "zeta is 3"),
         ({"gated": False}, "gated is False"),
         ({"gate_activation": "gelu"}, "gate_activation"),

@@ -109,7 +109,8 @@ class Formula:
             if key in self._text and self._text.get(key) != value:
                 raise self._refusal(self._text, key, f"is {self._text.get(key)!r}, and only {value!r} is supported")
         for key in family.required:
-            if key not in self._text.values:
+            # A null cap says that there is none.
+            if key not in (self._text.values if key in _BOUND_KEYS else self._text):
                 raise self._refusal(self._text, key, f"is missing, and {self._name} has no sure default for it")
         fields: dict[str, Any] = {}
         for key, field in family.fields.items():
@@ -138,8 +139,8 @@ class Formula:
             return family
         if key not in text:
             # The family's code ignores hidden_act, so it can only confirm the default.
-            words = family.words or [w for w, one in BY_FUNCTION.items() if one.base.function == family.base.function]
-            if "hidden_act" in text and text.word("hidden_act") not in words:
+            same = family.words or [w for w, one in BY_FUNCTION.items() if one.base.function == family.base.function]
+            if "hidden_act" in text and text.word("hidden_act") not in same:
                 raise self._refusal(text, "hidden_act", f"is {text.word('hidden_act')!r}, but {self._name} reads {key}")
             return family
         word = text.section(key).word("name", default="silu") if isinstance(text.get(key), dict) else text.word(key)

@@ -117,7 +117,7 @@ _FAMILIES = {
         gain=Gain(("experts.post_expert_norm.weight",), offset=1.0),
     ),
     "ergo": Family(
-        Activation("relu2", output_norm_eps=1e-5, gain_after_norm=True),
+        Activation("relu2", output_norm_eps=1e-12, gain_after_norm=True),
         {"rms_norm_eps": "output_norm_eps"},
         required=("rms_norm_eps",),
         fixed={"moe_expert_output_rms_norm": True},
