@@ -17,14 +17,18 @@ from ep_comm.data.model.model_config import ModelConfig
 _LAYER = re.compile(r"(?:^|\.)(?:(mtp\.(?:layers\.)?|mtp_layers\.)|layers\.|blocks\.)(\d+)\.")
 # What follows the layer: a projection's module, with the expert's number before it, after it or nowhere.
 _PROJECTION = re.compile(
-    r"(?P<block>(?:\w+\.)*?(?:experts\.(?:mlp\.)?|moe\.|(?=(?:input|output)_linear)))(?:(?P<before>0|[1-9][0-9]*)\.)?"
+    r"(?P<block>(?:\w+\.)*?(?:experts\.(?:mlp\.)?|moe\.|(?=(?:input|output)_linear)"
+    r"|feed_forward\.(?=(?:up|down)_proj(?:_scale)?$)))(?:(?P<before>0|[1-9][0-9]*)\.)?"
     r"(?P<module>(?:gate_up|gate|up|down)_proj|w13|w[123]|v1|fc[12]|(?:input|output)_linear)"
     r"(?:\.(?P<after>0|[1-9][0-9]*)(?=\.))?(?P<ending>\Z|[._].*)",
     re.DOTALL,
 )
 _UNDER_EXPERTS = re.compile(r"(?:^|\.)experts\.(.*)", re.DOTALL)
 # Kept among the experts by some families, and applied outside them: routers and shared experts.
-_OUTSIDE = re.compile(r"(gate|router\w*|shared?_(experts?|mlp)\w*)\..*|(router|expert|e_score_correction)_bias")
+_OUTSIDE = re.compile(
+    r"(gate|router\w*|shared?_(experts?|mlp)\w*)\..*|(router|expert|e_score_correction)_bias"
+    r"|gate_kernel|shared_(up|down)_proj\w*"
+)
 # Other towers number their layers from 0 too, and shared experts and attention may be stored like routed experts.
 _NOT_ROUTED = re.compile(r"(^|\.)(visual|vision\w*|audio\w*|talker|share\w*|self_att\w*)\.")
 # The modules that hold gate, up and down. One that is named twice holds both halves.

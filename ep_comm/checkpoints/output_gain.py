@@ -11,12 +11,12 @@ from ep_comm.data.model.families import Gain
 def read_output_gain(stored: StoredLayer, gain: Gain) -> torch.Tensor:
     """fp32 [experts, hidden], for all the layer's experts. It is stored once, or for each."""
     down = stored.linear("down", 0)
-    names = [down.stem.rpartition("experts.")[0] + name for name in gain.names]
-    present = [name for name in names if name in down.store.names]
-    if len(present) != 1:
-        problem = f"has both {' and '.join(present)}" if present else f"has no tensor {' or '.join(names)}"
-        raise CheckpointError(f"{down.store.path}: {problem}, for the norm on each expert's output")
-    tensor = stored.beside(present[0].rpartition(".experts.")[2]) or down.store.tensor(present[0])
+    tensor = next(filter(None, map(stored.beside, gain.names)), None)
+    if tensor is None:
+        raise CheckpointError(
+            f"{down.store.path}: has no tensor {' or '.join(gain.names)} beside {down.stem}, "
+            "for the norm on each expert's output"
+        )
     shape = stored.num_experts, down.shape[0]
     if tensor.shape not in (shape, shape[1:]) or tensor.dtype not in FLOATS:
         raise tensor.error(f"is {tensor.dtype} {list(tensor.shape)}, but should be {list(shape[1:])} or {list(shape)}")

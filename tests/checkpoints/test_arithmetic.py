@@ -15,7 +15,6 @@ from tests.checkpoints import writers
 from tests.checkpoints.writers import relative_error, routed_tokens
 
 HIDDEN, EXPERTS = 32, 4
-BLOCK = "model.layers.0.mlp"
 ABSENT = object()
 GROK = {"model_type": "git", "architectures": ["Grok1ForCausalLM"], "hidden_act": ABSENT}
 INKLING = {"model_type": "inkling2_model", "mlp_gate_softcap": 4.0, "mlp_up_softcap": 2.5}
@@ -116,8 +115,8 @@ def rms_norm(y):
 
 
 def test_a_gain_and_then_a_norm_on_each_experts_output(tmp_path):
-    checkpoint, name = write(tmp_path, MUSE), f"{BLOCK}.experts.post_expert_norm.weight"
-    assert_refused(checkpoint, f"has no tensor {name}")
+    checkpoint, name = write(tmp_path, MUSE), "model.layers.0.mlp.experts.post_expert_norm.weight"
+    assert_refused(checkpoint, "has no tensor post_expert_norm.weight")
     checkpoint.tensors[name] = gain = torch.randn(HIDDEN).bfloat16()
     assert_computes(checkpoint.save(), swiglu, lambda y, _: rms_norm(y * (1 + gain.double())), tp_size=1)
     with pytest.raises(ArgumentError, match="tp_size must be 1, not 2: .* norm"):
@@ -128,8 +127,9 @@ def test_a_gain_and_then_a_norm_on_each_experts_output(tmp_path):
 
 def test_a_norm_and_then_each_experts_gain_on_square_weights_with_the_inputs_first(tmp_path):
     checkpoint, gains = write(tmp_path, ERGO, inner=HIDDEN), torch.randn(EXPERTS, HIDDEN)
-    stacks = {"experts.up_proj": checkpoint.real[1].mT, "experts.down_proj": checkpoint.real[2].mT}
-    checkpoint.tensors = {f"{BLOCK}.{name}": t for name, t in (stacks | {"expert_output_norm.scale": gains}).items()}
+    tensors = {"up_proj": checkpoint.real[1].mT, "down_proj": checkpoint.real[2].mT, "expert_output_norm.scale": gains}
+    tensors |= {name: torch.ones(2) for name in ("gate_kernel", "shared_up_proj", "shared_expert_output_norm.scale")}
+    checkpoint.tensors = {f"layers.0.feed_forward.{name}": tensor for name, tensor in tensors.items()}
     assert_computes(checkpoint.save(), lambda _, up: up.relu() ** 2, lambda y, ids: rms_norm(y) * gains[ids], tp_size=1)
 
 

@@ -15,7 +15,7 @@ class Gain:
     """Where the gain of the norm on the experts' output is stored."""
 
     names: tuple[str, ...]
-    """After the name of the MoE block."""
+    """After the name of the module that holds the experts."""
     offset: float = 0.0
 
 
@@ -114,7 +114,7 @@ _FAMILIES = {
         Activation(output_norm_eps=1e-8),
         {"post_norm_eps": "output_norm_eps"},
         width_key="moe_hidden_size",
-        gain=Gain(("experts.post_expert_norm.weight",), offset=1.0),
+        gain=Gain(("post_expert_norm.weight",), offset=1.0),
     ),
     "ergo": Family(
         Activation("relu2", output_norm_eps=1e-12, gain_after_norm=True),
@@ -122,7 +122,7 @@ _FAMILIES = {
         required=("rms_norm_eps",),
         fixed={"moe_expert_output_rms_norm": True},
         words=("relu2",),
-        gain=Gain(("expert_output_norm.scale", "experts.post_expert_norm.weight")),
+        gain=Gain(("expert_output_norm.scale", "post_expert_norm.weight")),
         inputs_first=True,
     ),
 }
