@@ -10,7 +10,7 @@ import torch
 
 from ep_comm.data.errors import ArgumentError
 from ep_comm.integrations.transformers._modules import MERGE_FIRST, ExpertsModule
-from ep_kernels.runtime.torch_private import writes_to
+from ep_kernels.runtime.torch_private import write_count
 
 _OF_AN_ADAPTER = re.compile(r"(^|\.)(lora_\w+|base_layer|parametrizations)(\.|$)")
 
@@ -26,13 +26,16 @@ class Guard:
         steps = module.name.split(".")
         self._module, self._above = module, [model.get_submodule(".".join(steps[:n])) for n in range(len(steps))]
         self._placeholders = {
-            role: (module.parameter(role), writes_to(module.parameter(role))) for role in module.paths
+            role: (module.parameter(role), write_count(module.parameter(role))) for role in module.paths
         }
 
     def check(self) -> None:
         module = self._module
         for role, (placeholder, writes) in self._placeholders.items():
-            if getattr(*module.owner(module.paths[role]), None) is not placeholder or writes_to(placeholder) != writes:
+            if (
+                getattr(*module.owner(module.paths[role]), None) is not placeholder
+                or write_count(placeholder) != writes
+            ):
                 raise ArgumentError(
                     f"{module.name}.{module.paths[role]} was changed after expert_parallel, which ep_comm's experts "
                     "would ignore; give them new weights with load_state_dict"

@@ -18,8 +18,3 @@ def scaled_grouped_mm(
 def write_count(tensor: torch.Tensor) -> int | None:
     """Grows with each write in place. None for an inference tensor, which doesn't count them."""
     return None if tensor.is_inference() else tensor._version
-
-
-def writes_to(tensor: torch.Tensor) -> int:
-    """How often it was changed in place. Tensors made in inference mode keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
