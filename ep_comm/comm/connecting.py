@@ -1,6 +1,7 @@
 """`connect`: ranks agree on their settings, choose a transport together, and build their communicators."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 from typing import Any
@@ -46,9 +47,11 @@ def connect(
             raise ArgumentError(f"capturable must be a bool, not {capturable!r}")
         where = resolve_device(device)
     except Error as error:
-        Group.of(group, 0).post({"refused": str(error)})
+        with contextlib.suppress(FaultError):
+            timeout_s = config.timeout_s if isinstance(config, Config) else 0
+            Group.of(group, timeout_s, "connect").post({"refused": str(error)})
         raise
-    ranks = Group.of(group, config.timeout_s)
+    ranks = Group.of(group, config.timeout_s, "connect")
     return connect_group(config, ranks, transport, where, multiprocessors(where), capturable=capturable)
 
 

@@ -36,6 +36,6 @@ def make_default_group(
     # torch splits new groups off a group that is bound to a device, and a split waits for lost ranks too.
     dist.group.WORLD.bound_device_id = None  # type: ignore[union-attr]
     # Ask rather than count: a launcher may show each rank only its own GPU.
-    devices = Group.of(None, _START_TIMEOUT_S).exchange(machine.device_identity(device), "init")
+    devices = Group.of(None, _START_TIMEOUT_S, "init").exchange(machine.device_identity(device))
     if len(set(devices)) < size:
         machine.allow_sharing_a_gpu(rank)

@@ -1,47 +1,23 @@
 """The ranks of one communicator, and how they talk while setting it up: through a key-value store."""
 
-import contextlib
 import copy
 import datetime
-import json
 import os
-import queue
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ep_comm.data.errors import ArgumentError, FaultError
+from ep_comm.data.errors import ArgumentError
+from ep_comm.ranks.asking import NOTE_TIMEOUT_S, ask, tell, within
+from ep_comm.ranks.meeting import Meeting, absence, check_subjects
+from ep_comm.ranks.opening import Opening
 
 _Result = TypeVar("_Result")
 # Ranks reach `connect` seconds apart even when a step's timeout is tight.
 SHORTEST_SETUP_TIMEOUT_S = 30.0
-_NOTE_TIMEOUT_S = 2.0
 _ROLL_CALL_S = 1.0
-# One counter of an exchange holds the ranks that have come, and in its upper bits those that have gone.
-_GONE = 2**20
-
-
-def _within(seconds: float, call: Callable[[], _Result]) -> _Result:
-    """A store whose host has been stopped never answers, so a thread asks it, and may be left behind."""
-    outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-
-    def work() -> None:
-        try:
-            outcome.put((call(), None))
-        except BaseException as error:
-            outcome.put((None, error))
-
-    threading.Thread(target=work, daemon=True).start()
-    try:
-        result, error = outcome.get(timeout=seconds)
-    except queue.Empty:
-        raise RuntimeError(f"no answer within {seconds:g} s") from None
-    if error is not None:
-        raise error
-    return result
 
 
 class Group:
@@ -54,19 +30,24 @@ class Group:
         process_group: dist.ProcessGroup | None = None,
         neighbours: dict[Any, Any] | None = None,
     ) -> None:
-        """`neighbours` is a dict that all ranks share if they live in one process."""
+        """No other group has used `store`. `neighbours` is a dict that all ranks share if they live in one process."""
         self.rank, self.size, self.process_group, self.neighbours = rank, size, process_group, neighbours
         self.members: Sequence[int] = range(size)
         """The number by which users know each rank. It differs from the rank in a `part`."""
         self.setup_timeout = datetime.timedelta(seconds=max(timeout_s, SHORTEST_SETUP_TIMEOUT_S))
+        self.store, self.subject = store, "connect"
+        self.number = 0
+        """Tells the call that made this group from the others of the same ranks, alike on all of them."""
         self._process, self._exchanges = os.getpid(), 0
-        # All ranks connect equally often, so their own counts name the same fresh corner of the store.
-        count = self._ask(lambda: store.add(f"ep_comm/connects/{rank}", 1))
-        self.store: dist.Store = dist.PrefixStore(f"ep_comm/{count}", store)
 
     @classmethod
-    def of(cls, group: dist.ProcessGroup | None, timeout_s: float) -> "Group":
-        """The caller's process group, or the default one, or else a single rank."""
+    def of(cls, group: dist.ProcessGroup | None, timeout_s: float, subject: str = "set-up") -> "Group":
+        """Collective: the caller's process group, or the default one, or else a single rank, met for `subject`."""
+        return cls.unmet(group, timeout_s).meet(subject)
+
+    @classmethod
+    def unmet(cls, group: dist.ProcessGroup | None, timeout_s: float) -> "Group":
+        """The same ranks as `of`, but only good for `meet`. Talks to nobody."""
         if group is None and dist.is_initialized():
             group = dist.group.WORLD
         if group is None:
@@ -75,6 +56,20 @@ class Group:
             raise ArgumentError(f"group must be a process group that includes this process, not {group!r}")
         neighbours: dict[Any, Any] | None = {} if group.size() == 1 else None
         return cls(group.rank(), group.size(), group.get_group_store(), timeout_s, group, neighbours)
+
+    def meet(self, subject: str, after_steps: int | None = None) -> "Group":
+        """Collective: these ranks, for the exchanges of one call. No earlier call can disturb them, however it ended.
+
+        `after_steps` counts the steps so far, for a call that steps must outlive. A rank that skips it waits in its
+        next step meanwhile, so the others give up before that step would.
+        """
+        seconds = self._timeout_s
+        if after_steps is not None:
+            seconds = min(seconds, max(seconds / 2, SHORTEST_SETUP_TIMEOUT_S))
+        met, opening = copy.copy(self), Opening(self.store, self.rank, self.size, self._timeout_s)
+        met.number, met.store = opening.join(subject, seconds, after_steps)
+        met.subject, met._exchanges = subject, 0
+        return met
 
     def part(self, members: Sequence[int]) -> "Group":
         """The group of `members`, one of which is this rank. Talks to nobody."""
@@ -90,59 +85,49 @@ class Group:
         """Whether this is a forked child's copy. It shares the parent's sockets and memory, and must not use them."""
         return os.getpid() != self._process
 
+    @property
+    def _timeout_s(self) -> float:
+        return self.setup_timeout.total_seconds()
+
     def bounded(self, call: Callable[[], _Result]) -> _Result:
         """The result of `call`, which may wait on the store for the setup timeout, or else a RuntimeError."""
-        return _within(self.setup_timeout.total_seconds() + _NOTE_TIMEOUT_S, call)
-
-    def _ask(self, call: Callable[[], _Result]) -> _Result:
-        try:
-            return _within(self.setup_timeout.total_seconds(), call)
-        except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
-            raise FaultError(f"the store through which the ranks meet has died or stalled: {cause}") from error
+        return within(self._timeout_s + NOTE_TIMEOUT_S, call)
 
     def _tell(self, call: Callable[[], _Result]) -> _Result | None:
-        """For what may be lost: the store may have died with a rank, which is no error."""
-        with contextlib.suppress(RuntimeError):
-            return None if self.is_inherited else _within(_NOTE_TIMEOUT_S, call)
-        return None
+        return None if self.is_inherited else tell(call)
 
-    def _come(self, value: Any) -> dist.Store:
+    def _come(self, value: Any, subject: str) -> Meeting:
         self._exchanges += 1
-        meeting, line = dist.PrefixStore(str(self._exchanges), self.store), json.dumps([self.rank, value]) + "\n"
-
-        def come() -> None:
-            meeting.append("values", line)  # type: ignore[attr-defined]
-            if meeting.add("count", 1) % _GONE == self.size:
-                meeting.set("complete", "yes")
-
-        self._ask(come)
+        meeting = Meeting(self.store, str(self._exchanges), self.rank, self.size, self._timeout_s)
+        meeting.come([subject, value])
         return meeting
 
-    def _go(self, meeting: dist.Store) -> None:
-        def go() -> None:
-            if meeting.add("count", _GONE) // _GONE == self.size:
-                for key in ("values", "count", "complete"):
-                    meeting.delete_key(key)
-
-        self._tell(go)
-
-    def post(self, value: Any) -> None:
+    def post(self, value: Any, subject: str | None = None) -> None:
         """Take part in an exchange without waiting for its result."""
-        self._go(self._come(value))
+        self._come(value, subject or self.subject).go()
 
-    def exchange(self, value: Any, occasion: str = "connect") -> list[Any]:
-        """Every rank's `value`, as JSON. Names the ranks that don't show up. The last to leave clears the keys."""
-        meeting, start, seconds = self._come(value), time.monotonic(), self.setup_timeout.total_seconds()
-        while not self._ask(lambda: meeting.check(["complete"])) and (waited := time.monotonic() - start) < seconds:
-            time.sleep(min(0.001 + waited / 8, 0.1))
-        lines = self._ask(lambda: meeting.get("values")).splitlines()
-        self._go(meeting)
-        values = dict(json.loads(b"[" + b",".join(lines) + b"]"))
-        if missing := [member for rank, member in enumerate(self.members) if rank not in values]:
-            names = ", ".join(f"rank {member}" for member in missing)
-            raise FaultError(f"{names} did not join {occasion} within {seconds:g} s", missing[0])
-        return [values[rank] for rank in range(self.size)]
+    def exchange(self, value: Any, subject: str | None = None) -> list[Any]:
+        """Every rank's `value`, as JSON. Once a rank has given up waiting, it fails on all, the latecomers too."""
+        subject = subject or self.subject
+        meeting = self._come(value, subject)
+        try:
+            missing = meeting.verdict(time.monotonic() + self._timeout_s)
+        except KeyboardInterrupt:
+            meeting.call_off([self.rank])
+            raise
+        answers = meeting.values()
+        meeting.go()
+        if missing:
+            raise absence([self.members[rank] for rank in missing], subject, self._timeout_s)
+        check_subjects({self.members[rank]: theirs for rank, (theirs, _) in answers.items()}, subject)
+        return [answers[rank][1] for rank in range(self.size)]
+
+    def decide(self, question: str, wish: bool, voters: int) -> bool:
+        """The wish of the first of `voters` to ask this `question`. Waits for none of them."""
+        store = dist.PrefixStore(f"ep_comm/decisions/{question}", self.store)
+        decision = ask(self._timeout_s, lambda: store.compare_set("decision", "", str(wish)))
+        self._tell(lambda: store.add("count", 1) == voters and [store.delete_key(key) for key in ("decision", "count")])
+        return decision.decode() == str(True)
 
     def sweep(self, folder: str) -> None:
         """Collective: delete the keys that another library has put under `folder`, once all ranks are done there."""

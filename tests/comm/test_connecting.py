@@ -163,13 +163,13 @@ def reconnect(times):
         for turn in range(count):
             ep_comm.connect(SMALL, transport=transports[turn % len(transports)]).close()
         keys, open_now = held()
-        assert keys == ["ep_comm/connects/0", "ep_comm/connects/1"]
+        assert keys == ["ep_comm/round"]
         descriptors.append(open_now)
     assert descriptors[1] <= descriptors[0] + 2
 
 
 @pytest.mark.parametrize("times", [10, pytest.param(1000, marks=pytest.mark.slow)])
-def test_reconnecting_leaves_only_a_counter_for_each_rank(times):
+def test_reconnecting_leaves_only_a_counter(times):
     run_ranks(reconnect, 2, times, device="cpu")
 
 

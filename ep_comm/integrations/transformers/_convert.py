@@ -66,7 +66,7 @@ def expert_parallel(
     config = Config(1, 1, 1, max_tokens_per_rank, timeout_s=timeout_s, combine_format=combine_format)
     if group is None and detect_launcher():
         init()
-    ranks = Group.of(group, config.timeout_s)
+    ranks = Group.of(group, config.timeout_s, "expert_parallel")
     with _on_every_rank(ranks):
         host = _transformers_model(model)
         modules = find_experts(host)

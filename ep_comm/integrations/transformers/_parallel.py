@@ -47,7 +47,7 @@ class ExpertParallel:
         self.serve()
         # Each of an expert's shards gets all its picks, so the first one's load is the expert's.
         own = torch.stack([placed.load[: shards.num_experts] for placed in placements]).tolist()
-        loads = torch.tensor(self._group.exchange(own, "rebalance"), device="cpu").sum(0)
+        loads = torch.tensor(self._group.meet("rebalance").exchange(own), device="cpu").sum(0)
         islands = self.comm.islands if shards.tp_size == 1 else None
         for layer, placed, load in zip(self._layers, placements, loads, strict=True):
             current = placed.table[:: shards.tp_size]
