@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ep_comm.checkpoints import load_experts
-    from ep_comm.comm.communicator import Communicator, Pending
+    from ep_comm.comm.communicator import Communicator
     from ep_comm.comm.connecting import connect
+    from ep_comm.comm.pending import Pending
     from ep_comm.data.batch import Batch
     from ep_comm.data.config import TRANSPORTS, Config
     from ep_comm.data.errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
@@ -70,7 +71,7 @@ _MODULES = {
     "FaultError": "ep_comm.data.errors",
     "MismatchError": "ep_comm.data.errors",
     "MoE": "ep_comm.layer.moe",
-    "Pending": "ep_comm.comm.communicator",
+    "Pending": "ep_comm.comm.pending",
     "Placement": "ep_comm.data.placement",
     "Quantized": "ep_comm.data.quantized",
     "Stats": "ep_comm.data.stats",

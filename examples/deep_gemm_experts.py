@@ -54,7 +54,7 @@ def prefill(comm: ep_comm.Communicator, tokens: Tokens, gate_up_weights: Fp8, do
 def decode(comm: ep_comm.Communicator, tokens: Tokens, gate_up_weights: Fp8, down_weights: Fp8) -> torch.Tensor:
     """Room for every token at every expert. The counts stay on the device, so a CUDA graph can hold this."""
     # DeepGEMM writes whole tiles of up to 128 rows. In shorter slots they would spill into the next slot.
-    batch = comm.prepare(*tokens, FORMAT, layout="masked", alignment=128, max_tokens=DECODE_TOKENS)
+    batch = comm.prepare(*tokens, FORMAT, layout="masked", max_tokens=DECODE_TOKENS)
     output, expected = batch.expert_output, max(1, comm.size * DECODE_TOKENS * TOP_K // EXPERTS)
     gate_up = output.new_empty((*output.shape[:2], 2 * INTERMEDIATE))
     deep_gemm.m_grouped_fp8_gemm_nt_masked(as_they_arrived(batch), gate_up_weights, gate_up, batch.counts, expected)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ep_comm.data.batch import Batch, OnDemand, relabelled
+from ep_comm.data.batch import Batch, OnDemand, SourcePicks, with_fields
 from ep_comm.data.config import Config
 from ep_comm.data.quantized import Quantized
 from ep_comm.protocol.step import Gather, Step, unpack_extras
@@ -64,7 +64,7 @@ class Arranger:
             if counts is not None:
                 return self._live_rows(step, arrival, live_rows, counts[:-1], host_counts)
             extras = {} if step.extras is None else unpack_extras(arrival.extras, step.extras_layout)
-            return relabelled(arrival.batch, extras, step.slot_experts, step.max_tokens * self._picks_per_token)
+            return with_fields(arrival.batch, extras=extras, **self._labels(step))
         if step.layout == "masked":
             batch = early or self.masked_batch(step)
         else:
@@ -73,7 +73,8 @@ class Arranger:
         return batch
 
     def _labels(self, step: Step) -> dict[str, Any]:
-        return {"slot_experts": step.slot_experts, "_expected_picks": step.max_tokens * self._picks_per_token}
+        expected_picks = step.max_tokens * self._picks_per_token
+        return {"slot_experts": step.slot_experts, "_expected_picks": expected_picks, "_table": step.table}
 
     def _output(self, *shape: int) -> torch.Tensor:
         return torch.empty((*shape, self._config.output_size), dtype=self._config.dtype, device=self._device)
@@ -139,6 +140,7 @@ class Arranger:
             counts=empty(torch.int32, slots),
             offsets=empty(torch.int32, slots + 1) if step.layout == "sorted" else None,
             host_counts=host_counts,
+            _picks=SourcePicks(),
             **self._labels(step),
         )
 
@@ -163,7 +165,9 @@ class Arranger:
             Groups(*tables, len(step.slot_experts), step.alignment, shape[-1], int(step.zero_dead_rows)),
             Shares(share, parts),
         )
-        step.gather = Gather(positions)
+        step.gather, picks = Gather(positions), batch._picks
+        assert picks is not None
+        picks.local_ids, picks.weights, picks.positions = arrival.local_ids, arrival.topk_weights, positions
         if extras is not None:
             for name, rows in unpack_extras(extras, step.extras_layout).items():
                 batch.extras[name] = rows.view(*shape, *rows.shape[1:])  # type: ignore[index]

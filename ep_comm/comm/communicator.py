@@ -1,18 +1,19 @@
 """The communicator: validation, step state and errors, above a transport that only moves bytes."""
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from ep_comm.comm.arranging import Arranger
+from ep_comm.comm.carrier import Carrier
 from ep_comm.comm.observers import Observer
-from ep_comm.comm.placing import agree_on_table
-from ep_comm.comm.requests import Request, Requests, check_layout, names
+from ep_comm.comm.pending import Pending
+from ep_comm.comm.placing import agree_on_placement
+from ep_comm.comm.requests import Request, Requests, check_layout, check_outlasts, names
 from ep_comm.comm.streams import LaneStreams
 from ep_comm.data.batch import Batch
 from ep_comm.data.config import Config
@@ -29,24 +30,6 @@ from ep_kernels.runtime.launch import load_together
 from ep_kernels.runtime.ranges import named_range
 
 _Result = TypeVar("_Result")
-
-
-class Pending(Generic[_Result]):
-    """The second half of `prepare_async` or `finalize_async`."""
-
-    def __init__(self, finish: Callable[[], _Result], lock: Any = None, early: _Result | None = None) -> None:
-        self._finish: Callable[[], _Result] | None = finish
-        self._lock = lock or contextlib.nullcontext()
-        self._early = early
-        """The very masked batch that `wait` will return, not filled yet."""
-
-    def wait(self) -> _Result:
-        """The result. On a GPU this enqueues the wait on the current stream; later calls return the same object."""
-        with self._lock:
-            if self._finish is not None:
-                self._result = self._finish()
-                self._finish = None
-        return self._result
 
 
 class Communicator:
@@ -72,6 +55,7 @@ class Communicator:
         self._requests = Requests(config, self.device, placement)
         self._arranger = Arranger(config, self.size, self.device, transport.sm_count)
         self._streams = LaneStreams(config.max_in_flight, self.device)
+        self._carrier = Carrier(group, self.device)
         self._lanes: list[Step | None] = [None] * config.max_in_flight
         self._open: dict[Batch, Step] = {}
         self._history = 0
@@ -99,7 +83,7 @@ class Communicator:
         return self._placement.load
 
     def set_placement(self, placement: PlacementSpec) -> None:
-        """Move experts between steps. Captured graphs follow. The next step faults if ranks differ."""
+        """`Placement.update`, of the default placement."""
         self._check_usable()
         self._placement.update(placement)
 
@@ -107,8 +91,7 @@ class Communicator:
         """A placement of its own for one layer, with its own load. Collective. An expert may be on several ranks."""
         with self._lock:
             self._check_usable()
-            site = self._placement._site
-            return Placement(agree_on_table(self._group, site, table), site)
+            return agree_on_placement(self._group, self._placement._site, table)
 
     def warm_up(
         self,
@@ -150,14 +133,15 @@ class Communicator:
         extras: Mapping[str, torch.Tensor] | None = None,
         placement: Placement | None = None,
         layout: str = "rows",
-        alignment: int = 1,
+        alignment: int | None = None,
         exact: bool = False,
     ) -> Batch:
         """Quantize this rank's tokens, send each once to every rank that serves a pick, and return what arrives.
 
         `tag` names the call (a layer, say), so that ranks that are out of step fault. `max_tokens` is the largest
         token count of any rank in this step, and bounds the rows of the batch. `layout` is "rows", "sorted" or
-        "masked". `exact` spends a host sync to size the batch to what arrives.
+        "masked". `alignment` is 128 in "masked" and otherwise 1, unless given. `exact` spends a host sync to size
+        the batch to what arrives.
         """
         options = (max_tokens, zero_dead_rows, extras, placement, layout, alignment, exact)
         return self._prepare(Request(x, topk_ids, topk_weights, format, global_scale, tag, *options))
@@ -177,7 +161,7 @@ class Communicator:
         extras: Mapping[str, torch.Tensor] | None = None,
         placement: Placement | None = None,
         layout: str = "rows",
-        alignment: int = 1,
+        alignment: int | None = None,
         exact: bool = False,
     ) -> Pending[Batch]:
         """Start `prepare`. The inputs must stay unchanged until `wait()`."""
@@ -251,6 +235,7 @@ class Communicator:
             self._released = True
             self._open.clear()
             self._streams.join()
+            self._carrier.close(healthy=True)
             self._transport.close(self._death is None)
 
     def __enter__(self) -> "Communicator":
@@ -294,10 +279,12 @@ class Communicator:
             step = self._requests.step(request, self._lanes.index(None), self._history)
         except Exception as error:
             self._refuse(error, None)
-        if step.is_arranged and self._transport.capturing():
+        if self._transport.capturing():
             if step.exact:
                 raise ArgumentError("exact=True reads its sizes on the host, so a CUDA graph can't capture it")
-            step.placement._note_capture()
+            step.table.note_capture()
+            if step.is_arranged:
+                step.placement._note_capture()
         self._lanes[step.lane] = step
         step.placement._open_batches += 1
         self._note_half(step, 0)
@@ -336,7 +323,8 @@ class Communicator:
         try:
             self._requests.check_return(step, batch, partial, out, weighted)
             if out is not None:
-                self._transport.check_output(step, out)
+                check_outlasts(out, self._open)
+                self._transport.check_output(out)
             if out is None or not out.is_contiguous() or out.data_ptr() % 16:
                 shape = (step.token_count, self.config.output_size)
                 out = torch.empty(shape, dtype=self.config.dtype, device=self.device)

@@ -6,12 +6,14 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from ep_comm.comm.communicator import Communicator, Pending
-from ep_comm.comm.requests import Request
+from ep_comm.comm.carrier import Carrier
+from ep_comm.comm.communicator import Communicator
+from ep_comm.comm.pending import Pending
+from ep_comm.comm.requests import Caller, Request
 from ep_comm.data.batch import Batch, PickResults
 from ep_comm.data.errors import ArgumentError, Error
 from ep_comm.data.placement import Placement
-from ep_comm.protocol.step import Gather
+from ep_comm.protocol.step import Gather, Tag, encode_tag
 from ep_comm.ranks.group import Group
 from ep_kernels.runtime.ranges import named_range
 
@@ -29,9 +31,31 @@ class LayerLink:
     def process_group(self) -> dist.ProcessGroup | None:
         return self._comm._group.process_group
 
+    @property
+    def carrier(self) -> Carrier:
+        return self._comm._carrier
+
+    @property
+    def reads_inputs_until_wait(self) -> bool:
+        return self._comm._transport.reads_inputs_until_wait
+
+    def steps_so_far(self) -> int:
+        """Replays included. 0 where the device can't be asked, which the caller is about to refuse."""
+        comm = self._comm
+        return 0 if comm._closed or comm._transport.capturing() else comm.stats().steps
+
     def placement(self, placement: object) -> Placement:
         """`placement` if it is one of this communicator's, and the default one for None."""
         return self._comm._requests.placement(placement)
+
+    def enrol(self, placement: Placement, tag: Tag) -> tuple[str, Caller]:
+        """A new layer's name, which is alike on all ranks: they tag their layers alike, or build them in one order."""
+        with self._comm._lock:
+            earlier = placement._layers_by_tag[code := encode_tag(tag)]
+            placement._layers_by_tag[code] += 1
+            shown = tag if tag is None or isinstance(tag, str) else code
+            name = f"layer {earlier} of those with tag {shown!r} on placement {placement._number}"
+            return name, Caller(encode_tag(name), placement._new_holder())
 
     def check_between_steps(self) -> None:
         if any(self._comm._lanes):

@@ -1,12 +1,13 @@
 """The ranks' agreement on a placement table."""
 
 from ep_comm.data.errors import ArgumentError, MismatchError
-from ep_comm.data.placement import PlacementSite, PlacementSpec, Table, fingerprint
+from ep_comm.data.placement import Placement, PlacementSite, PlacementSpec, fingerprint
 from ep_comm.ranks.group import Group
 
 
-def agree_on_table(group: Group, site: PlacementSite, spec: PlacementSpec) -> Table:
-    """Collective: the table that all ranks passed, or the same kind of error on all of them."""
+def agree_on_placement(ranks: Group, site: PlacementSite, spec: PlacementSpec) -> Placement:
+    """Collective: the placement that all ranks passed, or the same kind of error on all of them."""
+    group = ranks.meet("place")
     try:
         table = site.check(spec)
     except ArgumentError as error:
@@ -19,4 +20,4 @@ def agree_on_table(group: Group, site: PlacementSite, spec: PlacementSpec) -> Ta
     for rank, answer in enumerate(answers):
         if answer != answers[group.rank]:
             raise MismatchError(f"ranks disagree about the placement: rank {rank}'s is not rank {group.rank}'s", rank)
-    return table
+    return Placement(table, site, group.number)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ep_comm.data.batch import LAYOUTS, Batch
+from ep_comm.data.batch import LAYOUTS, OUT_IN_A_BATCH, Batch, holds
 from ep_comm.data.config import Config
+from ep_comm.data.device_table import TableHolder
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import FORMATS, check_format, encoding_of
 from ep_comm.data.placement import Placement, fingerprint
@@ -18,6 +19,16 @@ from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.quantize import aligned
 
 MOST_ALIGNMENT = 4096
+MASKED_ALIGNMENT = 128
+"""DeepGEMM's masked GEMM writes whole tiles of up to this many rows, into the next slot if this one ends sooner."""
+
+
+class Caller(NamedTuple):
+    """A layer, as its steps know it."""
+
+    tag_code: int
+    """Stands in for a missing tag, so that ranks in different layers fault."""
+    holder: TableHolder
 
 
 class Request(NamedTuple):
@@ -34,9 +45,10 @@ class Request(NamedTuple):
     extras: Mapping[str, torch.Tensor] | None
     placement: Placement | None
     layout: str
-    alignment: int
+    alignment: int | None
     exact: bool
     wants_groups: bool = False
+    caller: Caller | None = None
 
 
 class Format(NamedTuple):
@@ -57,12 +69,14 @@ def names(argument: str, given: Any) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def check_layout(layout: Any, alignment: Any = 1, exact: Any = False) -> None:
+def check_layout(layout: Any, alignment: Any = None, exact: Any = False) -> None:
     if not isinstance(layout, str) or layout not in LAYOUTS:
         raise ArgumentError(f"unknown layout {layout!r}; the layouts are {', '.join(LAYOUTS)}")
-    if not isinstance(alignment, numbers.Integral) or not 1 <= int(alignment) <= MOST_ALIGNMENT:
+    if alignment is not None and not (
+        isinstance(alignment, numbers.Integral) and 1 <= int(alignment) <= MOST_ALIGNMENT
+    ):
         raise ArgumentError(f"alignment must be an integer from 1 to {MOST_ALIGNMENT}, not {alignment!r}")
-    if alignment != 1 and layout == "rows":
+    if alignment not in (None, 1) and layout == "rows":
         raise ArgumentError("alignment is for layout='sorted' and 'masked', not 'rows'")
     if check_bool("exact", exact) and layout == "masked":
         raise ArgumentError("exact=True is for layout='rows' and 'sorted'; max_tokens sizes a masked batch")
@@ -124,7 +138,7 @@ class Requests:
             request, x_scales = self._take_quantized(request, request.x)
             is_quantized = request.format != "none"
         x, ids, weights, format, scale, tag, most = request[:7]
-        zero_dead_rows, extras, placement, layout, alignment, exact, wants_groups = request[7:]
+        zero_dead_rows, extras, placement, layout, alignment, exact, wants_groups, caller = request[7:]
         tokens = steps.check_inputs(config, device, x, ids, weights, is_quantized)
         code, encoding, row_major = self.format(format)
         if scale is not None or encoding.has_global_scale:
@@ -134,23 +148,22 @@ class Requests:
         if extras is not None and not (isinstance(extras, Mapping) and not extras):
             packed, extras_layout = steps.pack_extras(config, device, extras, tokens)  # type: ignore[assignment]
         is_arranged = False
-        if not (
-            isinstance(layout, str)
-            and layout == "rows"
-            and type(alignment) is int
-            and alignment == 1
-            and exact is False
-        ):
+        if not (isinstance(layout, str) and layout == "rows" and alignment is None and exact is False):
             check_layout(layout, alignment, exact)
             is_arranged = layout != "rows" or bool(exact)
+        if alignment is None:
+            alignment = MASKED_ALIGNMENT if layout == "masked" else 1
         placement = self.placement(placement)
+        table = (placement._default_holder if caller is None else caller.holder).table
+        if tag is None and caller is not None:
+            tag_code = caller.tag_code
         # By position, since matching this many keywords takes as long as a launch.
         return Step(
             *(lane, format, code, history, row_major if is_arranged else encoding, encoding),
             *(aligned(x), x_scales, is_quantized, ids.contiguous(), weights.float().contiguous(), scale),  # type: ignore[arg-type]
             *(tag, tag_code, tokens, max_tokens, most is not None, check_bool("zero_dead_rows", zero_dead_rows)),
             *(packed, extras_layout, fingerprint(extras_layout) if extras_layout else 0, placement, placement._own),
-            *(layout, int(alignment), bool(exact), wants_groups),
+            *(table, layout, int(alignment), bool(exact), wants_groups),
         )
 
     def check_return(self, step: Step, batch: Batch, partial: Any, out: Any, weighted: Any) -> None:
@@ -165,3 +178,14 @@ class Requests:
                 "weighted=False needs one pick a row, so layout='sorted' or 'masked'; "
                 "a row of layout='rows' is a sum over picks already"
             )
+        if not weighted and batch._picks is not None and batch._picks.were_weighted(batch.topk_weights):
+            raise ArgumentError(
+                "ep_comm.Experts has applied this batch's router weights, and weighted=False would apply them again"
+            )
+
+
+def check_outlasts(out: torch.Tensor, open_batches: Mapping[Batch, Step]) -> None:
+    """Some transports hand out their own buffers as a batch. All refuse alike, so that a program runs on any."""
+    for batch, step in open_batches.items():
+        if not step.is_arranged and out.numel() and holds(batch, out.data_ptr()):
+            raise ArgumentError(OUT_IN_A_BATCH)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from ep_comm.data.device_table import DeviceTable
 from ep_comm.data.quantized import Quantized
 
 LAYOUTS = ("rows", "sorted", "masked")
+OUT_IN_A_BATCH = "out lies in a batch's memory, which the next step may overwrite; pass a tensor of your own, or none"
 
 
 class OnDemand(functools.partial[torch.Tensor]):
@@ -27,6 +29,21 @@ class _Output:
 
     def __set__(self, batch: "Batch", output: torch.Tensor) -> None:
         vars(batch)["expert_output"] = output
+
+
+@dataclasses.dataclass(eq=False)
+class SourcePicks:
+    """The picks from which a sorted or masked batch was made. Copies of the batch share this."""
+
+    local_ids: torch.Tensor = dataclasses.field(init=False)
+    weights: torch.Tensor = dataclasses.field(init=False)
+    positions: torch.Tensor = dataclasses.field(init=False)
+    """All three are [rows that arrived, top_k]. These are the batch's rows for each, then -1."""
+    applied: set[torch.Tensor] = dataclasses.field(default_factory=set)
+    """The router weights with which an `Experts` has run."""
+
+    def were_weighted(self, weights: torch.Tensor) -> bool:
+        return any(used is weights or used.data_ptr() == weights.data_ptr() != 0 for used in self.applied)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,18 +86,26 @@ class Batch:
     """Of one slot, if routing were even. Experts choose their tiles by it."""
     _grouped: tuple[int, int, int, int] | None = dataclasses.field(default=None, repr=False)
     """Where the receive has listed the picks by slot, if a layer asked for that: the fields of `Grouped`."""
+    _table: DeviceTable | None = dataclasses.field(default=None, repr=False)
+    _picks: SourcePicks | None = dataclasses.field(default=None, repr=False)
 
 
 Batch.expert_output = _Output()  # type: ignore[assignment]
 
 
-def relabelled(
-    batch: Batch, extras: Mapping[str, torch.Tensor], slot_experts: tuple[int, ...], expected_picks: float
-) -> Batch:
+def with_fields(batch: Batch, **fields: object) -> Batch:
     """A new batch of the same tensors, in a fifth of the time that `dataclasses.replace` would take of every step."""
     copy = object.__new__(Batch)
-    vars(copy).update(vars(batch), extras=extras, slot_experts=slot_experts, _expected_picks=expected_picks)
+    vars(copy).update(vars(batch), **fields)
     return copy
+
+
+def holds(batch: Batch, address: int) -> bool:
+    """Whether `address` is in the rows that arrived, or in those that are to return."""
+    for tensor in (batch.activations.values, vars(batch)["expert_output"]):
+        if not isinstance(tensor, OnDemand) and 0 <= address - tensor.data_ptr() < tensor.nbytes:
+            return True
+    return False
 
 
 class PickResults(NamedTuple):

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import numbers
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ import numpy as np
 import torch
 
 from ep_comm.data.copies import choose_copies
+from ep_comm.data.device_table import DeviceTable, TableHolder
 from ep_comm.data.errors import ArgumentError
-from ep_kernels.comm.layout import SLOT_SHIFT, TABLE_ROWS, TABLE_START, rank_shift
+from ep_kernels.comm.layout import SLOT_SHIFT, TABLE_ROWS, rank_shift
 
 Table = tuple[tuple[int, ...], ...]
 PlacementSpec = str | Sequence[Sequence[int]] | None
@@ -77,6 +79,8 @@ class PlacementSite:
     islands: Sequence[Sequence[int]]
     lock: Any = dataclasses.field(default_factory=threading.RLock)
     """Held through every call of the communicator."""
+    captured: set["Placement"] = dataclasses.field(default_factory=set)
+    """Those whose memory a CUDA graph may read, and which therefore last as long as the communicator."""
 
     def check(self, spec: PlacementSpec) -> Table:
         ranks = sum(map(len, self.islands))
@@ -90,19 +94,19 @@ class PlacementSite:
 class Placement:
     """Which ranks serve which experts in one layer. Made by `comm.place`."""
 
-    def __init__(self, table: Table, site: PlacementSite) -> None:
-        self._site, self._ranks, experts, start = site, len(table), site.num_experts, TABLE_START.value // 4
-        # The device side never moves, so captured graphs follow an update.
+    def __init__(self, table: Table, site: PlacementSite, number: int = 0) -> None:
+        """`number` tells a communicator's placements apart, alike on all ranks."""
+        self._site, self._ranks, self._number = site, len(table), number
         with torch.inference_mode(False):
-            self._memory = torch.empty(start + (TABLE_ROWS + 1) * experts, dtype=torch.int32, device=site.device)
-            self._load = torch.zeros(experts, dtype=torch.int64, device=site.device)
-            self._fingerprint, self._row_mask = self._memory[:2].view(torch.int64), self._memory[2:3]
-            self._places = self._memory[start:-experts].view(TABLE_ROWS, experts)
-            self._own_places = self._memory[-experts:]
-        self._addresses = self._memory.data_ptr(), self._load.data_ptr()
+            self._load = torch.zeros(site.num_experts, dtype=torch.int64, device=site.device)
+        self._load_address = self._load.data_ptr()
+        self._holders: weakref.WeakSet[TableHolder] = weakref.WeakSet()
+        self._captured_tables: set[DeviceTable] = set()
+        self._layers_by_tag: collections.Counter[int] = collections.Counter()
         self._open_batches = 0
         self._captured_slots: list[int] | None = None
         self.update(table)
+        self._default_holder = self._new_holder()
 
     @property
     def table(self) -> list[list[int]]:
@@ -123,11 +127,32 @@ class Placement:
         return f"<Placement of {self._site.num_experts} experts in {slots} slots on {self._ranks} ranks>"
 
     def update(self, table: PlacementSpec) -> None:
-        """Change the table in place, between steps. Captured graphs follow. The next step faults if ranks differ."""
+        """Change the table in place, between steps. The next step faults if ranks differ.
+
+        Captured graphs follow, but one whose `Experts` hold other experts than the table says faults.
+        """
         with self._site.lock:
             checked = self._checked(table)
-            self._memory.copy_(torch.from_numpy(self._encode(checked)))
+            self._words = torch.from_numpy(self._encode(checked))
             self._table, self._own = checked, checked[self._site.rank]
+            self._served = frozenset(expert for experts in checked for expert in experts)
+            for on_device in self._captured_tables | {holder.table for holder in self._holders}:
+                on_device.follow(self._words, self._own, self._served)
+
+    def _new_table(self) -> DeviceTable:
+        table = DeviceTable(self._site.num_experts, self._site.device, self._keep)
+        table.follow(self._words, self._own, self._served)
+        return table
+
+    def _keep(self, table: DeviceTable) -> None:
+        self._captured_tables.add(table)
+        self._site.captured.add(self)
+
+    def _new_holder(self) -> TableHolder:
+        with self._site.lock:
+            holder = TableHolder(self._new_table)
+            self._holders.add(holder)
+            return holder
 
     def _checked(self, spec: PlacementSpec) -> Table:
         """The table that `update` would take. All ranks come to the same verdict."""

@@ -10,7 +10,7 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, UnavailableError
 from ep_comm.data.quantized import describe
 from ep_comm.data.weights import ExpertWeights
-from ep_comm.experts.as_rows import as_rows
+from ep_comm.experts.as_rows import as_rows, with_repeats_apart
 from ep_comm.experts.backend import Backend
 from ep_comm.experts.checks import check_layout
 from ep_comm.experts.link import ExpertsLink
@@ -99,12 +99,15 @@ class Experts:
         """Write the live rows of `batch.expert_output`, and return it."""
         if not isinstance(batch, Batch):
             raise ArgumentError(f"experts take the Batch that prepare returned, not {describe(batch)}")
-        self.link.check(batch)
+        self.link.accept(batch)
         if not self.expert_ids:
             batch.expert_output.zero_()
         elif batch.expert_output.numel():
             with _without_autocast(self.device):
-                self._backend.run(batch if self._backend.reads_groups else as_rows(batch))
+                if self.link.weighs_input and batch._picks is not None and batch._picks.weights.shape[1] > 1:
+                    self._backend.run(with_repeats_apart(batch))
+                else:
+                    self._backend.run(batch if self._backend.reads_groups else as_rows(batch))
         return batch.expert_output
 
     def warm_up(
@@ -121,7 +124,8 @@ class Experts:
         check_layout(layout)
         if self.expert_ids:
             output = self.dtype, output_size or self.hidden_size
-            self._backend.warm_up(format, padded_size or self.hidden_size, output, layout)
+            for run_as in {layout, "rows"} if self.link.weighs_input else {layout}:
+                self._backend.warm_up(format, padded_size or self.hidden_size, output, run_as)
 
     def update(self, weights: ExpertWeights) -> None:
         """Overwrite the weights and the global scale in place, on the current stream, so that captured graphs follow.
@@ -144,6 +148,11 @@ class Experts:
             raise ArgumentError(
                 "update needs weights of the same shape, quantization and activation. "
                 f"The experts have: {self.link.storage}. The new weights have: {storage}"
+            )
+        if weights.format != self.format:
+            raise ArgumentError(
+                f"the experts take activations in {self.format!r}, but the new weights call for {weights.format!r}; "
+                "update can't change the format, so build a new Experts"
             )
         with torch.inference_mode():
             for own, new in zip(self._backend.tensors().values(), fresh.tensors().values(), strict=True):

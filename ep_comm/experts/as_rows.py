@@ -28,3 +28,25 @@ def as_rows(batch: Batch) -> Batch:
     fields = ids, batch.topk_weights.masked_fill(dead, 0), local_ids, batch.source, batch.expert_output
     ids, weights, local_ids, source, output = (field.flatten(0, 1) for field in fields)
     return Batch(_end_to_end(batch.activations), ids, weights, local_ids, source, output)
+
+
+def with_repeats_apart(batch: Batch) -> Batch:
+    """In "rows", with a pick for each time that a token named the row's expert.
+
+    A sorted or masked batch adds those picks' weights, which only experts that weigh their output can use.
+    """
+    rows, picks = as_rows(batch), batch._picks
+    assert picks is not None
+    ids, local_ids, weights = rows.topk_ids, rows.local_ids, rows.topk_weights
+    if len(picks.positions):
+        arrived = torch.arange(len(picks.positions), device=ids.device)[:, None].expand_as(picks.positions)
+        # The last entry takes the positions of -1.
+        origins = arrived.new_zeros(len(ids) + 1).index_put_((picks.positions.long(),), arrived)[:-1]
+        is_named = (picks.local_ids[origins] == local_ids) & (local_ids >= 0)
+        apart = torch.where(is_named, picks.weights[origins], 0)
+        # The caller may have rescaled the batch's weights.
+        total = apart.sum(dim=1, keepdim=True)
+        rescaled = torch.where((total == weights) | (total == 0), apart, apart / total * weights)
+        weights = torch.where(is_named, torch.where(is_named.sum(dim=1, keepdim=True) == 1, weights, rescaled), 0)
+        ids, local_ids = torch.where(is_named, ids, -1), torch.where(is_named, local_ids, -1)
+    return Batch(rows.activations, ids, weights, local_ids, rows.source, rows.expert_output)

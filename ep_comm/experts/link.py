@@ -1,8 +1,11 @@
 """What the rest of the package may do with an `Experts`, beyond its public methods. It isn't public itself."""
 
+import weakref
+
 import torch
 
 from ep_comm.data.batch import Batch, PickResults
+from ep_comm.data.device_table import DeviceTable, is_capturing
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.weights import ExpertWeights
@@ -19,6 +22,9 @@ class ExpertsLink:
             f"shard {weights.tp_rank} of {weights.tp_size}, {weights._activation}"
         )
         self.expert_ids, self._takes = weights.expert_ids, (weights.hidden_size, weights.dtype, weights.device)
+        self.weighs_input = weights._activation.router_weight_on_input
+        # The tables know these weights by a token, so that a graph doesn't keep them alive.
+        self._token, self._captured_tables = object(), list[weakref.ref[DeviceTable]]()
         self.global_scale: torch.Tensor | None = None
         """fp32 [1] on the device. `Experts.update` overwrites it, so a graph that reads it follows."""
         if weights.global_scale is not None:
@@ -43,15 +49,24 @@ class ExpertsLink:
         if len(expert_ids) != len(self.expert_ids):
             raise ArgumentError(f"{len(self.expert_ids)} slots can't hold the experts {list(expert_ids)}")
         self.expert_ids = tuple(expert_ids)
+        for table in filter(None, (reference() for reference in self._captured_tables)):
+            table.expect_slots(self._token, self.expert_ids)
 
     def check_format(self, format: str) -> None:
         if format not in (formats := self._backend.formats):
             encoding_of(format)
             raise ArgumentError(f"backend {self._name!r} takes {', '.join(formats)} with these weights, not {format!r}")
 
-    def check(self, batch: Batch) -> None:
+    def accept(self, batch: Batch) -> None:
+        """Check `batch`, and leave word that these weights have run on it."""
         self.check_format(batch.activations.format)
         check_batch(batch, self.expert_ids, *self._takes)
+        if batch._picks is not None:
+            batch._picks.applied.add(batch.topk_weights)
+        if is_capturing(self._takes[2]) and (table := batch._table) is not None:
+            table.expect_slots(self._token, self.expert_ids)
+            if weakref.ref(table) not in self._captured_tables:
+                self._captured_tables.append(weakref.ref(table))
 
     def expect_layer_of(self, num_experts: int) -> None:
         """Size tiles for batches whose picks spread over `num_experts`, not just over this rank's experts."""
@@ -64,7 +79,7 @@ class ExpertsLink:
     @named_range("ep_comm.experts")
     def run_by_pick(self, batch: Batch, also_sum: bool) -> PickResults:
         """In place of the call, for a batch that came grouped."""
-        self.check(batch)
+        self.accept(batch)
         return self._backend.run_by_pick(batch, also_sum)
 
     def intermediate_format(self, format: str) -> str:

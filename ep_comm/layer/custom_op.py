@@ -32,11 +32,12 @@ def _moe(
     order: torch.Tensor,
     max_tokens: int | None,
     wants_grad: bool,
+    in_grad_mode: bool,
     output_size: int | None,
 ) -> torch.Tensor:
     step = _steps[int(handle)]()
     assert step is not None
-    return step(x, topk_ids, topk_weights, max_tokens, wants_grad)
+    return step(x, topk_ids, topk_weights, max_tokens, wants_grad, in_grad_mode)
 
 
 @_moe.register_fake
@@ -48,6 +49,7 @@ def _result_like(
     order: torch.Tensor,
     max_tokens: int | None,
     wants_grad: bool,
+    in_grad_mode: bool,
     output_size: int | None,
 ) -> torch.Tensor:
     return x.new_empty(x.shape if output_size is None else (*x.shape[:-1], output_size))
@@ -60,7 +62,9 @@ def call(
     topk_weights: torch.Tensor,
     max_tokens: int | None,
     wants_grad: bool,
+    in_grad_mode: bool,
     output_size: int | None,
 ) -> torch.Tensor:
     """Inputs are detached and refused when the graph runs, where the error is ours and the peers can be told."""
-    return _moe(x.detach(), topk_ids, topk_weights.detach(), handle, _ORDER, max_tokens, wants_grad, output_size)
+    inputs = x.detach(), topk_ids, topk_weights.detach()
+    return _moe(*inputs, handle, _ORDER, max_tokens, wants_grad, in_grad_mode, output_size)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 from ep_comm.data.batch import Batch
-from ep_comm.data.errors import ArgumentError
+from ep_comm.data.errors import ArgumentError, FaultError
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.quantized import GlobalScale, Quantized, describe, quantize
-from ep_comm.protocol.faults import BadValueError
+from ep_comm.protocol.faults import STALE_GRAPH, BadValueError
 from ep_comm.protocol.step import _ID_DTYPES, _WEIGHT_DTYPES, check_tensor
 
 MOST_EXPERTS = 4096
@@ -47,6 +47,7 @@ class LocalRouting:
         self._slots = self._valid if slots is None else slots
         self._end = self._valid[-1] + 1
         self._tables: dict[torch.device, _Tables] = {}
+        self._retired: list[_Tables] = []
         if device is not None:
             self._tables_on(device)
 
@@ -65,6 +66,15 @@ class LocalRouting:
                 self._tables[device] = _Tables(global_ids, slots, invalid.bool(), offenders, on_host)
         return self._tables[device]
 
+    def retire(self) -> None:
+        """Leave the tables to the graphs that have captured them, with no valid id, and make new ones."""
+        for device in list(self._tables):
+            self._retired.append(tables := self._tables.pop(device))
+            tables.global_ids.fill_(-1)
+            tables.slots.fill_(-1)
+            tables.invalid[:-1] = True
+            self._tables_on(device)
+
     def check(self) -> None:
         for device, tables in self._tables.items():
             if device.type == "cuda":
@@ -72,16 +82,21 @@ class LocalRouting:
             self._raise_recorded(tables)
 
     def _raise_recorded(self, tables: _Tables) -> None:
+        if any([self._take_offender(retired) is not None for retired in self._retired]):
+            raise FaultError(f"this rank {STALE_GRAPH}")
+        if (offender := self._take_offender(tables)) is not None:
+            valid = f"0 to {self._end - 1}" if len(self._valid) == self._end else self._valid
+            raise BadValueError(f"topk_ids held expert id {offender}; ids are {valid}, or -1 for padding")
+
+    def _take_offender(self, tables: _Tables) -> int | None:
         lowest, highest = tables.offenders_on_host.tolist()
         if lowest == highest == _NO_FAULT:
-            return
+            return None
         if tables.offenders.is_cuda:  # copies that are still queued would report it again
             torch.cuda.current_stream(tables.offenders.device).synchronize()
         tables.offenders.fill_(_NO_FAULT)
         tables.offenders_on_host.fill_(_NO_FAULT)
-        valid = f"0 to {self._end - 1}" if len(self._valid) == self._end else self._valid
-        offender = highest if lowest == _NO_FAULT else lowest
-        raise BadValueError(f"topk_ids held expert id {offender}; ids are {valid}, or -1 for padding")
+        return highest if lowest == _NO_FAULT else lowest
 
     def run(
         self,

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,27 +11,32 @@ import torch
 from ep_comm.comm.communicator import Communicator
 from ep_comm.comm.link import LayerLink
 from ep_comm.data import placement as placements
+from ep_comm.data.device_table import is_capturing
 from ep_comm.data.errors import ArgumentError, Error, FaultError, MismatchError, UnavailableError
 from ep_comm.data.placement import Placement, PlacementSpec
 from ep_comm.data.quantized import describe
 from ep_comm.experts import Experts
-from ep_comm.layer.transfer import Move, Transfer, plan_moves
+from ep_comm.layer.tensor_parallel import TensorParallel
+from ep_comm.layer.transfer import Carriers, Move, Transfer, plan_moves
 from ep_comm.ranks.group import Group
 
 TORN = -1
 """The id of a slot while it is being overwritten. No placement has it, so no step runs on such experts."""
-_tags = itertools.count(2**30)
 
 
 class _Offer(NamedTuple):
+    layer: str
     table: int
     """Its fingerprint."""
     held: Sequence[int]
     storage: str
-    tag: int
+    tensors: int
+    is_connected: bool
+    lot: int
+    """A random number. The lowest of all ranks' names this call."""
 
 
-def _on_all(group: Group | None, whose: str, stage: str, work: Callable[[], Any]) -> list[Any]:
+def _on_all(group: Group | None, whose: str, work: Callable[[], Any]) -> list[Any]:
     """Every rank's result of `work`. If it raises on one, all raise."""
     if group is None:
         return [work()]
@@ -38,48 +44,88 @@ def _on_all(group: Group | None, whose: str, stage: str, work: Callable[[], Any]
         value = work()
     except BaseException as error:
         cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        answer = {"stage": stage, "error": cause, "is_refusal": isinstance(error, ArgumentError)}
+        kind = [isinstance(error, ArgumentError), isinstance(error, MismatchError)]
         with contextlib.suppress(FaultError):
-            if isinstance(error, Exception):
-                group.exchange(answer, "rebalance")
-            else:
-                group.post(answer)
+            group.post({"error": cause, "kind": kind})
         raise
-    answers = group.exchange({"stage": stage, "value": value}, "rebalance")
+    answers = group.exchange({"value": value})
     for rank, answer in enumerate(answers):
-        if not isinstance(answer, dict) or answer.get("stage") != stage:
-            raise FaultError(f"rank {rank}{whose} is out of step: it is not at this point of rebalance", rank)
         if "error" in answer:
             message = f"rank {rank}{whose} could not rebalance, so the old placement stays: {answer['error']}"
-            raise ArgumentError(message) if answer["is_refusal"] else FaultError(message, rank)
+            is_refusal, is_mismatch = answer["kind"]
+            if is_mismatch:
+                raise MismatchError(message, rank)
+            raise ArgumentError(message) if is_refusal else FaultError(message, rank)
     return [answer["value"] for answer in answers]
+
+
+def _check_same_layer(layers: Sequence[str], whose: str) -> None:
+    for rank, layer in enumerate(layers):
+        if layer != layers[0]:
+            raise MismatchError(
+                f"ranks 0 and {rank}{whose} rebalance different layers, so nothing moves: {layers[0]}, and {layer}",
+                rank,
+            )
 
 
 class Rebalancing:
     """One rank's part in one call."""
 
+    _group: Group
     _experts: Experts
     _table: placements.Table
     _transfer: Transfer
     _moves: list[Move]
-    _tag: int
+    _carriers: Carriers
 
-    def __init__(self, comm: Communicator, placement: Placement, tp_ranks: Group | None) -> None:
-        self._comm, self._link, self._placement, self._tp_ranks = comm, LayerLink(comm), placement, tp_ranks
+    def __init__(self, comm: Communicator, placement: Placement, layer: str, tensor_parallel: TensorParallel) -> None:
+        """`layer` names the layer, alike on all ranks of the communicator."""
+        self._comm, self._link, self._placement = comm, LayerLink(comm), placement
+        self._layer, self._tensor_parallel = layer, tensor_parallel
 
     @torch.inference_mode()
     def run(self, table: PlacementSpec, take_experts: Callable[[contextlib.ExitStack], object]) -> None:
-        """`take_experts` makes the layer's own checks, and holds off its calls until the stack closes."""
+        """`take_experts` makes the layer's own checks, and holds off its calls until the stack closes.
+
+        A result that crosses the communicator and then the TP group has reached the whole layer.
+        """
         with contextlib.ExitStack() as stack:
             if self._comm.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self._comm.device))
-            self._everywhere("plan", lambda: self._offer(table, take_experts(stack), stack), self._plan)
-            self._everywhere("fetch", self._fetch, lambda _: None)
-            self._write()
+            steps = self._link.steps_so_far()
+            tp_ranks = self._tensor_parallel.meet("rebalance", steps)
 
-    def _everywhere(self, stage: str, work: Callable[[], Any], judge: Callable[[list[Any]], None]) -> None:
-        """A verdict that crosses the communicator and then the TP group has reached the whole layer."""
-        _on_all(self._tp_ranks, " of tp_group", stage, lambda: judge(_on_all(self._link.group, "", stage, work)))
+            def plan() -> tuple[str, int]:
+                self._group = self._link.group.meet("rebalance", steps)
+                offers = _on_all(self._group, "", lambda: self._offer(table, take_experts(stack), stack))
+                return self._tensor_parallel.layer_name, self._plan([_Offer(*offer) for offer in offers])
+
+            layers, lots = zip(*_on_all(tp_ranks, " of tp_group", plan), strict=True)
+            _check_same_layer(layers, " of tp_group")
+            try:
+                _on_all(tp_ranks, " of tp_group", lambda: len(_on_all(self._group, "", self._fetch)))
+            except BaseException as error:
+                if not self._conclude(min(lots), all_have_fetched=False) or not isinstance(error, Exception):
+                    raise
+            else:
+                if not self._conclude(min(lots), all_have_fetched=True):
+                    raise FaultError("another rank gave up waiting for the weights, so the old placement stays")
+
+    def _conclude(self, lot: int, all_have_fetched: bool) -> bool:
+        """Write the weights, or don't, as the first rank to get here knew best. Returns which.
+
+        Each exchange ends alike on its own ranks, but one TP group's may succeed while another's times out.
+        """
+        tp_size, writes = self._tensor_parallel.size, False
+        try:
+            shared = self._group if tp_size == 1 else Group.unmet(None, self._comm.config.timeout_s)
+            writes = shared.decide(str(lot), all_have_fetched, self._comm.size * tp_size)
+        finally:
+            if not writes:
+                self._link.carrier.close(healthy=False)
+        if writes:
+            self._write()
+        return writes
 
     def _offer(self, table: PlacementSpec, experts: object, stack: contextlib.ExitStack) -> _Offer:
         comm = self._comm
@@ -94,7 +140,7 @@ class Rebalancing:
                 f"the table gives rank {comm.rank} {len(wanted)} experts, but it has {len(held)} slots, which are "
                 "overwritten in place; for spare slots, build the layer on a placement that has them"
             )
-        if comm.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(comm.device):
             raise ArgumentError("rebalance can't be captured in a graph; call it between replays")
         self._link.check_between_steps()
         comm.check()
@@ -102,14 +148,17 @@ class Rebalancing:
             torch.cuda.synchronize()  # steps and updates on other streams use the slots too
         changes = sum(old != new for old, new in zip(held, wanted, strict=True))
         try:
-            self._transfer = Transfer(self._link.group, comm.device, experts.link.slot_tensors(), changes)
+            self._transfer = Transfer(self._group, self._link.carrier, experts.link.slot_tensors(), changes)
         except torch.OutOfMemoryError as error:
             raise UnavailableError(f"rank {comm.rank} has no room for the {changes} experts that arrive") from error
         stack.callback(self._transfer.close)
-        return _Offer(placements.fingerprint(self._table), held, experts.link.storage, next(_tags))
+        carrying = len(self._transfer.slots), self._link.carrier.is_connected
+        fingerprint = placements.fingerprint(self._table)
+        return _Offer(self._layer, fingerprint, held, experts.link.storage, *carrying, secrets.randbits(62))
 
-    def _plan(self, answers: list[Any]) -> None:
-        offers = [_Offer(*answer) for answer in answers]
+    def _plan(self, offers: list[_Offer]) -> int:
+        """Returns the lowest lot."""
+        _check_same_layer([offer.layer for offer in offers], "")
         for rank, offer in enumerate(offers):
             if offer.table != offers[0].table:
                 raise MismatchError(f"ranks 0 and {rank} passed different tables to rebalance; the old one stays", rank)
@@ -119,7 +168,8 @@ class Rebalancing:
             raise ArgumentError(f"the table has no slot for experts {sorted(lost)}, whose weights would be lost")
         if absent := wanted - held:
             raise ArgumentError(f"the table names experts {sorted(absent)}, whose weights no rank holds")
-        self._moves, self._tag = plan_moves(before, self._table, self._comm.islands), offers[0].tag
+        self._moves = plan_moves(before, self._table, self._comm.islands)
+        self._carriers = Carriers(all(offer.is_connected for offer in offers), max(offer.tensors for offer in offers))
         for move in self._moves:
             source, target = offers[move.source].storage, offers[move.target].storage
             if source != target:
@@ -127,10 +177,13 @@ class Rebalancing:
                     f"expert {move.expert} can't move, since ranks {move.source} and {move.target} store their "
                     f"experts differently. The first has: {source}. The second has: {target}"
                 )
+        return min(offer.lot for offer in offers)
 
     def _fetch(self) -> None:
         try:
-            self._transfer.run(self._moves, self._tag)
+            self._transfer.run(self._moves, self._carriers)
+            if self._comm.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             raise FaultError(f"the weights did not arrive, so the old placement stays: {cause}") from error
@@ -144,9 +197,9 @@ class Rebalancing:
                 for slot, arrival in zip(changed, arrivals, strict=True):
                     slots[slot].copy_(arrival)
             self._placement.update(self._table)
+            self._experts.link.relabel(self._table[comm.rank])
             if comm.device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
-            self._experts.link.relabel(self._table[comm.rank])
         except BaseException as error:
             # A graph's replay checks no ids, so the communicator has to go too.
             self._link.abort(ArgumentError(f"rebalance was cut short while it wrote the weights: {error!r}"))

@@ -1,19 +1,22 @@
 """Carries experts' packed weights to the ranks that will hold them. It reads the slots and never writes them."""
 
-import datetime
-import time
-import weakref
+import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from ep_comm.data.errors import FaultError
+from ep_comm.comm.carrier import Carrier
 from ep_comm.ranks.group import Group
 
-# NCCL matches messages by order alone, so what a failed transfer left behind would be taken for the next one's.
-_SPOILED: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+
+class Carriers(NamedTuple):
+    """What holds for the carriers of all ranks together."""
+
+    is_connected: bool
+    most_tensors: int
+    """That an expert consists of. A rank with no slot has none, but joins every collective."""
 
 
 class Move(NamedTuple):
@@ -44,63 +47,54 @@ def plan_moves(
     return moves
 
 
+def _in_rounds(moves: Sequence[Move]) -> list[list[Move]]:
+    """In a round no rank sends twice or takes twice, so each message goes from a slot as it lies."""
+    rounds: list[list[Move]] = []
+    sending, taking = collections.defaultdict[int, set[int]](set), collections.defaultdict[int, set[int]](set)
+    for move in moves:
+        busy = sending[move.source] | taking[move.target]
+        turn = next(turn for turn in itertools.count() if turn not in busy)
+        if turn == len(rounds):
+            rounds.append([])
+        rounds[turn].append(move)
+        sending[move.source].add(turn)
+        taking[move.target].add(turn)
+    return rounds
+
+
 class Transfer:
     """One rank's part. `slots` are uint8 [slots, bytes], and `arrivals` the same for the slots that change."""
 
-    def __init__(self, group: Group, device: torch.device, tensors: Sequence[torch.Tensor], changes: int) -> None:
-        self._group, self._device = group, device
+    def __init__(self, group: Group, carrier: Carrier, tensors: Sequence[torch.Tensor], changes: int) -> None:
+        """`group` has met for this one transfer."""
+        self._group, self._carrier = group, carrier
         self.slots = [tensor.view(len(tensor), -1).view(torch.uint8) for tensor in tensors if tensor.numel()]
-        self._wire = device
-        if group.neighbours is None:
-            if group.process_group in _SPOILED:
-                raise FaultError("an earlier rebalance failed on this NCCL group, so it can carry no more weights")
-            if "nccl" not in dist.get_backend(group.process_group):
-                self._wire = torch.device("cpu")
-        else:
-            group.neighbours["weights", group.rank] = self.slots
-        self.arrivals = [rows.new_empty((changes, rows.shape[1]), device=self._wire) for rows in self.slots]
+        self.arrivals = [rows.new_empty((changes, rows.shape[1]), device=carrier.wire) for rows in self.slots]
+        self._in_process = {} if group.neighbours is None else group.neighbours.setdefault(("slots", group.number), {})
+        self._in_process[group.rank] = self.slots
 
-    def run(self, moves: Sequence[Move], tag: int) -> None:
-        """Fill `arrivals`. All ranks pass the same moves and the same tag, which no earlier transfer had."""
-        group, receives = self._group, []
-        for index, move in enumerate(move for move in moves if move.target == group.rank):
-            for number, arrivals in enumerate(self.arrivals):
-                if move.source == group.rank:
-                    arrivals[index] = self.slots[number][move.source_slot]
-                elif group.neighbours is not None:
-                    arrivals[index] = group.neighbours["weights", move.source][number][move.source_slot]
-                else:
-                    receives.append((dist.irecv, arrivals[index], move.source))
-        if group.neighbours is None and any(move.source != move.target for move in moves):
-            sends = [
-                (dist.isend, rows[move.source_slot].to(self._wire), move.target)
-                for move in moves
-                if move.source == group.rank != move.target
-                for rows in self.slots
-            ]
-            self._exchange(receives + sends, tag)
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
-
-    def _exchange(self, messages: list[tuple], tag: int) -> None:
-        process_group, deadline = (
-            self._group.process_group,
-            time.monotonic() + self._group.setup_timeout.total_seconds(),
-        )
-        assert process_group is not None
-        works = []
-        if self._wire.type == "cuda":
-            _SPOILED.add(process_group)
-            # NCCL connects on a group's first call, which all ranks must make, with messages or without.
-            works.append(dist.all_reduce(torch.zeros(1, device=self._wire), group=process_group, async_op=True))
-        if messages:
-            works += dist.batch_isend_irecv(
-                [dist.P2POp(op, rows, group=process_group, tag=tag, group_peer=peer) for op, rows, peer in messages]
-            )
-        for work in works:
-            work.wait(datetime.timedelta(seconds=max(deadline - time.monotonic(), 0.1)))
-        _SPOILED.discard(process_group)
+    def run(self, moves: Sequence[Move], carriers: Carriers) -> None:
+        """Fill `arrivals`. All ranks pass the same arguments."""
+        rank = self._group.rank
+        index_of = {move: index for index, move in enumerate(move for move in moves if move.target == rank)}
+        for move, index in index_of.items():
+            if move.source in self._in_process:
+                for arrivals, slots in zip(self.arrivals, self._in_process[move.source], strict=True):
+                    arrivals[index] = slots[move.source_slot]
+        travelling = [move for move in moves if move.source != move.target and self._group.neighbours is None]
+        if travelling and not carriers.is_connected:
+            self._carrier.connect(self._group)
+        for moves_at_once in _in_rounds(travelling):
+            sent = next((move for move in moves_at_once if move.source == rank), None)
+            taken = next((move for move in moves_at_once if move.target == rank), None)
+            for number in range(carriers.most_tensors):
+                has_it = number < len(self.slots)
+                self._carrier.pass_on(
+                    self._group.size,
+                    (sent.target, self.slots[number][sent.source_slot]) if sent and has_it else None,
+                    (taken.source, self.arrivals[number][index_of[taken]]) if taken and has_it else None,
+                )
 
     def close(self) -> None:
         if self._group.neighbours is not None:
-            del self._group.neighbours["weights", self._group.rank]
+            self._group.neighbours.pop(("slots", self._group.number), None)

@@ -10,7 +10,12 @@ from ep_comm.data.errors import ArgumentError, FaultError, MismatchError
 from ep_comm.data.formats import FORMATS
 from ep_comm.protocol.step import FORMAT_BITS, decode_tag
 from ep_kernels.comm import faults
-from ep_kernels.comm.layout import HEADER_FIELDS, RANK_BITS
+from ep_kernels.comm.layout import HEADER_FIELDS, RANK_BITS, STALE_TABLE
+
+STALE_GRAPH = (
+    "replayed a CUDA graph whose layer, experts or placement have been changed since its capture; "
+    "capture it again after such a change, or use rebalance and experts.update, which graphs follow"
+)
 
 
 class Kind(enum.IntEnum):
@@ -20,6 +25,7 @@ class Kind(enum.IntEnum):
     BAD_SCALE = faults.BAD_SCALE.value
     REFUSED = faults.REFUSED.value
     CLOSED = faults.CLOSED.value
+    STALE = faults.STALE.value
     COLLECTIVE_FAILED = 255
 
 
@@ -84,6 +90,8 @@ def _show_field(field: str, value: int, tags: Mapping[str, int]) -> str:
 
 def to_error(fault: Fault, rank: int, config: Config, tags: Mapping[str, int], note: str | None) -> FaultError:
     """The exception that `rank` raises. `note` is the culprit's own explanation, if it left one."""
+    if fault.kind == Kind.MISMATCH and HEADER_FIELDS[fault.detail] == "placement" and fault.theirs == STALE_TABLE.value:
+        fault = dataclasses.replace(fault, kind=Kind.STALE)
     call = "finalize" if fault.returning else "prepare"
     culprit = f"rank {fault.culprit}" + (" (this rank)" if fault.culprit == rank else "")
     error: type[FaultError] = FaultError
@@ -114,6 +122,8 @@ def to_error(fault: Fault, rank: int, config: Config, tags: Mapping[str, int], n
         case Kind.BAD_SCALE:
             error = BadValueError
             text = f"{culprit} passed a global_scale of {_as_float(fault.detail)}; it must be positive and finite"
+        case Kind.STALE:
+            text = f"{culprit} {STALE_GRAPH}"
         case Kind.REFUSED:
             text = f"{culprit} aborted {call}: {note or 'its own error names the cause'}"
         case Kind.CLOSED:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ep_comm.data.config import Config
+from ep_comm.data.device_table import DeviceTable
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.placement import Placement, fingerprint
 from ep_comm.data.quantized import GlobalScale, describe
@@ -65,6 +66,7 @@ class Step:
     extras_code: int
     placement: Placement
     slot_experts: tuple[int, ...]
+    table: DeviceTable
     layout: str = "rows"
     alignment: int = 1
     exact: bool = False
@@ -158,7 +160,7 @@ def decode_tag(code: int, known: Mapping[str, int]) -> str:
     if code >= -(2**62):
         return str(code)
     names = {_NO_TAG: "None"} | {value: repr(name) for name, value in known.items()}
-    return names.get(code, "a string that this rank has not used")
+    return names.get(code, "a string that this rank has not used, or that of a MoE with no tag")
 
 
 def pack_extras(

@@ -73,6 +73,8 @@ class Transport(abc.ABC):
     """
 
     needs_peer_memory = False
+    reads_inputs_until_wait = False
+    """Otherwise `send` has read all of a step's tokens."""
 
     def __init__(self, site: Site) -> None:
         self.config, self.device, self.sm_count = site.config, site.device, site.sm_count
@@ -112,8 +114,8 @@ class Transport(abc.ABC):
     def check_capture(self) -> None:  # noqa: B027
         """Refuse a step that is being captured in a CUDA graph, if the transport can't replay."""
 
-    def check_output(self, step: Step, out: torch.Tensor) -> None:  # noqa: B027
-        """Refuse an output that the transport can't safely write."""
+    def check_output(self, out: torch.Tensor) -> None:  # noqa: B027
+        """Refuse an output in the transport's own buffers, such as those of an earlier batch."""
 
     @abc.abstractmethod
     def fault(self) -> Fault | None:

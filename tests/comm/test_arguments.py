@@ -92,12 +92,14 @@ def test_an_output_that_cannot_be_written_is_refused():
                 comm.finalize(batch.expert_output, batch, out=out)
 
 
-def test_an_output_in_memory_that_peers_use_is_refused():
-    with ep_comm.connect(SMALL, transport="one_sided", device="cpu") as comm:
-        batch = comm.prepare(*inputs(comm, 3))
-        for out in (batch.expert_output[1:4], batch.activations.values[:3]):
-            with pytest.raises(ValueError, match="first rows of expert_output"):
-                comm.finalize(batch.expert_output, batch, out=out)
+@pytest.mark.parametrize("transport", ep_comm.TRANSPORTS)
+def test_an_output_in_an_open_batch_is_refused_on_every_transport(transport):
+    with ep_comm.connect(small(max_in_flight=2), transport=transport, device="cpu") as comm:
+        x, ids, weights = inputs(comm, 4)
+        batch, other = (comm.prepare(x, ids.abs(), weights, max_tokens=4) for _ in range(2))
+        for rows in (batch.expert_output, batch.activations.values, other.expert_output, other.activations.values):
+            with pytest.raises(ep_comm.ArgumentError, match="out lies in a batch's memory"):
+                comm.finalize(batch.expert_output, batch, out=rows[:4])
 
 
 @pytest.mark.parametrize("tokens", [1, 8192, 2**19])

@@ -24,7 +24,7 @@ from tests.transports.common import (
 
 KINDS = {
     "masked": {"layout": "masked"},
-    "masked, zeroed": {"layout": "masked", "zero_dead_rows": True},
+    "masked, zeroed": {"layout": "masked", "alignment": 1, "zero_dead_rows": True},
     "masked, aligned": {"layout": "masked", "alignment": 7, "zero_dead_rows": True},
     "sorted": {"layout": "sorted"},
     "aligned": {"layout": "sorted", "alignment": 4, "zero_dead_rows": True},
@@ -83,7 +83,7 @@ def assert_layout(comm, batch, sent, format, options):
     groups = [[(slot, *pick) for pick in own] for slot, own in enumerate(picks)]
     if layout == "masked":
         length = comm.size * options.get("max_tokens", comm.config.max_tokens_per_rank)
-        length += -length % options.get("alignment", 1)
+        length += -length % options.get("alignment", 128)
         assert batch.expert_output.shape == (len(picks), length, comm.config.output_size)
         for slot, rows in enumerate(groups):
             rows = rows + [None] * (length - len(rows)) * zeroed
@@ -216,7 +216,7 @@ def test_two_sided_returns_a_long_batch_in_windows(device, monkeypatch):
     def in_place(comm):
         x, ids, weights = inputs(comm, 7 - 4 * comm.rank)
         batch = comm.prepare(x, ids, weights)
-        partial = batch.expert_output.copy_(toy_results(batch, True))
+        partial = toy_results(batch, True).to(x.dtype)
         assert_output(comm, comm.finalize(partial, batch, out=partial[8:][: len(x)]), x, ids, weights)
         checked_step(comm, [2, 8], "none", KINDS["exact sorted"], halves=True)
 

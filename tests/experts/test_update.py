@@ -128,6 +128,7 @@ def test_a_refused_update_changes_nothing(backend):
         (random_weights("int4", intermediate=128), "same shape, quantization"),
         (rebuilt(weights, limit=7), "limit=7.0"),
         (dataclasses.replace(weights, global_scale=1.0), "global_scale"),
+        (dataclasses.replace(random_weights("int4", seed=1), format="fp8_block"), "call for 'fp8_block'"),
         (ONES, "must come from"),
     ):
         with pytest.raises(ArgumentError, match=message):

@@ -36,6 +36,10 @@ def toy_experts(batch):
     )
 
 
+def frozen_linear(device):
+    return torch.nn.Linear(HIDDEN, HIDDEN, device=device).requires_grad_(False)
+
+
 def config(dtype=torch.float32, **settings):
     return ep_comm.Config(HIDDEN, 4, 2, 16, dtype, **settings)
 
@@ -57,7 +61,7 @@ def cpu_comm():
 
 @pytest.mark.parametrize("format, scale", [("none", None), ("mxfp8_swizzled", None), ("nvfp4", 64.0)])
 def test_equals_the_reference_with_a_shared_expert_and_scaling(format, scale, comm, device):
-    weights, shared = random_weights(device), torch.nn.Linear(HIDDEN, HIDDEN, device=device)
+    weights, shared = random_weights(device), frozen_linear(device)
     layer = MoE(comm, Experts(weights, "torch"), format, scale, shared_expert=shared, routed_scaling_factor=2.5)
     x, ids, shares = routed_tokens(7, HIDDEN, 4, device=device)
     y = layer(x, ids, shares)
@@ -262,6 +266,18 @@ def test_the_shared_expert_runs_while_the_tokens_travel(cpu_comm, monkeypatch):
     assert events == ["send", "shared", "wait", "experts"]
 
 
+@pytest.mark.parametrize("transport, zero_experts", [(None, 1), ("naive", 1), ("one_sided", 0), ("two_sided", 0)])
+def test_a_shared_expert_may_work_in_place(transport, zero_experts, device):
+    x, ids, shares = routed_tokens(16, HIDDEN, 4 + zero_experts, device=device)
+    settings = config(zero_experts=zero_experts, ring_bytes=1024)
+    with ep_comm.connect(settings, transport=transport or "naive", device=device) as comm:
+        apart, in_place = (
+            MoE(transport and comm, toy_experts, shared_expert=shared, num_experts=4, zero_experts=zero_experts)
+            for shared in (torch.neg, torch.Tensor.neg_)
+        )
+        assert torch.equal(in_place(x.clone(), ids, shares), apart(x, ids, shares))
+
+
 @pytest.fixture
 def compile_(device):
     """On the CPU, Inductor would spend most of a minute in the C++ compiler."""
@@ -274,7 +290,7 @@ def compile_(device):
 def test_one_compiled_graph_serves_many_layers_and_token_counts(mode, comm, device, compile_):
     block = compile_(lambda layer, x, ids, shares: x + layer(2 * x, ids, shares, max_tokens=x.shape[0]))
     with mode():
-        experts, shared = Experts(random_weights(device), "torch"), torch.nn.Linear(HIDDEN, HIDDEN, device=device)
+        experts, shared = Experts(random_weights(device), "torch"), frozen_linear(device)
         # More layers than the compiler allows recompilations.
         for number in range(12):
             layer = MoE(comm, experts, shared_expert=shared, routed_scaling_factor=number, tag=number)
@@ -311,6 +327,45 @@ def test_inputs_that_require_grad_are_refused(compiled, comm, device, compile_):
             call(*inputs)
     with torch.no_grad():
         assert torch.equal(call(*inputs), layer(x, ids, shares))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("part", ["experts", "experts in place", "shared expert"])
+@pytest.mark.parametrize("transport", [None, "one_sided"])
+@pytest.mark.diagonal
+def test_a_trainable_callable_is_refused_in_grad_mode(transport, part, compiled, device, compile_):
+    gain, tokens = torch.ones((), device=device, requires_grad=True), routed_tokens(3, HIDDEN, 4, device=device)
+    experts = {
+        "experts": lambda batch: gain * toy_experts(batch),
+        "experts in place": lambda batch: batch.expert_output.copy_(gain * toy_experts(batch)),
+        "shared expert": toy_experts,
+    }[part]
+    with ep_comm.connect(config(), transport=transport or "naive", device=device) as comm:
+        layer = MoE(transport and comm, experts, shared_expert=gain.mul if part == "shared expert" else torch.clone)
+        call = compile_(layer) if compiled else layer
+        with pytest.raises(ArgumentError, match=f"the {part.removesuffix(' in place')} requires grad"):
+            call(*tokens)
+        with torch.no_grad():
+            expected = layer(*tokens)
+        gain.requires_grad_(False)
+        assert torch.equal(call(*tokens), expected)
+
+
+def test_a_table_that_leaves_an_expert_out_is_refused_unless_that_is_meant(cpu_comm):
+    weights, tokens = random_weights()._select([0, 1, 3]), routed_tokens(9, HIDDEN, 4)
+    whole, partial = MoE(cpu_comm, toy_experts), cpu_comm.place([[0, 1, 3]])
+    for build in (
+        lambda **options: MoE(cpu_comm, Experts(weights), placement=partial, **options),
+        lambda **options: MoE(cpu_comm, lambda batch: Experts(weights)(batch), placement=partial, **options),
+        lambda **options: MoE(None, Experts(weights), num_experts=4, zero_experts=1, **options),
+    ):
+        with pytest.raises(ArgumentError, match=r"no rank serves experts \[2\]"):
+            build()
+        assert relative_error(build(allow_missing_experts=True)(*tokens), reference_layer(*tokens, weights)) < 1e-6
+    cpu_comm.set_placement([[0, 1, 3]])
+    for _ in range(2):
+        with pytest.raises(ArgumentError, match=r"no rank serves experts \[2\]"):
+            whole(*tokens)
 
 
 @pytest.mark.gpu

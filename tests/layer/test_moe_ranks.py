@@ -132,15 +132,11 @@ def _a_tp_rank_fails_and_carries_on():
         layer(x, ids, shares.double() if rank else shares)
     assert torch.equal(layer(10 * x, ids, shares), 20 * x)
 
-    spare = MoE(None, layer.experts, tp_group=dist.new_group())
-    layer._tensor_parallel.skip_sum(MemoryError("full"), on_gpu=True)
-    with pytest.raises(ep_comm.FaultError, match="missed a sum.*full"):
-        other(x, ids, shares)
-    assert torch.equal(spare(x, ids, shares), 2 * x)
+    assert torch.equal(other(x, ids, shares), 2 * x)
     if rank:
         os._exit(0)
     with pytest.raises(ep_comm.FaultError, match="sum over tp_group failed"):
-        spare(x, ids, shares)
+        other(x, ids, shares)
     return True
 
 

@@ -1,6 +1,5 @@
 """Experts that move, and weights that a trainer overwrites."""
 
-import datetime
 from unittest import mock
 
 import pytest
@@ -11,6 +10,7 @@ import ep_comm
 from ep_comm import ArgumentError, Experts, ExpertWeights, FaultError, MoE
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.cli.bench.timing import Team
+from ep_comm.comm.carrier import Carrier
 from ep_comm.comm.link import LayerLink
 from ep_comm.diff.reference import reference_layer
 from ep_comm.layer.transfer import Transfer, plan_moves
@@ -120,7 +120,7 @@ def test_an_impossible_table_is_refused_on_all_ranks_and_the_old_one_stays():
             with pytest.raises(ArgumentError, match=phrase):
                 layer.rebalance(tables[comm.rank])
         with pytest.raises(ArgumentError, match=r"experts \[4\], whose weights no rank holds"):
-            build(comm, weights, [[0, 1, 2], [0, 1, 3]]).rebalance(BEFORE)
+            build(comm, weights, [[0, 1, 2], [0, 1, 3]], allow_missing_experts=True).rebalance(BEFORE)
         with pytest.raises(ArgumentError, match="store their experts differently"):
             build(comm, weights, backend=["torch", "triton"][comm.rank]).rebalance(AFTER)
         with pytest.raises(ArgumentError, match="only move the weights of an ep_comm.Experts"):
@@ -154,8 +154,8 @@ def test_layers_that_share_a_placement_refuse_to_run_until_each_has_moved():
 def test_a_failure_keeps_the_old_placement_or_stops_the_layer(monkeypatch):
     weights, fetch = whole(), Transfer.run
 
-    def lose_the_weights(transfer, moves, tag):
-        fetch(transfer, moves, tag)
+    def lose_the_weights(transfer, moves, carriers):
+        fetch(transfer, moves, carriers)
         if transfer._group.rank and any(move.expert == 1 for move in moves):
             raise RuntimeError("the link went down")
 
@@ -187,6 +187,10 @@ def test_weights_come_from_the_nearest_holder_that_has_sent_least():
     assert [(move.source, move.target) for move in moves] == [(0, 0), (0, 0), (0, 2), (1, 3), (4, 5)]
 
 
+def give_up_soon(poll):
+    return lambda is_done, timeout_s, spin_s: poll(is_done, 0.5, spin_s)
+
+
 def _between_processes(tp_size, backend, tolerance):
     ep_group, tp_group = groups(tp_size)
     with ep_comm.connect(config(torch.bfloat16 if backend == "triton" else torch.float32), ep_group, "naive") as comm:
@@ -196,22 +200,26 @@ def _between_processes(tp_size, backend, tolerance):
             layer.rebalance([[9], []] if dist.get_rank() == 0 else AFTER)
         assert layer.placement.table == BEFORE
         assert_right(layer, weights, tolerance)
-        with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as spy:
+        with mock.patch.object(Carrier, "pass_on", autospec=True, side_effect=Carrier.pass_on) as spy:
             layer.rebalance(AFTER)
             layer.rebalance(AFTER)
         assert_right(layer, weights, tolerance)
-        messages = [message for call in spy.call_args_list for message in call.args[0]]
         one_expert = sum(tensor[0].nbytes for tensor in layer.experts.link.slot_tensors())
-        received = sum(message.tensor.nbytes for message in messages if message.op is dist.irecv) / one_expert
+        received = sum(call.args[3][1].nbytes for call in spy.call_args_list if call.args[3]) / one_expert
 
-        if comm.device.type == "cpu":  # a rank that never sends
-            LayerLink(comm).group.setup_timeout = datetime.timedelta(seconds=1)
-            with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as send:
-                send.side_effect = RuntimeError("no route") if dist.get_rank() == 0 else None
-                with pytest.raises(FaultError):
-                    layer.rebalance(BEFORE)
-            assert layer.placement.table == AFTER
-            assert_right(layer, weights, tolerance)
+        def never_send(carrier, *messages):
+            if dist.get_rank() == 0:
+                raise RuntimeError("no route")
+            pass_on(carrier, *messages)
+
+        pass_on, carrier = Carrier.pass_on, LayerLink(comm).carrier
+        with mock.patch.object(Carrier, "pass_on", never_send), pytest.raises(FaultError, match="old placement stays"):
+            with mock.patch.object(carrier._engine, "_poll", give_up_soon(carrier._engine._poll)):
+                layer.rebalance(BEFORE)
+        assert layer.placement.table == AFTER
+        assert_right(layer, weights, tolerance)
+        layer.rebalance(BEFORE)
+        assert_right(layer, weights, tolerance)
     return received
 
 

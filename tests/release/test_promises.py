@@ -17,6 +17,9 @@ HERE = Path(__file__).parent
 [SURFACE] = HERE.glob("*/surface.jsonl")
 RECORDING_VERSIONS = {"0.1.0": 1, "0.2.0": 2}
 WITHDRAWN = {
+    "ep_comm.Communicator.prepare lost 'alignment=1'": "Pass `alignment=1`",
+    "ep_comm.Communicator.prepare_async lost 'alignment=1'": "Pass `alignment=1`",
+    "ep_comm.MoE() lost 'alignment=1'": "Pass `alignment=1`",
     "the result of Config.memory lost 'has total'": "`Memory.total`",
     "ep_comm.Experts.warm_up lost 'keyword top_k'": "`top_k=` to `Experts.warm_up`",
     "ep_comm.Experts.warm_up lost 'top_k=None'": "`top_k=` to `Experts.warm_up`",

@@ -173,10 +173,29 @@ def opposite_finalizes(comm):
         comm.finalize(toy_experts(batches[comm.rank]), batches[comm.rank])
 
 
+def opposite_finalizes_unread(islands):
+    """On NCCL, two_level reads no header of a short step on the host. Here gloo is made to do the same."""
+    os.environ["EP_COMM_ISLAND"] = str(dist.get_rank() % islands)
+    with ep_comm.connect(small(max_in_flight=2), transport="two_level") as comm, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(comm._transport.engine), "can_be_captured", True)
+        batches, y = [comm.prepare(*inputs(comm, 3, seed), max_tokens=3) for seed in range(2)], None
+        with pytest.raises(ep_comm.MismatchError, match="different orders"):
+            y = comm.finalize(toy_experts(batches[comm.rank]), batches[comm.rank])
+            comm.check()
+        return y is None or bool(y.isnan().all())
+
+
+@pytest.mark.parametrize(
+    ("islands", "device"), [(2, "cpu"), *(pytest.param(count, "cuda", marks=pytest.mark.gpu) for count in (1, 2))]
+)
+def test_opposite_finalizes_fault_where_the_host_reads_no_header(islands, device):
+    assert run_ranks(opposite_finalizes_unread, 2, islands, device=device, timeout_s=100) == [True] * 2
+
+
 @every_transport
 def test_calls_in_different_orders_never_mix_batches(device, transport):
-    on_gloo = device.type == "cpu" and transport not in PEER_TRANSPORTS
-    run_cases([one_rank_waits_later, *[opposite_finalizes] * on_gloo], 2, transport, device, small(max_in_flight=2))
+    cases = [opposite_finalizes] * (transport not in PEER_TRANSPORTS)
+    run_cases([one_rank_waits_later, *cases], 2, transport, device, small(max_in_flight=2))
 
 
 def connect_with_other_settings():

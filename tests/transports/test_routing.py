@@ -75,14 +75,13 @@ def max_tokens_bounds_the_rows(comm):
 
 
 def out_may_alias_partial(comm):
-    for use_expert_output in (True, False):
-        x, ids, weights = inputs(comm, 2)
-        ids[:] = torch.tensor([0, 3])
-        batch = comm.prepare(x, ids, weights, max_tokens=2)
-        partial = batch.expert_output if use_expert_output else torch.empty_like(batch.expert_output)
-        out = partial.copy_(toy_experts(batch))[:2]
-        assert comm.finalize(partial, batch, out=out) is out
-        assert_output(comm, out, x, ids, weights)
+    x, ids, weights = inputs(comm, 2)
+    ids[:] = torch.tensor([0, 3])
+    batch = comm.prepare(x, ids, weights, max_tokens=2)
+    partial = torch.empty_like(batch.expert_output)
+    out = partial.copy_(toy_experts(batch))[:2]
+    assert comm.finalize(partial, batch, out=out) is out
+    assert_output(comm, out, x, ids, weights)
     batch, strided = comm.prepare(x, ids, weights), x.new_empty(2, 256)[:, ::2]
     assert_output(comm, comm.finalize(toy_experts(batch), batch, out=strided), x, ids, weights)
     assert_output(comm, strided, x, ids, weights)
@@ -97,15 +96,12 @@ def a_result_in_the_rows_outlasts_them_or_is_refused(comm):
         in_place = batch.activations.values.copy_(toy_experts(batch))
         return comm.finalize(in_place, batch, out=in_place[:2])
 
-    rows_are_shared = comm.transport in ("one_sided", "two_level")
-    private = [{"exact": True}, {"exact": True, "layout": "sorted"}] + [{"max_tokens": 2}] * (not rows_are_shared)
-    for options in private:
+    for options in ({"exact": True}, {"exact": True, "layout": "sorted"}):
         out = result_in_the_rows(**options)
         checked_round_trip(comm, [2] * comm.size, seed=1, **options)
         assert_output(comm, out, x, ids, weights)
-    if rows_are_shared:
-        with pytest.raises(ValueError, match="memory that other ranks use"):
-            result_in_the_rows(max_tokens=2)
+    with pytest.raises(ValueError, match="out lies in a batch's memory"):
+        result_in_the_rows(max_tokens=2)
 
 
 def a_device_scale_is_read_each_step(comm):

@@ -100,8 +100,8 @@ def test_halves_in_two_lanes_and_an_output_over_the_sums(device, layout):
             gains = ((batch.topk_ids + 1) * batch.topk_weights).sum(-1, keepdim=True)
             batch.expert_output.copy_(batch.activations.dequantize() * gains)
         first = comm.finalize_async(batches[0].expert_output, batches[0])
-        over = batches[1].expert_output.view(-1, 128)[: len(arguments[1][0])]
-        second = comm.finalize(batches[1].expert_output, batches[1], over)
+        partial = batches[1].expert_output.clone()
+        second = comm.finalize(partial, batches[1], partial.view(-1, 128)[: len(arguments[1][0])])
         for y, own in zip((first.wait(), second), arguments, strict=True):
             assert_output(comm, y, *own)
 

@@ -74,7 +74,8 @@ def second_stream(stream):
 class SoakStep:
     def __init__(self, comm, tally, seed, counts, layout, halves):
         self.comm, self.tally, self.halves = comm, tally, halves
-        self.inputs, self.options = inputs(comm, counts[comm.rank], seed), {"layout": layout, "max_tokens": max(counts)}
+        self.inputs = inputs(comm, counts[comm.rank], seed)
+        self.options = {"layout": layout, "alignment": 1, "max_tokens": max(counts)}
         self.expected = expected_output(comm, *self.inputs).to(comm.device)
         self.y = torch.empty_like(self.expected)
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ep_comm.comm.communicator import Communicator, Pending
+from ep_comm.comm.communicator import Communicator
 from ep_comm.comm.connecting import connect
+from ep_comm.comm.pending import Pending
 from ep_comm.data.batch import Batch
 from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError, UnavailableError

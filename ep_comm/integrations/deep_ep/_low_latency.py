@@ -16,6 +16,8 @@ Hook = Callable[[], None]
 
 # The narrowest row that needs no padding on the wire.
 _NARROW = 16
+# DeepEP's shape has exactly ranks x capacity rows a slot, and servers size their own buffers by that.
+_MASKED: dict[str, Any] = {"layout": "masked", "alignment": 1}
 
 
 @dataclasses.dataclass(eq=False)
@@ -94,11 +96,11 @@ def dispatch(
     # SGLang empties tensors in place, and the caller may reuse its ids before the combine.
     x, topk_idx = x.detach(), topk_idx.clone(memory_format=torch.contiguous_format)
     if with_hook:
-        trip, arriving = channel.start(x, topk_idx, _unset_weights(topk_idx), format, layout="masked")
+        trip, arriving = channel.start(x, topk_idx, _unset_weights(topk_idx), format, **_MASKED)
         batch = arriving._early
         assert batch is not None
     else:
-        trip = channel.prepare(x, topk_idx, _unset_weights(topk_idx), format, layout="masked")
+        trip = channel.prepare(x, topk_idx, _unset_weights(topk_idx), format, **_MASKED)
         batch = trip.batch()
     counts = batch.counts
     assert counts is not None
@@ -156,14 +158,14 @@ def combine(
     if not trip.is_open or trip.channel is not channel:
         # The same ids give the same rows, so any payload opens the way back.
         blank = torch.zeros((len(ids), shape.hidden), dtype=shape.dtype, device=shape.device)
-        trip = channel.prepare(blank, ids, _unset_weights(ids), layout="masked")
+        trip = channel.prepare(blank, ids, _unset_weights(ids), **_MASKED)
 
     # A token's picks are summed before they travel, so its weights must first reach the ranks that serve it.
     courier = _weights_channel(channels, shape).comm
     nothing = torch.empty((len(ids), _NARROW), dtype=torch.bfloat16, device=shape.device)
     batch = trip.batch()
     with muted():
-        delivered = courier.prepare(nothing, ids, topk_weights.masked_fill(topk_idx < 0, 0), layout="masked")
+        delivered = courier.prepare(nothing, ids, topk_weights.masked_fill(topk_idx < 0, 0), **_MASKED)
     batch.topk_weights.copy_(delivered.topk_weights)
     if with_hook:
         trip.send_back(x.detach(), out.detach(), weighted=False)

@@ -31,6 +31,8 @@ class Transit:
     global_scale: torch.Tensor | None
     widths: list[int]
     """The bytes of each column of a row: source, places, weights, extras, scales, values."""
+    is_blind: bool
+    """The host reads none of the step's headers."""
     plan: Any = None
     """The transport's own account of which rows went where."""
     received: torch.Tensor = dataclasses.field(init=False)
@@ -50,8 +52,8 @@ class CollectiveTransport(Transport):
         self._headers = Headers(site, self.engine, self.counts_in_header)
         self._last_words: list[Work] = []
         self._counters = torch.zeros((3, self.size), dtype=torch.int64, device=self.device)
-        # gloo ends the process if ranks return different batches. On NCCL, asking first would cost a second sync.
-        self._asks_before_sums = self.config.max_in_flight > 1 and not self.engine.can_be_captured
+        # If ranks return different batches, gloo ends the process, and NCCL hangs or mixes them up.
+        self._asks_before_sums = self.config.max_in_flight > 1 and self.size > 1
 
     @property
     def sum_bytes(self) -> int:
@@ -141,8 +143,8 @@ class CollectiveTransport(Transport):
         """The place of each pick, and one bad id or else -1."""
         ids = (step.topk_ids.view(torch.int32) if step.topk_ids.dtype == torch.uint32 else step.topk_ids).long()
         known = (ids >= 0) & (ids < self.rows.experts)
-        table_rows = torch.arange(len(ids), device=self.device)[:, None] & step.placement._row_mask
-        places = torch.where(known, step.placement._places[table_rows, ids * known], -1)
+        table_rows = torch.arange(len(ids), device=self.device)[:, None] & step.table.row_mask
+        places = torch.where(known, step.table.places[table_rows, ids * known], -1)
         bad = torch.nn.functional.pad(ids.masked_fill(known, -1).view(-1), (0, 1), value=-1)
         return places, torch.where(bad.amax() >= 0, bad.amax(), bad.amin()).view(1)
 
@@ -162,7 +164,8 @@ class CollectiveTransport(Transport):
         source = torch.stack((torch.full_like(tokens, self.rank), tokens), dim=1)
         columns = [as_bytes(source), as_bytes(places), as_bytes(step.topk_weights)]
         columns += [columns[0][:, :0] if step.extras is None else step.extras, *self._token_bytes(step, scale)]
-        step.transit = Transit(header, scale if scale is None else scale.clone(), [part.shape[1] for part in columns])
+        widths = [part.shape[1] for part in columns]
+        step.transit = Transit(header, scale if scale is None else scale.clone(), widths, is_blind)
         with self.collectives(returning=False):
             messages, work = self._headers.gather(header)
             rows = torch.cat(columns, dim=1)
@@ -194,7 +197,7 @@ class CollectiveTransport(Transport):
         source, places, weights, extras = front[:, : sum(widths)].split(widths, dim=1)
         places, source = from_bytes(places, torch.int32), from_bytes(source, torch.int32)
         # An aborted NCCL collective leaves garbage, which nothing may use as an index.
-        own_places = step.placement._own_places[(places & ID_MASK.value).clamp(max=self.rows.experts - 1)]
+        own_places = step.table.own_places[(places & ID_MASK.value).clamp(max=self.rows.experts - 1)]
         served = (own_places == places) & (places >= 0)
         transit.live = live = served.any(dim=1, keepdim=True)
         if has_dead_rows:
@@ -248,7 +251,10 @@ class CollectiveTransport(Transport):
             if self._asks_before_sums:
                 messages, work = self._headers.gather(transit.header)
                 work()
-                self._headers.read(messages, returning=True)
+                if transit.is_blind:
+                    self._headers.watch(messages, returning=True)
+                else:
+                    self._headers.read(messages, returning=True)
             self.start_sums(step, self.row_sums(step, partial))
             # After the sums, so that its arrival vouches for theirs.
             transit.statuses, transit.status_work = self._headers.gather(transit.header)
@@ -275,8 +281,10 @@ class CollectiveTransport(Transport):
         if self.capturing():
             return
         with contextlib.suppress(CollectiveFailed):
-            # The peers have already started the sums' collective, which only ends if this rank joins it.
-            if step is not None and not self._asks_before_sums:
+            # Peers that don't stop to read a header start the sums' collective, which only ends if this rank joins it.
+            if step is not None and (step.transit.is_blind or not self._asks_before_sums):
+                if self._asks_before_sums:
+                    self._last_words.append(self._headers.gather(self._headers.abort_message(fault))[1])
                 self.start_sums(step, self.new_partial(len(step.transit.live)).zero_())
                 self._last_words.append(step.transit.work)
             self._last_words.append(self._headers.gather(self._headers.abort_message(fault))[1])

@@ -9,12 +9,12 @@ from ep_comm.protocol.faults import Fault, Kind, StepFailed
 from ep_comm.protocol.step import Step
 from ep_comm.transports.base import Site
 from ep_comm.transports.collective.engine import Engine, Work
-from ep_kernels.comm.layout import HEADER_FIELDS
+from ep_kernels.comm.layout import HEADER_FIELDS, STALE_TABLE
 
 # A message is the header, these words, and the transport's counts of the rows that the sender has for the receiver.
 TOKENS = HEADER_FIELDS.index("tokens")
 FAULT, ISLAND_FAULT, BAD_ID, FIXED, _SEAL, ROW_COUNTS = range(len(HEADER_FIELDS), len(HEADER_FIELDS) + 6)
-_STEP, _SCALE = HEADER_FIELDS.index("step"), HEADER_FIELDS.index("global_scale")
+_STEP, _SCALE, _PLACEMENT = map(HEADER_FIELDS.index, ("step", "global_scale", "placement"))
 
 
 def _bits(value: float) -> int:
@@ -59,7 +59,7 @@ class Headers:
         )
         message = self._constants(is_fixed, *fields, 0, 0, -1, is_fixed, 0)
         message[_STEP : _STEP + 1] = self._step.add_(1)
-        message[TOKENS - 1 : TOKENS] = step.placement._fingerprint
+        message[_PLACEMENT : _PLACEMENT + 1] = step.table.fingerprint
         message[BAD_ID : BAD_ID + 1] = bad_id
         if scale is not None:
             message[_SCALE : _SCALE + 1] = scale.view(torch.int32)
@@ -94,7 +94,7 @@ class Headers:
         scales = messages[:, _SCALE]
         wrong = (messages[:, :TOKENS] != messages[self._rank, :TOKENS]).any(dim=1)
         wrong |= (messages[:, FAULT : ISLAND_FAULT + 1] != 0).any(dim=1) | (messages[:, BAD_ID] != -1)
-        wrong |= messages.sum(dim=1) != -1
+        wrong |= (messages.sum(dim=1) != -1) | (messages[:, _PLACEMENT] == STALE_TABLE.value)
         wrong |= (scales < _bits(SMALLEST_GLOBAL_SCALE)) | (scales > _bits(LARGEST_GLOBAL_SCALE))
         evidence = torch.cat((messages.view(-1), wrong.any().view(1) * (1 + returning)))
         torch.where(self._evidence[-1] != 0, self._evidence, evidence, out=self._evidence)
@@ -115,6 +115,8 @@ class Headers:
                 return Fault(Kind.COLLECTIVE_FAILED, None, rank, returning, step=step, cause="it was aborted")
             if theirs[FAULT]:
                 return Fault.decode(theirs[FAULT], step)
+            if theirs[_PLACEMENT] == STALE_TABLE.value:
+                return Fault(Kind.STALE, sender, sender, step=step)
             if theirs[BAD_ID] != -1:
                 return Fault(Kind.BAD_ID, sender, sender, step=step, theirs=theirs[BAD_ID])
             if not _bits(SMALLEST_GLOBAL_SCALE) <= theirs[_SCALE] <= _bits(LARGEST_GLOBAL_SCALE):

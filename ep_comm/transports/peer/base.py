@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from ep_comm.data.batch import OUT_IN_A_BATCH
 from ep_comm.data.config import plan_layout
+from ep_comm.data.errors import ArgumentError
 from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind
 from ep_comm.protocol.step import Step
@@ -140,7 +142,7 @@ class PeerTransport(Transport):
             ids.itemsize,
             step.topk_weights.data_ptr(),
             0 if extras is None else extras.data_ptr(),
-            step.placement._addresses[0],
+            step.table.address,
             scale_address,
             scale_value,
         )
@@ -149,7 +151,7 @@ class PeerTransport(Transport):
 
     def unpack_options(self, step: Step, grouped_slots: int = 0) -> tuple[int, int, int]:
         """The fields of `Unpack`. An arranged batch has dead rows of its own."""
-        return step.placement._addresses[1], int(step.zero_dead_rows and not step.is_arranged), grouped_slots
+        return step.placement._load_address, int(step.zero_dead_rows and not step.is_arranged), grouped_slots
 
     @torch.inference_mode(False)
     def _batch_views(self, lane: int, encoding: Encoding, count: int) -> tuple[Any, ...]:
@@ -212,6 +214,12 @@ class PeerTransport(Transport):
         self.dispatch_kernels(encoding, quantized)
         self.warm_up_return(self.config.dtype, gathered_picks)
         self.warm_up_return(torch.float32, gathered_picks)
+
+    def check_output(self, out: torch.Tensor) -> None:
+        address, layout = out.data_ptr(), self.layout
+        for own, local, _ in (lane.addresses for lane in self.lanes):
+            if (0 <= address - own < layout.peer_bytes or 0 <= address - local < layout.local_bytes) and out.numel():
+                raise ArgumentError(OUT_IN_A_BATCH)
 
     def stats(self) -> Stats:
         layout, size = self.layout, self.size

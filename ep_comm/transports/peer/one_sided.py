@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from ep_comm.data.errors import ArgumentError
 from ep_comm.protocol.step import Step
 from ep_comm.transports.base import Arrival, Site
 from ep_comm.transports.peer.base import MOST_CACHED_SHAPES, PeerTransport, Tiled, kind_of, typed_view
@@ -222,15 +221,6 @@ class OneSided(PeerTransport):
         else:
             self._fill_outbox(step, partial)
             self._pull(step, out, signal=True)
-
-    def check_output(self, step: Step, out: torch.Tensor) -> None:
-        address, outbox = out.data_ptr(), self.lanes[step.lane].addresses.own + self.layout.outbox
-        shared = 0 <= address - self.lanes[0].addresses.own < len(self.lanes) * self.layout.peer_bytes
-        if shared and out.numel() and not (address == outbox and out.is_contiguous()):
-            raise ArgumentError(
-                "out lies in memory that other ranks use; of a batch's tensors it may only be the first rows of "
-                "expert_output"
-            )
 
     def close(self, healthy: bool) -> None:
         self._plans.clear()

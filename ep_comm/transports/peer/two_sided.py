@@ -52,7 +52,7 @@ class _Receipt(NamedTuple):
 
 
 class TwoSided(PeerTransport):
-    uses_rings = True
+    uses_rings = reads_inputs_until_wait = True
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -60,7 +60,6 @@ class TwoSided(PeerTransport):
         self._returns: dict[PartialKind | None, _Ring] = {}
         self._copying_return = self._return_ring(None)
         self._receipts: dict[tuple[int, ...], _Receipt] = {}
-        self._keeps_values = True
         self._chunks = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_chunks)
 
     def _ring(self, job: RingJob) -> _Ring:
@@ -117,10 +116,9 @@ class TwoSided(PeerTransport):
     def _new_receipt(self, step: Step) -> _Receipt:
         ring, layout = self.dispatch_kernels(step.encoding, step.is_quantized), self.layout
         rows, stride, kept = self.size * step.max_tokens, self.rows.value_stride(step.encoding), None
-        if self._keeps_values and rows <= MOST_KEPT_ROWS and stride == step.encoding.value_bytes(self.rows.padded):
+        if rows <= MOST_KEPT_ROWS and stride == step.encoding.value_bytes(self.rows.padded):
             lane = self.lanes[step.lane]
             values = typed_view(lane.private, layout.kept_values, (rows, stride), torch.uint8)
-            # Each step's own, since a caller may go on to use it as `out`.
             partial: Any = OnDemand(self.new_partial, rows)
             local = lane.addresses.local
             kept = local + layout.kept_side, local + layout.kept_values, self.arrival(step, values, partial)
@@ -136,7 +134,7 @@ class TwoSided(PeerTransport):
             receipt = self._receipts[key] = self._new_receipt(step)
         ring, programs, chunks, unpackers, kept = receipt
         if not (at_once := self._saves_launches(step)):
-            kept = None  # A graph would go on writing there after `check_output` has given it away.
+            kept = None
         if kept:
             side_address, values_address, arrival = kept
         else:
@@ -213,13 +211,6 @@ class TwoSided(PeerTransport):
     def send_back_and_wait(self, step: Step, partial: torch.Tensor, out: torch.Tensor) -> None:
         self._take_sums(step, partial)
         self._collect(step, out, send=True)
-
-    def check_output(self, step: Step, out: torch.Tensor) -> None:
-        """A result must outlast its batch, so kept values that are to hold one are never used again."""
-        for lane in self.lanes:
-            if self.layout.kept_values <= out.data_ptr() - lane.addresses.local < self.layout.kept_returns:
-                self._keeps_values = False
-                self._receipts.clear()
 
     def close(self, healthy: bool) -> None:
         self._receipts.clear()

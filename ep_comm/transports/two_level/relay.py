@@ -87,6 +87,7 @@ class Relay:
             zero_dead_rows=False,
             extras=extras,
             placement=self._placement,
+            table=self._placement._default_holder.table,
             gather=None,
             transit=None,
         )

@@ -157,9 +157,9 @@ class TwoLevel(CollectiveTransport):
             total += self.from_wire(rows[: step.token_count])
         return total
 
-    def check_output(self, step: Step, out: torch.Tensor) -> None:
+    def check_output(self, out: torch.Tensor) -> None:
         """A batch may be the island's own buffers."""
-        self._relay.transport.check_output(step, out)
+        self._relay.transport.check_output(out)
 
     def stats(self) -> Stats:
         """What goes to this island's ranks is counted as the relay moves it, whoever's tokens they are."""
@@ -237,6 +237,7 @@ class TwoLevel(CollectiveTransport):
             try:
                 self.engine.wait_for_stream(_LAST_WORDS_S)
             except CollectiveFailed:
+                self._relay.transport.interrupt(self._in_island(fault))
                 self.engine.close(flush=False)
 
     def close(self, healthy: bool) -> None:

@@ -28,6 +28,7 @@ BAD_ID = tl.constexpr(3)
 BAD_SCALE = tl.constexpr(4)
 REFUSED = tl.constexpr(5)
 CLOSED = tl.constexpr(6)
+STALE = tl.constexpr(7)
 RECORD_WORDS = 4
 
 

@@ -5,8 +5,16 @@ import triton.language as tl
 
 from ep_kernels.comm.arguments import Header, Inputs, Lane
 from ep_kernels.comm.copy import store_wide
-from ep_kernels.comm.faults import BAD_SCALE, MISMATCH, fault_word, peer_bases, report
-from ep_kernels.comm.layout import GLOBAL_SCALE, HEADER_WORDS, RANK_BITS, RANK_MASK, RETURNING_STEP, TOKENS_FIELD
+from ep_kernels.comm.faults import BAD_SCALE, MISMATCH, STALE, fault_word, peer_bases, report
+from ep_kernels.comm.layout import (
+    GLOBAL_SCALE,
+    HEADER_WORDS,
+    RANK_BITS,
+    RANK_MASK,
+    RETURNING_STEP,
+    STALE_TABLE,
+    TOKENS_FIELD,
+)
 from ep_kernels.runtime.target import pointer
 
 
@@ -43,13 +51,18 @@ def header_words(
 
 
 @triton.jit
-def open_step(lane: Lane, step: tl.tensor, global_scale: tl.tensor, LANE: tl.constexpr) -> None:
-    """Keep what the batch and the return need of this step, and check its global scale."""
+def open_step(lane: Lane, step: tl.tensor, global_scale: tl.tensor, placement: tl.tensor, LANE: tl.constexpr) -> None:
+    """Keep what the batch and the return need of this step, and check its global scale and its table."""
     local, rank, scale_bits = lane.local, lane.rank, global_scale.to(tl.int32, bitcast=True)
     tl.store(pointer(local, tl.int64) + RETURNING_STEP, step)
     tl.store(pointer(local + 8 * GLOBAL_SCALE, tl.float32), global_scale)
-    if (scale_bits < 1 << 23) | (scale_bits > 253 << 23):
-        report(local, rank, fault_word(BAD_SCALE, rank, rank, 0, scale_bits), step, 0, 0, LANE)
+    is_stale = placement == STALE_TABLE
+    if (scale_bits < 1 << 23) | (scale_bits > 253 << 23) | is_stale:
+        stale, bad_scale = (
+            fault_word(STALE, rank, rank, 0, scale_bits),
+            fault_word(BAD_SCALE, rank, rank, 0, scale_bits),
+        )
+        report(local, rank, tl.where(is_stale, stale, bad_scale), step, 0, 0, LANE)
 
 
 @triton.jit
@@ -67,7 +80,7 @@ def post_header(
     starts = peer_bases(lane.local, ranks, LANE) + LANE.headers + lane.rank * (8 * HEADER_WORDS)
     header = header_words(step, known, global_scale, placement, LANE)
     store_wide(starts, (ranks < LANE.rows.ranks) & healthy, header, 0, HEADER_WORDS)
-    open_step(lane, step, global_scale, LANE)
+    open_step(lane, step, global_scale, placement, LANE)
 
 
 @triton.jit

@@ -33,6 +33,8 @@ TOKENS_FIELD = tl.constexpr(HEADER_FIELDS.index("tokens"))
 # and id, or -1. A token reads the row of its index under the mask, so that an expert's copies take turns.
 TABLE_START = tl.constexpr(16)
 TABLE_ROWS = 64
+STALE_TABLE = tl.constexpr(-1)
+"""In place of the fingerprint, it faults every step that reads the table."""
 ID_MASK = tl.constexpr(0xFFF)
 SLOT_SHIFT = tl.constexpr(12)
 RANK_BITS, RANK_MASK = tl.constexpr(10), tl.constexpr(2**10 - 1)

@@ -41,7 +41,8 @@ def _send_header(
     )
     ranks = tl.arange(0, LANE.rows.padded_ranks)
     starts = peer_bases(lane.local, ranks, LANE) + LANE.small_headers + lane.rank * (16 * HEADER_WORDS)
-    fields = header_words(polling.step, header, scale, tl.load(pointer(inputs.table, tl.int64)), LANE)
+    placement = tl.load(pointer(inputs.table, tl.int64))
+    fields = header_words(polling.step, header, scale, placement, LANE)
     if polling.flag == 1:
         # Peers return sums only after they have seen `started`.
         flagged.clear(lane.own + LANE.small_sums, LANE.small_sum_bytes)
@@ -51,7 +52,7 @@ def _send_header(
     halves = tl.reshape(tl.join(fields.to(tl.uint32), (fields >> 32).to(tl.uint32)), (ranks.shape[0], 2 * HEADER_WORDS))
     post(starts, (ranks < LANE.rows.ranks) & healthy, halves, 0, polling.flag, 2 * HEADER_WORDS)
     tl.store(pointer(lane.local, tl.int64) + RETURNING_FLAG, polling.flag)
-    open_step(lane, polling.step, scale, LANE)
+    open_step(lane, polling.step, scale, placement, LANE)
 
 
 @triton.jit

@@ -28,6 +28,12 @@ def all_gather(backend: Any, output: torch.Tensor, source: torch.Tensor) -> dist
     return _public_or_private(backend, "all_gather_single", "_allgather_base")(output, source)
 
 
+def gather_in_group(group: dist.ProcessGroup, output: torch.Tensor, source: torch.Tensor, waits: bool) -> None:
+    """On a group of the caller's. With `waits`, the current stream waits for it."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(output, source, group=group, async_op=not waits)
+
+
 def reduce_scatter(backend: Any, output: torch.Tensor, source: torch.Tensor) -> dist.Work:
     return _public_or_private(backend, "reduce_scatter_single", "_reduce_scatter_base")(output, source)
 
