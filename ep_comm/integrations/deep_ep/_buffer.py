@@ -72,6 +72,13 @@ class Buffer:
         with _LIVE_LOCK:
             _LIVE_CHANNELS.add(self._channels)
 
+    def check(self, *, wait: bool = True) -> None:
+        """Wait for the calls and graph replays so far, and raise any fault. DeepEP has no such call.
+
+        `wait=False` raises only what the device has found already, as every dispatch and combine does first.
+        """
+        self._channels.check(wait)
+
     def destroy(self) -> None:
         self._channels.close()
 
@@ -126,6 +133,7 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, None, torch.Tensor, torch.Tensor, EventOverlap]:
         """Tokens per rank, None, picks per expert, whether each token goes to each rank, and an event."""
+        self._channels.check()
         streams = (self._stream_for(topk_idx), previous_event, async_finish)
         layout, event = run_on(*streams, normal.layout_of, topk_idx, num_experts, self.group_size)
         return layout.tokens_per_rank, None, layout.picks_per_expert, layout.is_token_in_rank, event
@@ -148,6 +156,7 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Any, Any, Any, Any, EventOverlap]:
         """The rows that arrive, their local ids and weights, the picks of each local expert, a handle and an event."""
+        self._channels.check()
         streams = (self._stream_for(x), previous_event, async_finish)
         if handle is not None:
             refuse("a dispatch from a handle", topk_idx=topk_idx, topk_weights=topk_weights)
@@ -172,6 +181,7 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
         """Each token's sum of the rows of `x`, which the caller has weighted; the same for `topk_weights`; an event."""
+        self._channels.check()
         streams = (self._stream_for(x), previous_event, async_finish)
         sums, event = run_on(*streams, normal.combine, self._channels, x, handle, topk_weights, bias)
         return (*sums, event)
@@ -195,6 +205,7 @@ class Buffer:
         **fork_options: Any,
     ) -> tuple[Any, torch.Tensor, Any, EventOverlap, low_latency.Hook | None]:
         """Rows by local expert, their counts, a handle, an event, and the hook after which the first two are ready."""
+        self._channels.check()
         refuse("low_latency_dispatch", dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats, **fork_options)
         rows, counts, handle, hook = low_latency.dispatch(
             self._channels,
@@ -223,6 +234,7 @@ class Buffer:
         **fork_options: Any,
     ) -> tuple[torch.Tensor, EventOverlap, low_latency.Hook | None]:
         """Each token's weighted sum of its rows in `x`, an event, and the hook after which the sums are ready."""
+        self._channels.check()
         refuse(
             "low_latency_combine",
             use_logfmt=use_logfmt,

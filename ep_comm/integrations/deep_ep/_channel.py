@@ -19,6 +19,8 @@ from ep_comm.data.errors import ArgumentError, UnavailableError
 OPEN_BATCHES = 2
 # Ranks of a server load and compile at their own pace.
 _TIMEOUT_S = 600.0
+# A larger capacity compiles new kernels, so on a GPU start at the servers' usual prefill chunk.
+_SMALLEST_CAPACITY = {"cuda": 8192, "cpu": 64}
 
 _log = logging.getLogger("ep_comm.deep_ep")
 
@@ -110,16 +112,12 @@ class Channel:
 class Channels:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self.most_tokens = 0
-        """The most that any rank has dispatched at once in normal mode."""
         self._group = group
         self._channels: dict[tuple[str, Shape], Channel] = {}
         self._closed = False
 
     def get(self, purpose: str, shape: Shape, lanes: int = OPEN_BATCHES, prefill: bool = False) -> Channel:
         """Collective the first time. A channel stays until `close`, since a graph may hold its addresses."""
-        if self._closed:
-            raise ArgumentError("the buffer has been destroyed")
         if (purpose, shape) not in self._channels:
             if is_capturing(shape.device):
                 raise ArgumentError(f"the first call with {shape} sets up memory, so make it before capturing a graph")
@@ -134,6 +132,19 @@ class Channels:
             self._channels[purpose, shape] = Channel(comm)
         return self._channels[purpose, shape]
 
+    def with_room(self, purpose: str, shape: Shape) -> Channel:
+        """The smallest channel that holds `shape`, or else a new one for prefill, at the next power of two."""
+        roomy = [
+            known
+            for known_purpose, known in self._channels
+            if known_purpose == purpose and known.capacity >= shape.capacity
+            if known._replace(capacity=shape.capacity) == shape
+        ]
+        if roomy:
+            return self._channels[purpose, min(roomy, key=lambda known: known.capacity)]
+        tokens = max(shape.capacity, _SMALLEST_CAPACITY[shape.device.type])
+        return self.get(purpose, shape._replace(capacity=1 << (tokens - 1).bit_length()), prefill=True)
+
     def _connect(self, config: Config, device: torch.device, prefill: bool) -> Communicator:
         transport = os.environ.get("EP_COMM_DEEP_EP_TRANSPORT") or "auto"
         if transport != "auto" or device.type != "cuda":
@@ -147,6 +158,13 @@ class Channels:
     def communicators(self) -> list[Communicator]:
         # A copy, because another thread may be connecting.
         return [channel.comm for channel in self._channels.copy().values()]
+
+    def check(self, wait: bool = False) -> None:
+        """Raise a fault of any channel: a graph may replay one that no later call uses."""
+        if self._closed:
+            raise ArgumentError("the buffer has been destroyed")
+        for comm in self.communicators():
+            comm.check(wait=wait)
 
     def close(self) -> None:
         self._closed = True

@@ -1,6 +1,7 @@
 """Normal mode: one row per token that picks this rank, in a batch that is sized to what arrives."""
 
 import dataclasses
+import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,6 @@ from ep_kernels.numerics.sizes import ceil_div, round_up
 
 Tokens = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
-# A larger capacity compiles new kernels, so on a GPU start at the servers' usual prefill chunk.
-_SMALLEST_CAPACITY = {"cuda": 8192, "cpu": 64}
 _BLOCK = 128
 
 
@@ -32,22 +31,34 @@ class Layout(NamedTuple):
 class NormalHandle:
     """A route. The same ids give the same rows, so it can be dispatched along or combined any number of times."""
 
+    rank: int
     topk_idx: torch.Tensor
     experts: int
     max_tokens: int
-    capacity: int
     rows: int
     sent: list[list[int]] | None
     """How many rows each rank sends to each. None if `num_worst_tokens` kept the host from learning it."""
     trip: Trip | None = None
     order: torch.Tensor | None = None
     """With `num_worst_tokens`, the batch's row for each row that the caller got."""
+    source: torch.Tensor | None = None
+    """Without it, the rank and the token of each row that arrived."""
 
     def __getitem__(self, index: int) -> torch.Tensor:
         """Item 0 is DeepEP's prefix matrix: at [i][j], the rows that rank j gets from ranks 0 to i."""
-        if index != 0 or self.sent is None:
+        if index != 0 or self.sent is None or self.source is None:
             raise ArgumentError("of a normal-mode handle only item 0 can be read, and only without num_worst_tokens")
+        arrived = self.source[:, 0].bincount(minlength=len(self.sent)).tolist()
+        if arrived != (announced := [row[self.rank] for row in self.sent]):
+            raise _wrongly_announced(arrived, announced)
         return torch.tensor(self.sent, device=self.topk_idx.device).cumsum(0, dtype=torch.int32)
+
+
+def _wrongly_announced(arrived: object, announced: object) -> ArgumentError:
+    return ArgumentError(
+        f"{arrived} rows arrived, but num_tokens_per_rank announced {announced}; on every rank it "
+        "must be what get_dispatch_layout gives for topk_idx"
+    )
 
 
 def layout_of(topk_idx: torch.Tensor, experts: int, ranks: int) -> Layout:
@@ -80,6 +91,8 @@ def dispatch(
         raise ArgumentError("dispatch needs both topk_idx and topk_weights, or neither")
     if not isinstance(alignment, int) or alignment < 1:
         raise ArgumentError(f"expert_alignment must be a positive integer, not {alignment!r}")
+    if not isinstance(worst_rows, numbers.Integral | None):
+        raise ArgumentError(f"num_worst_tokens must be an integer, not {worst_rows!r}")
     experts = len(layout.picks_per_expert)
     local = experts_per_rank(experts, ranks)
     if topk_idx is None:
@@ -87,21 +100,26 @@ def dispatch(
         ids = torch.where(layout.is_token_in_rank, torch.arange(0, experts, local, device=values.device), -1)
     else:
         check_shape("topk_idx", topk_idx, len(values), "top_k")
+        check_shape("topk_weights", topk_weights, *topk_idx.shape)
         ids = topk_idx.clone(memory_format=torch.contiguous_format)
 
     if worst_rows:
         if len(values) * ranks > worst_rows:
             raise ArgumentError(f"num_worst_tokens is {worst_rows}, less than {ranks} ranks times {len(values)} tokens")
-        max_tokens, rows, sent, counts = worst_rows // ranks, worst_rows, None, []
+        max_tokens, rows, sent, picks = int(worst_rows) // ranks, int(worst_rows), None, []
     else:
         if is_capturing(values.device):
             raise ArgumentError("dispatch waits on the host for its row count, so a CUDA graph needs num_worst_tokens")
         census = take_census(channels, len(values), layout.tokens_per_rank, layout.picks_per_expert)
         max_tokens, rows, sent = census.max_tokens, sum(row[channels.rank] for row in census.sent), census.sent
-        counts = [round_up(picks, alignment) for picks in census.picks]
-    handle = NormalHandle(ids, experts, max(max_tokens, 1), _capacity(channels, max_tokens, ids.device), rows, sent)
+        picks = census.picks
+    handle = NormalHandle(channels.rank, ids, experts, max(max_tokens, 1), rows, sent)
 
     batch = _send(channels, payload, handle, topk_weights)
+    if topk_idx is not None and batch.host_counts is not None:
+        # The caller's counts may be those of other ids.
+        picks = batch.host_counts
+    counts = [round_up(count, alignment) for count in picks]
     if topk_idx is None:
         return _received(batch, handle), None, None, counts, handle
     local_ids = _as_given_out(batch.local_ids, handle, -1).long()
@@ -154,15 +172,9 @@ def _values(payload: torch.Tensor | Quantized) -> torch.Tensor:
     return payload.values if isinstance(payload, Quantized) else payload
 
 
-def _capacity(channels: Channels, max_tokens: int, device: torch.device) -> int:
-    """A power of two that only grows, since each new one is a new communicator."""
-    channels.most_tokens = max(channels.most_tokens, max_tokens, _SMALLEST_CAPACITY[device.type])
-    return 1 << (channels.most_tokens - 1).bit_length()
-
-
 def _channel(channels: Channels, handle: NormalHandle, hidden: int, dtype: torch.dtype) -> Channel:
-    shape = Shape(hidden, dtype, handle.experts, handle.topk_idx.shape[1], handle.capacity, handle.topk_idx.device)
-    return channels.get("normal mode", shape, prefill=True)
+    shape = Shape(hidden, dtype, handle.experts, handle.topk_idx.shape[1], handle.max_tokens, handle.topk_idx.device)
+    return channels.with_room("normal mode", shape)
 
 
 def _send(
@@ -180,10 +192,9 @@ def _send(
         rank, token = batch.source.long().unbind(1)
         handle.order = (rank.masked_fill(rank < 0, channels.size) * handle.max_tokens + token.clamp(min=0)).argsort()
     elif len(batch.source) != handle.rows:
-        raise ArgumentError(
-            f"{len(batch.source)} rows arrived, but num_tokens_per_rank announced {handle.rows}; on every rank it "
-            "must be what get_dispatch_layout gives for topk_idx"
-        )
+        raise _wrongly_announced(len(batch.source), handle.rows)
+    else:
+        handle.source = batch.source
     return batch
 
 
