@@ -15,6 +15,7 @@ from ep_comm.protocol.step import Step, as_bytes, from_bytes
 from ep_comm.transports.base import Arrival, Site, Transport
 from ep_comm.transports.collective.engine import CollectiveFailed, Engine, Work
 from ep_comm.transports.collective.headers import Headers
+from ep_comm.transports.collective.stalls import ReplayTimer
 from ep_kernels.comm.layout import ID_MASK, SLOT_SHIFT
 from ep_kernels.comm.partials import PartialKind, sum_picks_kernel
 from ep_kernels.comm.tiles import Tile, row_tile
@@ -49,6 +50,7 @@ class CollectiveTransport(Transport):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self.engine = Engine(site.group, self.device, self.config.timeout_s)
+        self._replays = ReplayTimer(site, self.engine)
         self._headers = Headers(site, self.engine, self.counts_in_header)
         self._last_words: list[Work] = []
         self._counters = torch.zeros((3, self.size), dtype=torch.int64, device=self.device)
@@ -159,6 +161,8 @@ class CollectiveTransport(Transport):
         self._counters[0].add_(hits.sum(dim=1))
         hits, counts = self.route(hits)
         header = self._headers.build(step, scale, bad_id, counts, is_fixed)
+        if self.capturing():
+            self._replays.enter(step.lane, self._headers.step_number(header))
 
         tokens = torch.arange(step.token_count, dtype=torch.int32, device=self.device)
         source = torch.stack((torch.full_like(tokens, self.rank), tokens), dim=1)
@@ -263,12 +267,13 @@ class CollectiveTransport(Transport):
         with self.collectives(returning=True):
             step.transit.work()
             step.transit.status_work()
+        self._replays.leave(step.lane)
         del step.transit.work  # it holds the sums that were sent
         failed = self._headers.watch(step.transit.statuses, returning=True)
         out.copy_(self.add_sums(step).masked_fill_(failed, float("nan")))
 
     def fault(self) -> Fault | None:
-        return self._headers.recorded_fault()
+        return self._replays.fault() or self._headers.recorded_fault()
 
     def synchronize(self) -> None:
         with self.collectives(returning=True):

@@ -65,6 +65,9 @@ class Headers:
             message[_SCALE : _SCALE + 1] = scale.view(torch.int32)
         return torch.cat((message.expand(self._copies, -1), counts[: self._copies]), dim=1)
 
+    def step_number(self, header: torch.Tensor) -> torch.Tensor:
+        return header[0, _STEP : _STEP + 1]
+
     def steps(self) -> int:
         return int(self._step) - self._first_step + 1
 

@@ -20,6 +20,7 @@ from ep_comm.transports.base import Arrival, Site
 from ep_comm.transports.collective.base import CollectiveTransport
 from ep_comm.transports.collective.engine import CollectiveFailed
 from ep_comm.transports.collective.headers import FIXED, ISLAND_FAULT, ROW_COUNTS
+from ep_comm.transports.collective.stalls import blame_the_absent
 from ep_comm.transports.peer import memory
 from ep_comm.transports.two_level.relay import Columns, Relay, Round
 from ep_kernels.numerics.encoding import Encoding
@@ -199,11 +200,7 @@ class TwoLevel(CollectiveTransport):
         self._group.leave_note(f"a collective failed: {fault.cause}")
         # The others can only answer once this rank has stopped keeping them waiting.
         self.abandon(fault)
-        if not (absent := self._group.call_roll()):
-            return fault
-        names = ", ".join(f"rank {rank}" for rank in absent[:16]) + ", and more" * (len(absent) > 16)
-        cause = f"no word came from {names} ({fault.cause})"
-        return dataclasses.replace(fault, culprit=absent[0] if len(absent) == 1 else None, cause=cause)
+        return blame_the_absent(fault, self._group)
 
     def interrupt(self, fault: Fault) -> None:
         super().interrupt(fault)
