@@ -144,3 +144,41 @@ def test_triton_experts_in_a_graph(transport, scheme, monkeypatch):
     assert from_exact < (0.01 if scheme == "none" else 0.08)
     # A dynamic per-tensor scale depends on the other rows, so only then do the two quantize differently.
     assert from_unsharded < (0.1 if scheme == "fp8_dynamic_tensor" else 0.015)
+
+
+def replay_after_refills():
+    h = importlib.import_module(HARNESS)
+    device, rank, shape = resolve_device(None), dist.get_rank(), h.Shape(hidden=512, experts=4)
+    scales = torch.tensor(([64.0, 24.0], [8.0, 32.0])[rank], device=device)
+    quantization = h.Quantization.make("nvfp4", a1_gscale=scales, g1_alphas=1 / scales, is_scale_swizzled=False)
+    adapter = h.EpCommPrepareAndFinalize("one_sided", dist.group.WORLD, timeout_s=120)
+    adapter.post_init_setup(h.ToyExperts(shape.layer_config(device=device), quantization))
+    expert_map = h.determine_expert_map(2, rank, shape.experts)[1].to(device)
+    inputs = [tensor.to(device) for tensor in shape.tokens(COUNTS[rank], rank)]
+
+    def round_trip(x, weights, ids):
+        """Each rank returns a row's first block scale, which is in proportion to the global scale."""
+        _, block_scales, _, ids, weights = adapter.prepare(x, weights, ids, 4, expert_map, False, quantization)
+        partial = block_scales.view(FP8)[:, :1].bfloat16().repeat(1, shape.hidden)
+        adapter.finalize(y := torch.empty_like(x), partial, weights, ids, False, h.ToyExperts.reducer)
+        return y
+
+    with h.step(COUNTS, sp_size=1):
+        before = round_trip(*inputs)
+        replay, y = record(round_trip, inputs)
+    scales.data.fill_(16)
+    replay()
+    adapter.check()
+    torch.testing.assert_close(y, 2 * before, rtol=0.01, atol=0)
+    dist.barrier(dist.new_group(backend="gloo"))
+    scales.data[1] = 16 + rank
+    replay()
+    with pytest.raises(ep_comm.FaultError, match="global_scale of nan"):
+        adapter.check()
+    assert y.isnan().all()
+
+
+def test_a_replay_follows_refilled_nvfp4_scales_or_faults(monkeypatch):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    run_ranks(replay_after_refills, 2, device="cuda", timeout_s=240)

@@ -20,12 +20,13 @@ CAUSE = "rank 0.*expert id 7"
 
 def start_worker(h, output=None, rank=0, device="cpu", **parallel):
     """vLLM's wrapper around a worker whose steps return `output`."""
-    steps = {name: lambda *_: output for name in ("execute_model", "sample_tokens", "execute_dummy_batch")}
+    names = "execute_model", "sample_tokens", "execute_dummy_batch", "compile_or_warm_up_model"
+    steps = {name: lambda *_: output for name in names}
     wrapper = h.WorkerWrapperBase()
     wrapper.worker = SimpleNamespace(rank=rank, device=torch.device(device), **steps)
     wrapper.worker.init_device = lambda: None
     wrapper.vllm_config = h.settings(**parallel)
-    wrapper.vllm_config.model_config = SimpleNamespace(runner_type="generate")
+    wrapper.vllm_config.model_config = SimpleNamespace(runner_type="generate", is_moe=True, multimodal_config=None)
     wrapper.mm_receiver_cache = None
     with mock.patch("threading.Thread") as thread, mock.patch("vllm.v1.worker.worker_base.set_current_vllm_config"):
         wrapper.init_device()
@@ -112,6 +113,60 @@ def test_a_fault_on_a_worker_that_returns_no_tokens_fails_the_step(h):
         reply = stage.sample_tokens(None)
     with pytest.raises(ep_comm.FaultError, match=CAUSE):
         reply.get_output()
+
+
+@on_ranks(1)
+def test_an_executor_that_hears_only_one_of_several_workers_is_refused(h):
+    os.environ.update(EP_COMM_DEEP_EP="1", RANK="0")
+    register()
+    for backend in ("external_launcher", "vllm.v1.executor.uniproc_executor.UniProcExecutor"):
+        assert start_worker(h, "tokens", distributed_executor_backend=backend).sample_tokens(None) == "tokens"
+        for several in ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size"):
+            with pytest.raises(ep_comm.ArgumentError, match=f"several workers a replica under {backend}"):
+                start_worker(h, distributed_executor_backend=backend, **{several: 2})
+
+
+def warm_up(h, layers, *, is_moe=True, draft=None, **parallel):
+    """For each of vLLM's own MoE layers in the model, `layers` says how many replicas it spans."""
+    wrapper = start_worker(h, "times", **{"enable_expert_parallel": True} | parallel)
+    model = torch.nn.Sequential(*(torch.nn.Identity() for _ in layers))
+    for module, replicas in zip(model, layers, strict=True):
+        module.moe_config = h.Shape().layer_config()
+        module.moe_config.moe_parallel_config.dp_size = replicas
+    wrapper.worker.get_model = lambda: model
+    wrapper.vllm_config.model_config.is_moe, wrapper.vllm_config.speculative_config = is_moe, draft
+    return wrapper.compile_or_warm_up_model()
+
+
+@pytest.mark.parametrize("variable, value", [("EP_COMM_TRANSPORT", "naive"), ("EP_COMM_DEEP_EP", "1")])
+@on_ranks(1)
+def test_a_server_whose_tokens_go_another_way_does_not_start(h, variable, value):
+    os.environ[variable] = value
+    register()
+    replicas, shards = {"data_parallel_size": 2}, {"tensor_parallel_size": 2}
+
+    def assert_refused(*args, **options):
+        with pytest.raises(ep_comm.ArgumentError, match=f"{variable} is set.*none of its tokens went through ep_comm"):
+            warm_up(h, *args, **options)
+
+    assert_refused([], **replicas)
+    assert_refused([], **shards)
+    assert_refused([2], **replicas)
+    assert_refused([2], **replicas, enable_expert_parallel=False)
+    # No tokens move in these.
+    assert warm_up(h, [1], **shards) == warm_up(h, []) == warm_up(h, [], is_moe=False, **replicas) == "times"
+
+    def another_stage_made_a_step(stages, own, group):
+        stages[1] = own._replace(made_a_step=True)
+
+    with mock.patch("vllm.distributed.get_pp_group"), mock.patch("torch.distributed.all_gather_object") as gather:
+        assert_refused([], **replicas, pipeline_parallel_size=2)
+        gather.side_effect = another_stage_made_a_step
+        assert warm_up(h, [], **replicas, pipeline_parallel_size=2) == "times"
+
+    connected()
+    assert warm_up(h, [2], **replicas, draft=object()) == warm_up(h, [], **replicas) == "times"
+    assert_refused([], **replicas, draft=object())
 
 
 @on_ranks(1)

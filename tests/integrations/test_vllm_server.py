@@ -43,7 +43,7 @@ def test_a_failure_shows_the_first_error_and_the_end_of_the_log(tmp_path):
     assert server.last_words().split("\n    ") == ["", *first, *later[-5:]]
 
 
-def toy_server(folder, flags, **stall):
+def toy_server(folder, flags, variables=(), **trial):
     metadata = folder / "toy-0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: toy\n")
@@ -52,10 +52,10 @@ def toy_server(folder, flags, **stall):
     )
     model = Model(128, fp8=False)
     model.save(folder / "model")
-    environment = {"EP_COMM_TRANSPORT": "one_sided", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    environment = {"EP_COMM_TRANSPORT": "one_sided", "VLLM_WORKER_MULTIPROC_METHOD": "fork", **dict(variables)}
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    case = Case(model, f"--enforce-eager {flags}", environment, **stall)
+    case = Case(model, f"--enforce-eager {flags}", environment, **trial)
     return Server(case, folder / "model", folder / "server", port, timeout_s=10)
 
 
@@ -75,3 +75,11 @@ def test_a_stall_ends_the_request_and_the_server(tmp_path, monkeypatch, flags, s
         server.wait_until_healthy(300)
         assert server.stream([7], 3, replica=1) == ([8, 9, 10], None)
         assert "rank 1 did not reach" in trials.stall(server)
+
+
+@pytest.mark.slow
+@pytest.mark.vllm_server
+def test_a_model_that_moves_its_own_tokens_does_not_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with toy_server(tmp_path, "", {"TOY_MOVES_ITS_OWN_TOKENS": "1"}, refusal="none of its tokens") as server:
+        assert "EP_COMM_TRANSPORT is set" in trials.refuse_to_start(server, 300)

@@ -59,4 +59,12 @@ def register() -> None:
     if setting not in ("0", "1"):
         raise ArgumentError(f"EP_COMM_DEEP_EP must be 0 or 1, not {setting!r}")
     if setting == "1":
+        _refuse_unguarded_vllm()
         install()
+
+
+def _refuse_unguarded_vllm() -> None:
+    plugins = os.environ.get("VLLM_PLUGINS", "").split(",")
+    if "vllm" in sys.modules and "ep_comm_deep_ep" in plugins and "ep_comm" not in plugins:
+        # vLLM would log an Exception from a platform plugin, and go on.
+        raise SystemExit("VLLM_PLUGINS must also list ep_comm, which keeps a faulted step's tokens from the clients")

@@ -39,6 +39,7 @@ class _Layer:
     moe: FusedMoEConfig
     number: int
     input_scales: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+    communicators: set[Communicator] = dataclasses.field(default_factory=set)
 
 
 _LAYERS: dict[int, _Layer] = {}
@@ -101,6 +102,11 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
     def set_lora_context(self, context: Any) -> None:
         self._lora_context, self._route = context, None
 
+    def check(self, *, wait: bool = True) -> None:
+        """`Communicator.check`, for this layer and those that share its buffers. A graph's replay needs it."""
+        for comm in self._layer.communicators if self._experts is not None else ():
+            comm.check(wait=wait)
+
     def post_init_setup(self, fused_experts: mk.FusedMoEExperts) -> None:
         if fused_experts is self._experts:
             return
@@ -110,9 +116,11 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             self._group = _topology.token_group(moe)
         self._quantized_wire = None
         if not fused_experts.expects_unquantized_inputs:
-            self._quantized_wire = choose_wire(fused_experts.quant_config, self._exchange, self._layer.input_scales)
+            layer = self._layer
+            make_scale = functools.partial(InputScale, fused_experts, self._exchange, layer.number, layer.input_scales)
+            self._quantized_wire = choose_wire(fused_experts.quant_config, self._exchange, make_scale)
             if scale := self._quantized_wire.input_scale:
-                wrap(fused_experts, "process_weights_after_loading", functools.partial(_agree_first, scale))
+                wrap(fused_experts, "process_weights_after_loading", scale.process_weights)
         # What "auto" chooses is known, and logged, in the first step.
         if self._transport != "auto":
             self._announce(self._transport, self._quantized_wire or UNQUANTIZED)
@@ -206,8 +214,6 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             raise ArgumentError("the experts expected unquantized inputs when they were set up, but no longer do")
         wire = self._quantized_wire if self._quantized_wire and not defer_input_quant else UNQUANTIZED
         capturing = a1.is_cuda and torch.cuda.is_current_stream_capturing()
-        if wire.input_scale and not capturing:
-            wire.input_scale.follow_reload()
         route = self._route
         if route is None or route.wire is not wire or route.expert_map is not expert_map:
             if capturing:
@@ -245,6 +251,7 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         if key not in _COMMUNICATORS:
             _COMMUNICATORS[key] = connect(config, self._group, self._transport, device=a1.device, capturable=capturable)
         comm = _COMMUNICATORS[key]
+        self._layer.communicators.add(comm)
         comm.warm_up([wire.format])
         self._announce(comm.transport + (f" ({comm.transport_reason})" if self._transport == "auto" else ""), wire)
         return comm
@@ -309,11 +316,6 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
 def _id_table(ids: tuple[int, ...], device: torch.device) -> torch.Tensor:
     """Never freed, since a graph goes on reading it after its adapter is gone."""
     return torch.tensor(ids, dtype=torch.int32, device=device)
-
-
-def _agree_first(scale: InputScale, process_weights: Any, *args: Any, **kwargs: Any) -> Any:
-    scale.agree()
-    return process_weights(*args, **kwargs)
 
 
 def _partial(

@@ -40,6 +40,8 @@ _WORKER_PARAMETERS = {
     "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "self",
     "vllm.v1.worker.worker_base:WorkerBase.execute_model": "self scheduler_output",
     "vllm.v1.worker.worker_base:WorkerBase.sample_tokens": "self grammar_output",
+    "vllm.v1.worker.worker_base:WorkerBase.compile_or_warm_up_model": "self",
+    "vllm.v1.executor.abstract:Executor.get_class": "vllm_config",
     "vllm.v1.outputs:AsyncModelRunnerOutput.get_output": "self",
 }
 _IMPLEMENTED = {

@@ -15,12 +15,15 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.v1.executor.abstract import Executor
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ep_comm.comm.observers import PROCESS_OBSERVERS
 from ep_comm.data.errors import ArgumentError, FaultError
+from ep_comm.integrations.vllm._bypass import refuse_bypass
+from ep_comm.integrations.vllm._input_scale import follow_refills
 from ep_comm.integrations.vllm._log import log_once
 from ep_comm.integrations.vllm._rebind import wrap
 
@@ -35,10 +38,11 @@ class _Watch:
 
     def __init__(self) -> None:
         self._communicators: set[Any] = set()
-        self._logged = False
+        self._logged = self.has_seen_a_step = False
 
     def prepared(self, comm: Any, *_: Any) -> None:
         self._communicators.add(comm)
+        self.has_seen_a_step = True
 
     def serving(self, *_: Any) -> None: ...
 
@@ -130,30 +134,56 @@ def _hear_every_worker(original: Any, executor: Any, method: Any, *args: Any, **
     return original(executor, method, *args, **options)
 
 
+def _refuse_deaf_executor(config: Any) -> None:
+    """`_hear_every_worker` reaches only the executors that derive from vLLM's `mp`, as its `ray` does."""
+    if not issubclass(Executor.get_class(config), MultiprocExecutor):
+        raise ArgumentError(
+            f"ep_comm can't run several workers a replica under {config.parallel_config.distributed_executor_backend}: "
+            "it takes a step's tokens from one worker, so those of a step that faulted on another would get out. "
+            "Use --distributed-executor-backend mp or ray, or unset EP_COMM_TRANSPORT and EP_COMM_DEEP_EP"
+        )
+
+
 def _guard_worker(original: Any, wrapper: Any) -> None:
     """Wraps the instance, so that any worker class is covered."""
-    original(wrapper)
     worker, parallel = wrapper.worker, wrapper.vllm_config.parallel_config
     launched_outside = parallel.distributed_executor_backend == "external_launcher"
     stage_size = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
     workers = stage_size * parallel.pipeline_parallel_size
-    if workers > 1 and launched_outside:
-        log_once(
-            logging.WARNING,
-            "external_launcher takes a step's tokens from one worker without hearing the others, so if only another "
-            "worker sees an ep_comm fault, that one step's tokens get out; use --distributed-executor-backend mp",
-        )
+    if workers > 1:
+        _refuse_deaf_executor(wrapper.vllm_config)
+    original(wrapper)
     # An earlier pipeline stage has no tokens to wait for, so its last reply to a step waits for its stream.
-    early_stage = not launched_outside and worker.rank < workers - stage_size
+    early_stage = worker.rank < workers - stage_size
     last_reply = "execute_model" if wrapper.vllm_config.model_config.runner_type == "pooling" else "sample_tokens"
     for name in _REPLIES_WITH_TOKENS:
-        checked = functools.partial(_checked, early_stage and name == last_reply and worker.device.type == "cuda")
-        wrap(worker, name, checked)
+        after_stream = early_stage and name == last_reply and worker.device.type == "cuda"
+        wrap(worker, name, functools.partial(_execute if name == "execute_model" else _checked, after_stream))
     # An idle replica may be the only one that waits for a stalled rank.
-    wrap(worker, "execute_dummy_batch", functools.partial(_checked, False))
+    wrap(worker, "execute_dummy_batch", _execute_dummy)
+    wrap(worker, "compile_or_warm_up_model", functools.partial(_warm_up, wrapper))
     # Otherwise the process is the caller's own.
     may_exit = envs.VLLM_ENABLE_V1_MULTIPROCESSING and not launched_outside
     threading.Thread(target=_WATCH.patrol, args=(may_exit,), name="ep_comm patrol", daemon=True).start()
+
+
+def _warm_up(wrapper: Any, warm_up: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The last thing before the server starts. By its end the model has run, even if it is eager."""
+    times = _checked(False, warm_up, *args, **kwargs)
+    refuse_bypass(wrapper.worker, wrapper.vllm_config, _WATCH.has_seen_a_step)
+    return times
+
+
+def _execute(after_stream: bool, step: Any, /, scheduler_output: Any) -> Any:
+    # With no tokens the model doesn't run, so the other replicas wouldn't join an agreement.
+    if getattr(scheduler_output, "total_num_scheduled_tokens", 0):
+        follow_refills()
+    return _checked(after_stream, step, scheduler_output)
+
+
+def _execute_dummy(step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    follow_refills()
+    return _checked(False, step, *args, **kwargs)
 
 
 def _checked(after_stream: bool, step: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -43,7 +43,7 @@ class Wire:
 UNQUANTIZED = Wire("none")
 
 
-def choose_wire(config: FusedMoEQuantConfig, exchange: Exchange, scales_of_layer: dict[int, torch.Tensor]) -> Wire:
+def choose_wire(config: FusedMoEQuantConfig, exchange: Exchange, make_input_scale: Callable[[], InputScale]) -> Wire:
     """For experts that want quantized rows. Collective where the checkpoint holds activation scales."""
     dtype = config.quant_dtype
     # The string "fp8" marks MXFP4 kernels that apply the static scale themselves.
@@ -56,8 +56,8 @@ def choose_wire(config: FusedMoEQuantConfig, exchange: Exchange, scales_of_layer
     if dtype == "mxfp8" and config.block_shape in (None, [1, 32]) and not config.per_act_token_quant:
         return Wire(f"mxfp8{layout}", alignment=config.mx_alignment or 32)
     if dtype == "nvfp4":
-        scale = InputScale(config, exchange, scales_of_layer)
-        return Wire(f"nvfp4{layout}", global_scale=lambda: scale.tensor, input_scale=scale)
+        scale = make_input_scale()
+        return Wire(f"nvfp4{layout}", global_scale=scale.for_step, input_scale=scale)
     raise ArgumentError(
         f"ep_comm has no wire format for vLLM activations with quant_dtype={dtype!r}, "
         f"block_shape={config.block_shape} and per_act_token_quant={config.per_act_token_quant}, "

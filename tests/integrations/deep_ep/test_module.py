@@ -52,6 +52,17 @@ def test_a_late_install_and_a_strange_setting_are_errors(real_deep_ep, monkeypat
         deep_ep.register()
 
 
+def test_vllm_does_not_start_without_the_plugin_that_checks_for_faults(real_deep_ep, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    monkeypatch.setenv("EP_COMM_DEEP_EP", "1")
+    monkeypatch.setenv("VLLM_PLUGINS", "other,ep_comm_deep_ep")
+    with pytest.raises(SystemExit, match="must also list ep_comm"):
+        deep_ep.register()
+    monkeypatch.setenv("VLLM_PLUGINS", "ep_comm_deep_ep,ep_comm")
+    deep_ep.register()
+    assert sys.modules["deep_ep"] is deep_ep
+
+
 def test_probed_names_are_absent_and_hints_are_bytes():
     assert not hasattr(deep_ep, "ElasticBuffer") and not hasattr(deep_ep.Buffer, "low_latency_dispatch_fp4")
     config = deep_ep.Buffer.get_dispatch_config(8)

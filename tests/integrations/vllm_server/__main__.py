@@ -60,6 +60,10 @@ class Check:
         diff = None
         with self._reported(name, server), ThreadPoolExecutor(1) as aside, server:
             self._servers.append(server)
+            if case.refusal:
+                self._say(name, trials.refuse_to_start(server, self._start_s))
+                self._say(name, "PASSED")
+                return got
             server.wait_until_healthy(self._start_s)
             self._say(name, "started")
             before = server.order("report")

@@ -23,6 +23,8 @@ class Case:
     for_good: bool = False
     """The stalled replica never comes back. Otherwise it does just after the timeout, and the engines run on."""
     recorded: bool = False
+    refusal: str | None = None
+    """If the server must not start, a part of the error."""
 
     @property
     def in_graphs(self):
@@ -62,6 +64,9 @@ CASES = {
     "bf16_tp2": Case(BF16, _TENSOR_PARALLEL, **_adapter("one_sided"), workers_per_replica=2, stalled="idle"),
     "bf16_one_sided": Case(BF16, **_adapter("one_sided"), stalled="idle"),
     "bf16_two_sided": Case(BF16, **_adapter("two_sided"), stalled="idle"),
+    "bf16_naive": Case(BF16, **_adapter("naive"), stalled="idle", for_good=True),
+    "bf16_two_level": Case(BF16, **_adapter("two_level"), stalled="serving", for_good=True),
+    "bypassed": Case(BF16, "--enforce-eager", _DEEP_EP, refusal="none of its tokens went through ep_comm"),
     "fp8": Case(FP8, _DEEP_GEMM, **_adapter("auto"), stalled="serving", for_good=True),
     "fp8_eager": Case(
         FP8,

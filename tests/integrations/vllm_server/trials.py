@@ -1,5 +1,6 @@
 """What is done to a running server. Each function returns a line for the report, or raises `Failed`."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -48,7 +49,7 @@ def stall(server):
         raise Failed(f"with a stall, the client got {tokens} and {error or 'no error'}; without, {healthy}")
     if server.is_healthy():
         raise Failed(f"/health is 200 after the request ended in {error}")
-    cause = re.search(r"ep_comm stops the engine: (.*timed out: rank (\d+).*)", server.log.read_text())
+    cause = re.search(r"ep_comm stops the engine: (.*(?:timed out:|came from) rank (\d+).*)", server.log.read_text())
     if not cause or int(cause[2]) // case.workers_per_replica != 1:
         raise Failed(f"the log doesn't name a rank of replica 1 as late: {cause and cause[0]}")
     return (
@@ -56,6 +57,16 @@ def stall(server):
         f"{len(tokens)} right tokens, then {error} after {waited:.0f} s; "
         f"/health is not 200; the log says '{cause[1]}'"
     )
+
+
+def refuse_to_start(server, seconds):
+    with contextlib.suppress(Failed):
+        server.wait_until_healthy(seconds)
+    if server.is_healthy():
+        raise Failed("the server started")
+    if not (cause := re.search(f"ArgumentError: (.*{server.case.refusal}.*)", server.log.read_text())):
+        raise Failed("the server didn't start, but for another reason")
+    return f"the server didn't start; the log says '{cause[1]}'"
 
 
 def diff_recording(server):

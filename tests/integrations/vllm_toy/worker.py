@@ -67,7 +67,12 @@ class ToyWorker(WorkerBase):
         return ("generate",)
 
     def compile_or_warm_up_model(self):
+        if "TOY_MOVES_ITS_OWN_TOKENS" not in os.environ:
+            self._replay([0])
         return CompilationTimes(0, 0)
+
+    def get_model(self):
+        return torch.nn.Identity()
 
     def _nothing(self, *args, **kwargs): ...
 
