@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from ep_comm.comm.communicator import Communicator
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.quantized import describe
 from ep_comm.integrations.deep_ep import _low_latency as low_latency
@@ -21,13 +22,17 @@ _LIVE_CHANNELS: weakref.WeakSet[Channels] = weakref.WeakSet()
 _LIVE_LOCK = threading.Lock()
 
 
-def check_buffers() -> None:
-    """Raise any fault that a buffer of this process has recorded. Doesn't wait for the device. Thread-safe."""
+def live_communicators() -> list[Communicator]:
+    """Of all buffers of this process. A buffer has none until tokens go through it. Thread-safe."""
     with _LIVE_LOCK:
         live = list(_LIVE_CHANNELS)
-    for channels in live:
-        for comm in channels.communicators():
-            comm.check(wait=False)
+    return [comm for channels in live for comm in channels.communicators()]
+
+
+def check_buffers() -> None:
+    """Raise any fault that a buffer of this process has recorded. Doesn't wait for the device. Thread-safe."""
+    for comm in live_communicators():
+        comm.check(wait=False)
 
 
 def _lacking(name: str) -> Callable[..., NoReturn]:

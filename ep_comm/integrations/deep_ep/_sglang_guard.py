@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from ep_comm.data.errors import FaultError
-from ep_comm.integrations.deep_ep._buffer import check_buffers
+from ep_comm.data.errors import ArgumentError, FaultError
+from ep_comm.integrations.deep_ep._buffer import check_buffers, live_communicators
 
 SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _PATROL_S = 0.5
@@ -67,6 +67,16 @@ def _check_result(scheduler: Any, batch: Any, result: Any) -> None:
     elif torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()
     _check()
+    _refuse_bypass(scheduler, batch)
+
+
+def _refuse_bypass(scheduler: Any, batch: Any) -> None:
+    """An earlier pipeline stage may hold only dense layers, and a prebuilt batch has run on another server."""
+    if not live_communicators() and scheduler.pp_group.is_last_rank and not batch.forward_mode.is_prebuilt():
+        raise ArgumentError(
+            "EP_COMM_DEEP_EP is set, but the model has run, and none of its tokens went through ep_comm. "
+            "That takes an MoE model and --moe-a2a-backend deepep. Pass those, or unset the variable"
+        )
 
 
 def _check_stage_output(scheduler: Any, *_: Any, ready_event: Any = None, **__: Any) -> None:

@@ -1,6 +1,7 @@
 """A model may bring its own way to move tokens. So before a server starts, some must have come through ep_comm."""
 
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -50,7 +51,7 @@ def _setting() -> str | None:
 
 
 def _layers_move_tokens(worker: Any) -> list[bool]:
-    configs = (getattr(module, "moe_config", None) for module in worker.get_model().modules())
+    configs: Iterator[Any] = (getattr(module, "moe_config", None) for module in worker.get_model().modules())
     return [moe.moe_parallel_config.use_all2all_kernels for moe in configs if hasattr(moe, "moe_parallel_config")]
 
 

@@ -79,6 +79,24 @@ def test_a_later_pipeline_stage_sends_nothing_of_a_faulted_step(step):
         HOOKS["_pp_pd_send_last_chunk_early"](None, None, None, 5)
 
 
+def first_batches():
+    def process(is_last_rank=True, is_prebuilt=False):
+        scheduler, batch = mock.Mock(), mock.Mock()
+        scheduler.pp_group.is_last_rank, batch.forward_mode.is_prebuilt.return_value = is_last_rank, is_prebuilt
+        return HOOKS["process_batch_result"](scheduler, batch, None)
+
+    buffer = new_buffer()
+    assert process(is_last_rank=False) is process(is_prebuilt=True) is None
+    with pytest.raises(ep_comm.ArgumentError, match="none of its tokens went through ep_comm"):
+        process()
+    buffer.low_latency_dispatch(*tokens_of(0, 1)[:2], CAPACITY, EXPERTS, use_fp8=False)
+    assert process() is None
+
+
+def test_a_server_whose_tokens_go_another_way_stops_at_its_first_batch():
+    run_ranks(first_batches, 1, device="cpu")
+
+
 @pytest.mark.parametrize("scheduler_is_stuck", [True, False])
 def test_the_patrol_ends_a_server_whose_scheduler_cannot(step, caplog, scheduler_is_stuck):
     if scheduler_is_stuck:
