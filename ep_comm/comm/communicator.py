@@ -194,8 +194,8 @@ class Communicator:
     def check(self, *, wait: bool = True) -> None:
         """Wait for the steps so far, and raise any fault now. This is also how a graph replay is checked.
 
-        `wait=False` only reads host memory, and raises the faults of the steps that the device has finished. Any
-        thread may call it at any time.
+        `wait=False` only reads host memory, and raises the faults of the steps that the device has finished, or of a
+        replay that has waited in NCCL for too long. Any thread may call it at any time.
         """
         if not wait:
             self._check_alive()
