@@ -99,6 +99,15 @@ def test_the_plugin_follows_a_refill_before_a_replay(h):
     assert read_by_graphs.item() == 4 and set(quantization.g1_alphas.tolist()) == {1 / 4}
 
 
+@on_ranks(2)
+def test_ranks_that_refill_different_layers_do_not_mix_their_scales(h):
+    layer = [as_on_a_gpu(h) for _ in range(2)][dist.get_rank()]
+    refill(layer.experts.quant_config, NEW, torch.Tensor.copy_)
+    with pytest.raises(ep_comm.MismatchError, match="input scales of MoE layer [01], but this rank on the input"):
+        layer.adapter._quantized_wire.global_scale()
+    assert layer.experts.a1_gscale.tolist() == NEW[dist.get_rank()]
+
+
 @on_ranks(1)
 def test_tensorrt_llms_multiples_of_the_alphas_follow(h):
     from vllm.model_executor.layers.fused_moe.experts.trtllm_nvfp4_moe import TrtLlmNvFp4ExpertsModular

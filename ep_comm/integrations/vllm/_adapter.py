@@ -17,7 +17,7 @@ from ep_comm.comm.communicator import Communicator
 from ep_comm.comm.connecting import connect
 from ep_comm.data.batch import Batch
 from ep_comm.data.config import Config
-from ep_comm.data.errors import ArgumentError
+from ep_comm.data.errors import ArgumentError, MismatchError
 from ep_comm.integrations.vllm import _topology
 from ep_comm.integrations.vllm._input_scale import InputScale
 from ep_comm.integrations.vllm._log import log_once
@@ -116,9 +116,9 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             self._group = _topology.token_group(moe)
         self._quantized_wire = None
         if not fused_experts.expects_unquantized_inputs:
-            layer = self._layer
-            make_scale = functools.partial(InputScale, fused_experts, self._exchange, layer.number, layer.input_scales)
-            self._quantized_wire = choose_wire(fused_experts.quant_config, self._exchange, make_scale)
+            layer, exchange = self._layer, functools.partial(self._exchange, "input scales")
+            make_scale = functools.partial(InputScale, fused_experts, exchange, layer.number, layer.input_scales)
+            self._quantized_wire = choose_wire(fused_experts.quant_config, exchange, make_scale)
             if scale := self._quantized_wire.input_scale:
                 wrap(fused_experts, "process_weights_after_loading", scale.process_weights)
         # What "auto" chooses is known, and logged, in the first step.
@@ -195,8 +195,14 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         partial = _partial(batch, fused_expert_output, weight_and_reduce_impl, *picks)
         return comm.finalize_async(partial, batch, output).wait
 
-    def _exchange(self, value: Any) -> list[Any]:
-        return Group.of(self._group, max(self._timeout_s, _SETUP_TIMEOUT_S)).exchange(value)
+    def _exchange(self, topic: str, value: Any) -> list[Any]:
+        """Every rank's `value`. Ranks that reload different layers must not take each other's for their own."""
+        ours = f"the {topic} of MoE layer {self._layer.number}"
+        answers = Group.of(self._group, max(self._timeout_s, _SETUP_TIMEOUT_S)).exchange([ours, value])
+        for rank, (theirs, _) in enumerate(answers):
+            if theirs != ours:
+                raise MismatchError(f"rank {rank} came to agree on {theirs}, but this rank on {ours}", rank)
+        return [answer for _, answer in answers]
 
     def _route_for(
         self,
@@ -233,7 +239,7 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
     ) -> Communicator:
         width = a1.shape[1]
         # Every rank's experts, and not only ours, say whether a communicator fits, so all ranks decide alike.
-        placement = tuple(map(tuple, self._exchange(experts)))
+        placement = tuple(map(tuple, self._exchange("experts", experts)))
         config = Config(
             width,
             num_experts,
