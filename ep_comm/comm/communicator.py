@@ -61,6 +61,8 @@ class Communicator:
         self._history = 0
         self._death: Error | None = None
         self._closed = self._released = self._in_half = False
+        # A replay after `close` must not write to memory that has gone to other tensors.
+        self._kept_for_graphs: object = None
 
     @property
     def local_experts(self) -> list[int]:
@@ -283,6 +285,7 @@ class Communicator:
             if step.exact:
                 raise ArgumentError("exact=True reads its sizes on the host, so a CUDA graph can't capture it")
             step.table.note_capture()
+            self._kept_for_graphs = self._transport.buffers()
             if step.is_arranged:
                 step.placement._note_capture()
         self._lanes[step.lane] = step

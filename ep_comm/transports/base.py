@@ -117,6 +117,10 @@ class Transport(abc.ABC):
     def check_output(self, out: torch.Tensor) -> None:  # noqa: B027
         """Refuse an output in the transport's own buffers, such as those of an earlier batch."""
 
+    def buffers(self) -> object:
+        """Keeps alive the memory that `close` would release."""
+        return None
+
     @abc.abstractmethod
     def fault(self) -> Fault | None:
         """What the device has recorded so far. Never waits."""

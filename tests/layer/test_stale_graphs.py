@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -137,6 +139,35 @@ def test_a_callable_follows_any_table_that_serves_all_experts(device):
         assert torch.equal(replay(), expected)
         comm.set_placement([[3, 2, 1]])
         assert_stale(replay, layer)
+
+
+@pytest.mark.parametrize("transport", ["one_sided", "two_sided", "two_level"])
+@pytest.mark.parametrize("captured", [True, False])
+def test_the_buffers_of_a_graph_last_as_long_as_their_communicator(transport, captured, device):
+    comm = ep_comm.connect(CONFIG, transport=transport, device=device)
+    peer = comm._transport._relay.transport if transport == "two_level" else comm._transport
+    buffers = [weakref.ref(peer.lanes[0].private), weakref.ref(peer.lanes[0].shared)]
+    if captured:
+        capture(comm, toy_experts, tokens_on(device))
+    comm.close()
+    gc.collect()
+    assert [buffer() is not None for buffer in buffers] == [captured] * 2
+    del comm, peer
+    gc.collect()
+    assert [buffer() for buffer in buffers] == [None, None]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transport", ["one_sided", "two_sided"])
+def test_a_replay_after_close_harms_no_other_tensor(transport):
+    with ep_comm.connect(CONFIG, transport=transport, device="cuda") as comm:
+        given, size = tokens_on(comm.device), len(comm._transport.lanes[0].private)
+        replay = capture(comm, toy_experts, given)
+        expected = replay().clone()
+    others = [torch.full((size,), 7, dtype=torch.uint8, device="cuda") for _ in range(8)]
+    y = replay()
+    assert torch.equal(y, expected) or y.isnan().all()
+    assert all((other == 7).all() for other in others)
 
 
 def _one_rank_is_stale(transport):

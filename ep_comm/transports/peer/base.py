@@ -221,6 +221,9 @@ class PeerTransport(Transport):
             if (0 <= address - own < layout.peer_bytes or 0 <= address - local < layout.local_bytes) and out.numel():
                 raise ArgumentError(OUT_IN_A_BATCH)
 
+    def buffers(self) -> object:
+        return self.lanes, self._memory
+
     def stats(self) -> Stats:
         layout, size = self.layout, self.size
         totals = sum(lane.private[: layout.counts].cpu().view(torch.int64) for lane in self.lanes).tolist()  # type: ignore[union-attr]

@@ -237,6 +237,9 @@ class TwoLevel(CollectiveTransport):
                 self._relay.transport.interrupt(self._in_island(fault))
                 self.engine.close(flush=False)
 
+    def buffers(self) -> object:
+        return self._relay.transport.buffers()
+
     def close(self, healthy: bool) -> None:
         super().close(healthy)
         self._relay.transport.close(healthy)
