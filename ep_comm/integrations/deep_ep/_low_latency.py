@@ -11,6 +11,7 @@ from ep_comm.data.quantized import describe
 from ep_comm.diff.recorder import muted
 from ep_comm.integrations.deep_ep._arguments import check_shape
 from ep_comm.integrations.deep_ep._channel import Channel, Channels, Shape, Trip
+from ep_kernels.runtime.torch_private import write_count
 
 Hook = Callable[[], None]
 
@@ -29,6 +30,8 @@ class LowLatencyHandle:
     topk_idx: torch.Tensor
     source: torch.Tensor
     counts: torch.Tensor
+    callers_ids: tuple[torch.Tensor, int | None]
+    """The tensor of which `topk_idx` is a copy, and its count of writes then."""
     combine_buffer: torch.Tensor | None = None
 
     @property
@@ -94,6 +97,7 @@ def dispatch(
     channel = _rows_channel(channels, shape)
     _weights_channel(channels, shape)
     # SGLang empties tensors in place, and the caller may reuse its ids before the combine.
+    callers_ids = topk_idx, write_count(topk_idx)
     x, topk_idx = x.detach(), topk_idx.clone(memory_format=torch.contiguous_format)
     if with_hook:
         trip, arriving = channel.start(x, topk_idx, _unset_weights(topk_idx), format, **_MASKED)
@@ -115,7 +119,7 @@ def dispatch(
     if not with_hook:
         receive()
     values, scales = batch.activations.values, batch.activations.scales
-    handle = LowLatencyHandle(shape, trip, topk_idx, batch.source, counts)
+    handle = LowLatencyHandle(shape, trip, topk_idx, batch.source, counts, callers_ids)
     return values if scales is None else (values, scales), counts.detach(), handle, receive if with_hook else None
 
 
@@ -129,6 +133,19 @@ def combine_buffer(handle: LowLatencyHandle) -> torch.Tensor:
     if handle.combine_buffer is None:
         handle.combine_buffer = torch.empty(handle.rows_shape, dtype=handle.shape.dtype, device=handle.shape.device)
     return handle.combine_buffer.detach()
+
+
+def _as_dispatched(handle: LowLatencyHandle, topk_idx: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The weight of each pick of the dispatch. A combine may reorder or drop picks. One that it adds gives NaN."""
+    ids, (callers, writes) = handle.topk_idx, handle.callers_ids
+    if topk_idx is callers and write_count(topk_idx) == writes:
+        # As servers call it, in the fewest launches. Inference tensors count no writes, so the ids are still compared.
+        return torch.where(topk_idx == ids, weights, torch.nan).masked_fill_(topk_idx < 0, 0)
+    same = topk_idx[:, :, None] == ids[:, None, :]
+    # A token has one row for an expert that it named twice, so only the first of those picks carries a weight.
+    first = same & (same.cumsum(2) == 1)
+    weights = torch.where(same.any(2), weights, torch.nan).masked_fill_(topk_idx < 0, 0)
+    return (first * weights[:, :, None]).sum(1)
 
 
 def combine(
@@ -165,7 +182,7 @@ def combine(
     nothing = torch.empty((len(ids), _NARROW), dtype=torch.bfloat16, device=shape.device)
     batch = trip.batch()
     with muted():
-        delivered = courier.prepare(nothing, ids, topk_weights.masked_fill(topk_idx < 0, 0), **_MASKED)
+        delivered = courier.prepare(nothing, ids, _as_dispatched(handle, topk_idx, topk_weights), **_MASKED)
     batch.topk_weights.copy_(delivered.topk_weights)
     if with_hook:
         trip.send_back(x.detach(), out.detach(), weighted=False)

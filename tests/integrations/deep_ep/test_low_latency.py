@@ -214,3 +214,29 @@ def too_many_tokens():
 
 def test_too_many_tokens_on_one_rank_raise_on_all():
     run_ranks(too_many_tokens, RANKS, device="cpu")
+
+
+def combine_with_other_ids():
+    buffer, x = new_buffer(), torch.ones(2, HIDDEN, dtype=torch.bfloat16, device=here())
+    weights = torch.tensor([[8.0, 2.0, 0.5]] * 2, device=here())
+
+    def outputs(change):
+        ids = torch.tensor([[0, 1, 3], [2, 2, 0]], device=here())
+        rows, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAPACITY, EXPERTS, use_fp8=False)
+        y, _, _ = buffer.low_latency_combine(masked_experts(rows, counts), change(ids), weights, handle)
+        return str(y[:, 0].tolist())
+
+    def reverse_in_place(ids):
+        return ids.copy_(ids.flip(1))
+
+    assert outputs(lambda ids: ids) == outputs(torch.clone) == "[14.0, 30.5]"
+    assert outputs(lambda ids: ids.flip(1)) == outputs(reverse_in_place) == "[36.5, 15.5]"
+    assert outputs(lambda ids: ids.new_tensor([[3, -1, 0], [-1, 2, -1]])) == "[32.5, 6.0]"
+    assert outputs(lambda ids: ids.new_tensor([[0, 2, 3], [2, 2, 0]])) == "[nan, 30.5]"
+    with torch.inference_mode():
+        assert outputs(reverse_in_place) == "[nan, nan]"
+    buffer.destroy()
+
+
+def test_a_combine_weighs_the_experts_that_its_own_ids_name(device):
+    run_ranks(combine_with_other_ids, RANKS, device=device)
