@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError, FaultError, MismatchError
 from ep_comm.data.formats import FORMATS
+from ep_comm.data.quantized import LARGEST_GLOBAL_SCALE, SMALLEST_GLOBAL_SCALE
 from ep_comm.protocol.step import FORMAT_BITS, decode_tag
 from ep_kernels.comm import faults
 from ep_kernels.comm.layout import HEADER_FIELDS, RANK_BITS, STALE_TABLE
@@ -72,8 +73,12 @@ class StepFailed(Exception):
         self.fault = fault
 
 
+def _from_bits(bits: int) -> float:
+    return struct.unpack("<f", struct.pack("<i", bits))[0]
+
+
 def _as_float(bits: int) -> str:
-    return f"{struct.unpack('<f', struct.pack('<i', bits))[0]:.9g}"
+    return f"{_from_bits(bits):.9g}"
 
 
 def _show_field(field: str, value: int, tags: Mapping[str, int]) -> str:
@@ -88,10 +93,23 @@ def _show_field(field: str, value: int, tags: Mapping[str, int]) -> str:
     return str(value)
 
 
+def _behind(mismatch: Fault) -> Fault:
+    """A value that is wrong in itself also differs from the other ranks', and the device may report that first."""
+    field = HEADER_FIELDS[mismatch.detail]
+    for culprit, value in ((mismatch.culprit, mismatch.theirs), (mismatch.reporter, mismatch.ours)):
+        if field == "placement" and value == STALE_TABLE.value:
+            return dataclasses.replace(mismatch, kind=Kind.STALE, culprit=culprit)
+        # A fault that came from a peer has neither value.
+        if field == "global_scale" and mismatch.theirs != mismatch.ours:
+            if not SMALLEST_GLOBAL_SCALE <= _from_bits(value) <= LARGEST_GLOBAL_SCALE:
+                return dataclasses.replace(mismatch, kind=Kind.BAD_SCALE, culprit=culprit, detail=value)
+    return mismatch
+
+
 def to_error(fault: Fault, rank: int, config: Config, tags: Mapping[str, int], note: str | None) -> FaultError:
     """The exception that `rank` raises. `note` is the culprit's own explanation, if it left one."""
-    if fault.kind == Kind.MISMATCH and HEADER_FIELDS[fault.detail] == "placement" and fault.theirs == STALE_TABLE.value:
-        fault = dataclasses.replace(fault, kind=Kind.STALE)
+    if fault.kind == Kind.MISMATCH:
+        fault = _behind(fault)
     call = "finalize" if fault.returning else "prepare"
     culprit = f"rank {fault.culprit}" + (" (this rank)" if fault.culprit == rank else "")
     error: type[FaultError] = FaultError

@@ -150,6 +150,16 @@ def test_a_disagreement_or_a_bad_argument_raises_on_both_ranks(device, transport
     run_cases(CASES, 2, transport, device)
 
 
+def one_bad_device_scale(comm):
+    scale = torch.full((1,), [2, torch.nan][comm.rank], device=comm.device)
+    assert assert_faults(comm, "rank 1 .*global_scale of nan", format="fp8_tensor", global_scale=scale).rank == 1
+
+
+@peer_transports
+def test_a_scale_that_is_bad_on_one_rank_is_named_on_both(device, transport):
+    run_cases([one_bad_device_scale], 2, transport, device, small(max_tokens_per_rank=64, ring_bytes=2**15))
+
+
 def one_rank_waits_later(comm):
     """The ranks' next two batches then lie in opposite lanes, and have equal headers but for the order of calls."""
     batch, outputs = comm.prepare(*inputs(comm, 3)), []
@@ -176,8 +186,11 @@ def opposite_finalizes(comm):
 def opposite_finalizes_unread(islands):
     """On NCCL, two_level reads no header of a short step on the host. Here gloo is made to do the same."""
     os.environ["EP_COMM_ISLAND"] = str(dist.get_rank() % islands)
-    with ep_comm.connect(small(max_in_flight=2), transport="two_level") as comm, pytest.MonkeyPatch.context() as patch:
+    config = small(max_in_flight=2, timeout_s=60)
+    with ep_comm.connect(config, transport="two_level") as comm, pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(comm._transport.engine), "can_be_captured", True)
+        # Loading a kernel would wait for the one that waits for the peer, until the timeout.
+        checked_round_trip(comm, [3, 3], max_tokens=3)
         batches, y = [comm.prepare(*inputs(comm, 3, seed), max_tokens=3) for seed in range(2)], None
         with pytest.raises(ep_comm.MismatchError, match="different orders"):
             y = comm.finalize(toy_experts(batches[comm.rank]), batches[comm.rank])
@@ -189,7 +202,7 @@ def opposite_finalizes_unread(islands):
     ("islands", "device"), [(2, "cpu"), *(pytest.param(count, "cuda", marks=pytest.mark.gpu) for count in (1, 2))]
 )
 def test_opposite_finalizes_fault_where_the_host_reads_no_header(islands, device):
-    assert run_ranks(opposite_finalizes_unread, 2, islands, device=device, timeout_s=100) == [True] * 2
+    assert run_ranks(opposite_finalizes_unread, 2, islands, device=device, timeout_s=240) == [True] * 2
 
 
 @every_transport
