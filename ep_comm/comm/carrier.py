@@ -49,6 +49,18 @@ class Carrier:
         except CollectiveFailed as error:
             raise FaultError(str(error)) from error
 
+    def confirm(self, size: int) -> None:
+        """Collective, after the last `pass_on`. NCCL ends a transfer that it aborts as if all had arrived."""
+        assert self._engine is not None
+        answers = torch.zeros(size, device=self.wire)
+        try:
+            self._engine.all_gather(answers, answers.new_ones(1))()
+            self._engine.wait_for_stream()
+        except CollectiveFailed as error:
+            raise FaultError(str(error)) from error
+        if answers.tolist() != [1] * size:
+            raise FaultError("the transfer was aborted")
+
     def close(self, healthy: bool) -> None:
         engine, self._engine = self._engine, None
         if engine is not None:

@@ -94,6 +94,8 @@ class Transfer:
                     (sent.target, self.slots[number][sent.source_slot]) if sent and has_it else None,
                     (taken.source, self.arrivals[number][index_of[taken]]) if taken and has_it else None,
                 )
+        if travelling:
+            self._carrier.confirm(self._group.size)
 
     def close(self) -> None:
         if self._group.neighbours is not None:

@@ -223,6 +223,22 @@ def _between_processes(tp_size, backend, tolerance):
     return received
 
 
+def _aborted_in_silence():
+    """An aborted collective of NCCL ends with no error, and delivers nothing."""
+    with ep_comm.connect(config(), transport="naive") as comm:
+        layer = build(comm, weights := whole())
+        layer.rebalance(AFTER)
+        with mock.patch.object(LayerLink(comm).carrier._engine, "_start", return_value=lambda: None):
+            with pytest.raises(FaultError, match="old placement stays.*aborted"):
+                layer.rebalance(BEFORE)
+        assert layer.placement.table == AFTER
+        assert_right(layer, weights)
+
+
+def test_an_aborted_transfer_is_not_taken_for_weights():
+    run_ranks(_aborted_in_silence, 2, device="cpu")
+
+
 def test_only_the_experts_that_arrive_travel_between_processes_under_tp():
     assert run_ranks(_between_processes, 4, 2, "torch", 1e-6, device="cpu") == [2, 2, 1, 1]
 
