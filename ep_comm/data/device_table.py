@@ -32,6 +32,14 @@ class DeviceTable:
         self._slots: dict[Hashable, tuple[int, ...]] = {}
         self._needed: frozenset[int] = frozenset()
 
+    def __deepcopy__(self, memo: object) -> "DeviceTable":
+        """A batch points here, and its copy must not take the communicator along."""
+        return self
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A batch that is saved has no table."""
+        return type(None), ()
+
     def note_capture(self) -> None:
         self.is_captured = True
         self._keep(self)

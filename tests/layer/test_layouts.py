@@ -1,6 +1,8 @@
 """`Experts` between `prepare` and `finalize`, in sorted and masked batches."""
 
+import copy
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -75,3 +77,15 @@ def test_a_masked_batch_has_room_for_whole_tiles_by_default():
         assert relative_error(comm.finalize(whole_tiles(batch), batch, weighted=False), expected) < 2**-9
         layer = MoE(comm, lambda batch: whole_tiles(batch) * batch.topk_weights, layout="masked")
         assert relative_error(layer(x, ids, weights), expected) < 2**-9
+
+
+@pytest.mark.parametrize("layout", ["rows", "sorted"])
+def test_a_batch_can_be_copied_and_saved(layout):
+    experts = Experts(random_weights("float", 4, 128, 64, dtype=torch.float16), "torch")
+    with ep_comm.connect(CONFIG, device="cpu") as comm:
+        batch = comm.prepare(*tokens(comm), layout=layout, exact=True)
+        expected = experts(batch)
+        for other in (copy.deepcopy(batch), pickle.loads(pickle.dumps(batch))):
+            other.expert_output.zero_()
+            assert torch.equal(experts(other), expected)
+        comm.finalize(expected, batch)
