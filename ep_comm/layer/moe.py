@@ -140,6 +140,11 @@ class MoE(torch.nn.Module):
         if is_watched and not _is_same(before, getattr(self, name)):
             self._retire_graphs()
 
+    def add_module(self, name: str, module: torch.nn.Module | None) -> None:
+        super().add_module(name, module)
+        if name in _CAPTURED_ATTRIBUTES and self in _CAPTURED:
+            self._retire_graphs()
+
     def _retire_graphs(self) -> None:
         _CAPTURED.discard(self)
         if self._caller is not None:

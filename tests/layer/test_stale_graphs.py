@@ -121,6 +121,13 @@ def test_a_graph_is_valid_while_its_weights_are_those_of_the_table(as_a_layer, m
         assert_stale(replay, comm)
 
 
+def test_a_graph_notices_a_shared_expert_that_is_replaced_as_a_submodule(device):
+    layer = MoE(None, experts_of(range(4), device), shared_expert=torch.nn.Identity())
+    replay = capture(None, layer.experts, tokens_on(device), layer)
+    layer.add_module("shared_expert", torch.nn.Tanh())
+    assert_stale(replay, layer)
+
+
 def test_a_graph_that_followed_a_rebalance_still_notices_new_experts(device):
     with contextlib.closing(ep_comm.connect(CONFIG, transport="one_sided", device=device)) as comm:
         layer = MoE(comm, experts_of(range(4), device))
