@@ -29,7 +29,6 @@ def _without_network_namespaces():
 
 NEEDS = {
     "gpu": lambda: None if torch.cuda.is_available() else "torch sees no CUDA device",
-    "nccl": lambda: None if torch.distributed.is_nccl_available() else "this build of torch has no NCCL",
     "cuda_build": lambda: None if torch.version.cuda else "torch is built without CUDA",
     "flashinfer": lambda: _without_package("flashinfer"),
     # vLLM has a copy of its own.

@@ -11,7 +11,7 @@ from ep_comm.testing import run_ranks
 from ep_kernels.runtime import torch_collectives
 
 
-@pytest.mark.nccl
+@pytest.mark.cuda_build
 def test_the_backend_has_every_method_that_we_call():
     backend = dist.ProcessGroupNCCL
     assert all(hasattr(backend, name) for name in ("set_timeout", "alltoall_base", "shutdown", "abort"))
@@ -20,14 +20,14 @@ def test_the_backend_has_every_method_that_we_call():
     assert isinstance(dist.ProcessGroup.bound_device_id, property)
 
 
-@pytest.mark.nccl
+@pytest.mark.cuda_build
 def test_a_backend_that_would_connect_at_once_can_be_told_not_to():
     options = torch_collectives.lazy_nccl_options(datetime.timedelta(seconds=7))
     assert options._timeout.total_seconds() == 7
     assert torch.__version__ < "2.15" or options.lazy_init
 
 
-@pytest.mark.nccl
+@pytest.mark.cuda_build
 def test_a_backend_that_guesses_its_device_is_given_ours(monkeypatch):
     takes_a_device = "device_id" in dist.ProcessGroupNCCL.__init__.__doc__
     monkeypatch.setattr(dist.ProcessGroupNCCL, "__init__", lambda _, *arguments: given.extend(arguments))

@@ -87,7 +87,7 @@ def replay_alone(transport):
 
 
 @pytest.mark.gpu
-@pytest.mark.nccl
+@pytest.mark.cuda_build
 @pytest.mark.slow
 @pytest.mark.parametrize("transport", CAPTURABLE)
 def test_a_replay_that_a_peer_never_joins_ends_in_nan_and_names_the_peer(transport):
