@@ -20,6 +20,7 @@ GROK = {"model_type": "git", "architectures": ["Grok1ForCausalLM"], "hidden_act"
 INKLING = {"model_type": "inkling2_model", "mlp_gate_softcap": 4.0, "mlp_up_softcap": 2.5}
 KIMI = {"model_type": "kimi_linear", "hidden_act": "situ", "routed_expert_hidden_size": HIDDEN, "hidden_size": 80}
 MUSE = {"model_type": "muse_spark_text", "post_norm_eps": 0.5, "moe_hidden_size": HIDDEN, "hidden_size": 80}
+COHERE = {"model_type": "cohere2_moe", "layer_switch": 4, "transformer_block_type": "parallel"}
 ERGO = {"model_type": "ergo", "rms_norm_eps": 0.5, "hidden_act": ABSENT, "moe_expert_output_rms_norm": True}
 NEMOTRON = {"model_type": "nemotron4_text", "activation_clamp_value": 3.0, "hidden_act": ABSENT}
 
@@ -90,6 +91,12 @@ def assert_refused(checkpoint, *phrases, **options):
         ({"model_type": None, "hidden_act": "swigluoai", "swiglu_alpha": 1.5, "swiglu_limit": 2}, offset),
         ({"model_type": "gpt_oss", "hidden_act_alpha": 1.5, "swiglu_limit": 2}, offset),
         ({"model_type": "new", "architectures": ["DeepseekV3ForCausalLM"]}, swiglu),
+        ({"architectures": ["FSDPQwen3MoeForCausalLM"]}, swiglu),
+        ({"architectures": ["MiniMaxM1ForCausalLM"]}, swiglu),
+        ({"architectures": ["MiniMaxText01ForCausalLM"]}, swiglu),
+        (COHERE | {"use_gated_activation": True, "order_of_interleaved_layers": "local_attn_first"}, swiglu),
+        ({"model_name": "a/b", "unsloth_fixed": True, "mergekit_version": "1", "output_attentions": True}, swiglu),
+        ({"max_seq_length": 16, "chat_template": "x", "_name_or_path": "a/b", "use_kernels": True}, swiglu),
         ({"attn_new_gate": 2, "new_token_id": 7, "moe_new_loss": 1, "use_new": False, "swiglu_limit": 0}, swiglu),
     ],
 )
@@ -141,6 +148,8 @@ def test_a_norm_and_then_each_experts_gain_on_square_weights_with_the_inputs_fir
         ({"architectures": ["TomorrowForCausalLM"]}, "architectures is 'TomorrowForCausalLM'"),
         ({"model_type": None, "hidden_act": None}, "hidden_act is missing"),
         ({"zeta": 3}, "zeta is 3"),
+        (COHERE | {"use_gated_activation": False}, "use_gated_activation"),
+        ({"unsloth_activation": "gelu"}, "unsloth_activation"),
         ({"gated": False}, "gated is False"),
         ({"gate_activation": "gelu"}, "gate_activation"),
         ({"router_weight_on_input": True}, "router_weight_on_input"),

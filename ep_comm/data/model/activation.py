@@ -53,7 +53,9 @@ class Formula:
         for section in reversed(self._sections):
             for key in ("architectures", "model_type"):
                 if name := section.get(key):
-                    self._name, self._named_by = str(name[0] if isinstance(name, list) else name), (section, key)
+                    # torch's fully_shard renames the class that a model is then saved under.
+                    self._name = str(name[0] if isinstance(name, list) else name).removeprefix("FSDP")
+                    self._named_by = section, key
                     self.family = find_family(self._name)
                     return
 

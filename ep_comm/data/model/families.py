@@ -74,13 +74,14 @@ _FAMILIES = {
     hunyuan_v1_moe hy_v3 jamba kimi_k3 kimi_k31 kimi_k3_linear kimi_linear kolibri1 kolibri1_1 lara_mini longcat_flash
     mellum mimo_v2_flash minicpm5_moe minimax minimax_m2 mistral4 mixtral olmoe phimoe qwen2_moe qwen3_5_moe qwen3_moe
     qwen3_next qwen3_omni_moe qwen3_omni_moe_thinker qwen3_vl_moe qwen4_exp qwen4_moe solar_open
-    unlimited_ocr""": Family(words=ANY),
+    minimax_m1 minimax_text_01 unlimited_ocr""": Family(words=ANY),
     """alice_ai bailing_moe bailing_moe_v2 bailing_moe_v2_5 deepseek deepseek_ocr gigachat3_5 interns1_pro
     interns2_mobius iquest_q1 k2_horizon lfm2_moe llada2_moe longcat_flash_ngram mimo_v2 mimo_v2_omni minicpm minicpm5
     pangu_pro_moe_v2 pangu_ultra_moe quant_mixtral sarvam_mla sarvam_moe sdar_moe step3 step3_vl unlimited_language
     unlimited_ocr2 unlimited_ocr_v2 xllm xverse_moe""": Family(),
-    """cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 deepseek_vl2 deepseek_vl_v2 dots_vlm glm_moe_dsa kimi_k2
+    """deepseek_v2 deepseek_v3 deepseek_v32 deepseek_vl2 deepseek_vl_v2 dots_vlm glm_moe_dsa kimi_k2
     kimi_k25 kimi_vl mistral_large3 mistral_large4 xing4_0""": Family(fields=_LIMIT, words=ANY),
+    "cohere2_moe": Family(fields=_LIMIT, fixed={"use_gated_activation": True}, words=ANY),
     "deepseek_v4 deepseek_v41": Family(Activation(limit=10.0), _LIMIT, words=ANY),
     "gigachat4 glm5_next hy_v4 hy_v4_flash hy_v4_flash_vl hy_v4_vl": Family(Activation(limit=10.0), _LIMIT),
     "exaone_moe": Family(fields={"swiglu_limits": "limit"}, words=ANY),

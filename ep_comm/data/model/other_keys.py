@@ -6,10 +6,12 @@ LATENT = ("moe_latent_size", "routed_expert_hidden_size")
 """The width that the experts work at, in any family."""
 ELSEWHERE_IN = {
     "bailing": ("linear_silu", "use_linear_silu", "gate_lower_bound"),
+    "cohere": ("layer_switch", "order_of_interleaved_layers", "transformer_block_type", "use_parallel_block"),
+    "ernie": ("moe_gate_act", "moe_norm_gate_logits", "multi_token_pred_lambda", "sinkhorn_2gate", "sinkhorn_temp"),
     "glm5": ("gate_lower_bound",),
     "hy": ("gating_type",),
     "inkling": ("gate_activation",),
-    "laguna": ("gating",),
+    "laguna": ("gating", "gating_types"),
 }
 """By how a family's name starts: keys of its attention or router, which another might use for its experts."""
 
@@ -27,7 +29,9 @@ _OTHER_PARTS = _words("attention attn mla swa mamba ssm kda gdn gdp indexer visi
 _OTHER_TOPICS = _words("""
     rope rotary yarn mrope nope head heads qk kv qkv sliding window position positions positional vocab tokenizer
     embed embedding embeddings emb lm logit logits conv index mtp nextn draft dspark cache lora hc mhc ngram engram
-    unsloth
+""")
+_TOOLS = _words("""
+    axolotl bigdl deepspeed eagle heretic liger llamafactory mergekit modelopt nemo optimum peft speculators trl unsloth
 """)
 
 # Whole keys.
@@ -117,7 +121,16 @@ _ELSEWHERE = _words("""
     wide_residual_retention_max_forget xdrope_section zaya_high_prec zaya_layer_types zaya_layers zaya_use_eda
     zaya_use_mod zero_centered
 """)
-_KNOWN = _ROUTING | _BESIDE | _AROUND | _ELSEWHERE
+# What trainers, converters and servers leave behind.
+_OF_A_RUN = _words("""
+    auto_mapping base_model_ep_plan base_model_name_or_path base_model_pp_plan base_model_tp_plan bf16 bos_token
+    chat_template device_map distributed_config eos_token ep_plan fp16 fp32 frequency_penalty generation_config
+    gradient_checkpointing_kwargs keys_to_ignore_at_inference license low_cpu_mem_usage max_seq_length max_tokens
+    min_new_tokens min_p model_name moe_backend moe_grouped_gemm moe_implementation n_ctx num_lookahead_tokens
+    output_attentions pad_token padding_side penalty_alpha presence_penalty processor_config seqlen tp_plan tp_size
+    transformers.js_config trust_remote_code use_grouped_gemm use_kernels
+""")
+_KNOWN = _ROUTING | _BESIDE | _AROUND | _ELSEWHERE | _OF_A_RUN
 
 
 def names_routed_experts(key: str) -> bool:
@@ -136,4 +149,4 @@ def leaves_experts_alone(key: str) -> bool:
         return True
     if words & (_ROUTED | _FEED_FORWARD):
         return False
-    return bool(words & _OTHER_PARTS or (words & _OTHER_TOPICS and not words & _PARTS))
+    return bool(words & _OTHER_PARTS or (words & (_OTHER_TOPICS | _TOOLS) and not words & _PARTS))
