@@ -150,6 +150,8 @@ def test_a_norm_and_then_each_experts_gain_on_square_weights_with_the_inputs_fir
         ({"zeta": 3}, "zeta is 3"),
         (COHERE | {"use_gated_activation": False}, "use_gated_activation"),
         ({"unsloth_activation": "gelu"}, "unsloth_activation"),
+        ({"use_silu": False}, "use_silu is False"),
+        ({"model_type": "dbrx", "ffn_config": {"ffn_act_fn": {"name": "gelu", "approximate": "tanh"}}}, "approximate"),
         ({"gated": False}, "gated is False"),
         ({"gate_activation": "gelu"}, "gate_activation"),
         ({"router_weight_on_input": True}, "router_weight_on_input"),
@@ -169,6 +171,10 @@ def test_a_norm_and_then_each_experts_gain_on_square_weights_with_the_inputs_fir
 )
 def test_what_is_unknown_is_refused_by_name(settings, named, tmp_path):
     assert_refused(write(tmp_path, settings), "config.json", named, "arithmetic=", "ep_comm_arithmetic")
+
+
+def test_an_activation_that_is_an_object_is_not_taken_for_silu(tmp_path):
+    assert_refused(write(tmp_path, {"hidden_act": {"type": "gelu"}}), "hidden_act must be a string")
 
 
 def test_a_key_about_the_experts_outside_the_language_model_is_refused(tmp_path):
@@ -201,6 +207,7 @@ def test_the_user_states_it(stated, activate, tmp_path):
         ({"limit": 7}, "activation is missing"),
         ({"activation": "silu", "limits": 7}, "limits is not a keyword"),
         ({"activation": "gelu", "gate_cap": 4}, "gate_cap belongs to silu"),
+        ({"activation": "silu", "limit": 10**400}, "limit must be a number"),
         ({"activation": "relu2", "limit": 7}, "need a gate"),
         (7, "must be an object"),
     ],

@@ -145,7 +145,13 @@ class Formula:
             if "hidden_act" in text and text.word("hidden_act") not in same:
                 raise self._refusal(text, "hidden_act", f"is {text.word('hidden_act')!r}, but {self._name} reads {key}")
             return family
-        word = text.section(key).word("name", default="silu") if isinstance(text.get(key), dict) else text.word(key)
+        if key == "ffn_act_fn" and isinstance(text.get(key), dict):
+            function = text.section(key)
+            for argument in function.values.keys() - {"name"}:
+                raise self._refusal(function, argument, "is an argument of the activation, which is not supported")
+            word = function.word("name", default="silu")
+        else:
+            word = text.word(key)
         if word not in (words := family.words or BY_FUNCTION):
             raise self._refusal(text, key, f"is {word!r}, which is not supported; the choices are {', '.join(words)}")
         if family.words is not ANY:

@@ -24,6 +24,7 @@ def _words(text: str) -> frozenset[str]:
 _ROUTED = _words("expert experts moe routed swiglu situ")
 _FEED_FORWARD = _words("mlp ffn ff feedforward forward glu geglu")
 _PARTS = _words("act activation gate gated gating up down proj weight weights")
+_FUNCTIONS = _words("silu swish gelu relu")
 _TRAINING = _words("dropout pdrop loss initializer")
 _OTHER_PARTS = _words("attention attn mla swa mamba ssm kda gdn gdp indexer vision visual vit image video audio")
 _OTHER_TOPICS = _words("""
@@ -139,7 +140,7 @@ def names_routed_experts(key: str) -> bool:
 
 def may_name_a_part(key: str) -> bool:
     """Whether it could be about something inside an expert."""
-    return not (_ROUTED | _FEED_FORWARD | _PARTS).isdisjoint(key.lower().split("_"))
+    return not (_ROUTED | _FEED_FORWARD | _PARTS | _FUNCTIONS).isdisjoint(key.lower().split("_"))
 
 
 def leaves_experts_alone(key: str) -> bool:

@@ -1,7 +1,7 @@
 """Typed access to a JSON settings file, with errors that name the file and the key."""
 
 import dataclasses
-import math
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -119,4 +119,4 @@ class Settings:
 
 
 def _is_number(value: object) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
