@@ -151,7 +151,7 @@ class StoredLayer:
         self._first = {role: self._of_expert(common, role, 0) for role in self.roles}
         self._first["down"] = dataclasses.replace(self._first["down"], shape=(hidden, inner))
         if names[0] == names[1]:
-            interleaved = config.family.interleaved or self._first["up"].has("blocks") or names[0] == "w13"
+            interleaved = config.is_interleaved(names[0], self._first["up"].has("blocks"))
             self._change("gate", "up", interleaved=interleaved)
             self._change("gate", half=0)
             self._change("up", half=1)

@@ -216,6 +216,34 @@ def test_a_wrong_statement_is_named(stated, phrase, tmp_path):
     assert_refused(drop_the_gate(write(tmp_path, {})), phrase, arithmetic=stated)
 
 
+def fuse(checkpoint, module, interleaved):
+    gate, up, down = (matrix.bfloat16() for matrix in checkpoint.real)
+    both = torch.stack((gate, up), 2 if interleaved else 1).flatten(1, 2)
+    names = ("w13_weight", "w2_weight") if module == "w13" else (module, "down_proj")
+    checkpoint.tensors = {f"model.layers.0.mlp.experts.{name}": t for name, t in zip(names, (both, down), strict=True)}
+    return checkpoint.save()
+
+
+def test_inklings_w13_is_interleaved(tmp_path):
+    assert_computes(fuse(write(tmp_path, INKLING), "w13", True), capped(4, 2.5))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    "model_type, module, stated",
+    [
+        ("qwen3_moe", "w13", None),
+        ("tomorrow", "w13", {"activation": "silu"}),
+        ("gpt_oss", "gate_up_proj", "minimax_m3"),
+        ("minimax_m3", "gate_up_proj", "gpt_oss"),
+    ],
+)
+def test_the_order_of_gate_and_up_is_not_guessed(model_type, module, stated, interleaved, tmp_path):
+    checkpoint = fuse(write(tmp_path, {"model_type": model_type}), module, interleaved)
+    assert_refused(checkpoint, module, '"interleaved"', arithmetic=stated)
+    assert_computes(checkpoint, swiglu, tp_size=1, arithmetic={"activation": "silu", "interleaved": interleaved})
+
+
 def width_of(folder, settings, **overrides):
     sizes = {"model_type": "tomorrow", "hidden_size": 80, "num_experts": 4, "num_experts_per_tok": 2}
     (folder / "config.json").write_text(json.dumps({"text_config": sizes | settings}))

@@ -36,28 +36,27 @@ class Formula:
         self._sections, self._text = sections, text
         self._is_stated = stated is not None or STATED_KEY in sections[0]
         self._name = "this model"
-        self.family: Family | None
+        self._own = self._recognize()
+        self.family = self._own
         """None if its code has not been read."""
+        self._interleaved: bool | None = None
         self._numbers = text
         if stated is not None:
             value = stated if isinstance(stated, str) or not isinstance(stated, Mapping) else dict(stated)
             self._state(Settings(text.file, {"arithmetic": value}, "the argument "), "arithmetic")
         elif self._is_stated:
             self._state(sections[0], STATED_KEY)
-        else:
-            self._recognize()
 
-    def _recognize(self) -> None:
+    def _recognize(self) -> Family | None:
         """Servers choose the code by the architecture, and new models often borrow a model type."""
-        self.family = UNNAMED
         for section in reversed(self._sections):
             for key in ("architectures", "model_type"):
                 if name := section.get(key):
                     # torch's fully_shard renames the class that a model is then saved under.
                     self._name = str(name[0] if isinstance(name, list) else name).removeprefix("FSDP")
                     self._named_by = section, key
-                    self.family = find_family(self._name)
-                    return
+                    return find_family(self._name)
+        return UNNAMED
 
     def _state(self, holder: Settings, key: str) -> None:
         if isinstance(name := holder.get(key), str):
@@ -69,12 +68,24 @@ class Formula:
         for other in stated.values.keys() - _STATED_KEYS:
             raise stated.error(other, f"is not a keyword; those are {', '.join(_STATED_KEYS)}")
         function: Any = stated.word("activation", among=FUNCTIONS)
-        interleaved = stated.flag("interleaved", self._recognized_as_interleaved())
-        self.family = Family(Activation(function), _STATED_FIELDS, words=(), interleaved=interleaved)
+        self._interleaved = stated.flag("interleaved", False) if "interleaved" in stated else None
+        self.family = Family(Activation(function), _STATED_FIELDS, words=())
 
-    def _recognized_as_interleaved(self) -> bool:
-        self._recognize()
-        return self.family is not None and self.family.interleaved
+    def is_interleaved(self, module: str, in_blocks: bool) -> bool:
+        """Whether gate and up alternate row by row in `module`. Its shape is the same either way."""
+        if self._interleaved is not None:
+            return self._interleaved
+        if in_blocks:  # gpt-oss's MXFP4
+            return True
+        named = self.family if self._numbers is self._text else None
+        answers = {one.interleaved == module for one in (self._own, named) if one is not None and one is not UNNAMED}
+        # Inkling's w13 is interleaved, and the w13 that servers hold is not.
+        if len(answers) > 1 or (module == "w13" and answers != {True}):
+            raise CheckpointError(
+                f"{self._text.file}: it is unknown whether gate and up alternate row by row in the {module} of "
+                f'{self._name}. Give the formula, as in arithmetic={{"activation": "silu", "interleaved": False}}'
+            )
+        return answers == {True}
 
     def width(self) -> int | None:
         """What the experts take and return, if that is not the model's hidden size."""

@@ -35,8 +35,8 @@ class Family:
     width_key: str | None = None
     """Gives the width that the experts work at."""
     gain: Gain | None = None
-    interleaved: bool = False
-    """Gate and up alternate row by row in `gate_up_proj`."""
+    interleaved: str | None = None
+    """The module in which gate and up alternate row by row."""
     inputs_first: bool = False
     """Stacked float weights are [experts, inputs, outputs], which the shapes of square ones don't show."""
 
@@ -87,7 +87,7 @@ _FAMILIES = {
     "exaone_moe": Family(fields={"swiglu_limits": "limit"}, words=ANY),
     "step3p5 step3p7 step5 step5_vl": Family(_AFTER, {"swiglu_limits": "limit"}, words=ANY),
     "bailing_hybrid bailing_moe_v3 bailing_moe_v3_vl": Family(_AFTER, {"expert_swiglu_limit_list": "limit"}, words=ANY),
-    "gpt_oss": dataclasses.replace(_OFFSET, interleaved=True),
+    "gpt_oss": dataclasses.replace(_OFFSET, interleaved="gate_up_proj"),
     "minimax_m3 minimax_m3_sparse minimax_m3_vl openai_privacy_filter": _OFFSET,
     "llama4": Family(Activation(router_weight_on_input=True), words=ANY),
     "laguna": Family(fields=_ON_INPUT, words=ANY),
@@ -104,11 +104,12 @@ _FAMILIES = {
         function_key="mlp_hidden_act",
         words=("relu2",),
     ),
-    "inkling inkling_mm": Family(fixed=_INTERLEAVED_W13, words=ANY),
+    "inkling inkling_mm": Family(fixed=_INTERLEAVED_W13, words=ANY, interleaved="w13"),
     "inkling2 inkling2_loop": Family(
         fields={"mlp_gate_softcap": "gate_cap", "mlp_up_softcap": "up_cap"},
         required=("mlp_gate_softcap", "mlp_up_softcap"),
         fixed=_INTERLEAVED_W13,
+        interleaved="w13",
     ),
     "ernie5_5_moe": dataclasses.replace(_SITU, required=tuple(_CAPS)),
     "muse_spark": Family(

@@ -119,6 +119,9 @@ class ModelConfig:
     def activation(self, layer: int, gated: bool = True) -> Activation:
         return self._formula.activation(layer, gated)
 
+    def is_interleaved(self, module: str, in_blocks: bool) -> bool:
+        return self._formula.is_interleaved(module, in_blocks)
+
     def quantization(self) -> Settings | None:
         """The section of config.json, with the quantizer's own file for its defaults. Either may be absent."""
         keys = ("quantization_config", "compression_config")
