@@ -39,7 +39,13 @@ class Store:
         index = folder.find(_INDEX, optional=True)
         if single is not None:
             self._shards[_SINGLE_FILE] = single
-            self.path, self.listing = single.path, _list_single(single.header, index and _read_index(index))
+            indexed = index and _read_index(index)
+            for rival in filter(folder.has, _rivals(single.header, indexed)):
+                raise CheckpointError(
+                    f"{folder.name} has tensors in both {_SINGLE_FILE} and {rival}, where {_INDEX} puts them. "
+                    f"One is left from an earlier save: remove {_SINGLE_FILE}, or the index"
+                )
+            self.path, self.listing = single.path, _list_single(single.header, indexed)
         elif index is not None:
             self.path, self.listing = index, _read_index(index)
         else:
@@ -129,8 +135,15 @@ def _unlisted(header: Header, listing: Listing) -> list[str]:
 
 
 @functools.lru_cache(maxsize=2)
+def _rivals(single: Header, index: Listing | None) -> list[str]:
+    """The other files that the index gives for the single file's tensors. transformers and vLLM choose differently."""
+    files = {} if index is None else index.files
+    return sorted({files[name] for name in single.entries if name in files} - {_SINGLE_FILE})
+
+
+@functools.lru_cache(maxsize=2)
 def _list_single(header: Header, index: Listing | None) -> Listing:
-    """The single file wins, as in transformers. An index that doesn't know it is left from an earlier save."""
+    """An index that doesn't know the single file is left from an earlier save."""
     files = index.files if index is not None and _SINGLE_FILE in index.files.values() else {}
     others = {name: file for name, file in files.items() if file != _SINGLE_FILE}
     return Listing(others | dict.fromkeys(header.entries, _SINGLE_FILE))

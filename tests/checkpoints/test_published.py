@@ -228,10 +228,13 @@ def test_symmetric_zero_points_give_away_the_wrong_version(tmp_path):
     refused(checkpoint.save().folder, "qzeros", "zero points of gptq_v2")
 
 
-def test_a_single_file_wins_over_a_stale_index(tmp_path):
+def test_a_single_file_wins_over_an_index_only_once_its_shards_are_gone(tmp_path):
     checkpoint = write(tmp_path, writers.unquantized(), hidden=32, inner=48).save(shard_by_expert)
     assert_reassemble([load(checkpoint)], checkpoint.real)
     save_file({name: 2 * tensor for name, tensor in checkpoint.tensors.items()}, tmp_path / "model.safetensors")
+    refused(tmp_path, "both model.safetensors and expert-0.safetensors")
+    for shard in tmp_path.glob("expert-*"):
+        shard.unlink()
     assert_reassemble([load(checkpoint)], [2 * real for real in checkpoint.real])
 
 

@@ -63,6 +63,10 @@ class Folder:
             self._found[file] = self._download(file, optional)
         return self._found[file]
 
+    def has(self, file: str) -> bool:
+        """Downloads nothing. Offline, a file that isn't cached counts as absent."""
+        return (self.find(file, optional=True) if self.is_at_hand(file) else self.fetch_size(file)) is not None
+
     def for_transformers(self) -> tuple[str, dict[str, Any]]:
         """The name and the keywords with which `from_pretrained` finds the same files."""
         if self._local is not None:
