@@ -4,12 +4,13 @@ They follow from all the layer's experts, whichever this rank loads, since sende
 """
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ep_comm.checkpoints.linear import SMALLEST_SCALE, Linear
 from ep_comm.checkpoints.names import StoredLayer
 from ep_comm.checkpoints.schemes import SMOOTHING, Schemes
 from ep_comm.checkpoints.unquantized import has_no_scales
+from ep_comm.data.errors import CheckpointError
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.printable import printable
 
@@ -23,6 +24,15 @@ def shared_format(schemes: Schemes, linears: Iterable[Linear]) -> str:
             return "none"
         format = own
     return format or "none"
+
+
+def unweighted_format(format: str) -> str:
+    """For experts that take a token times its router weight. The token travels without it, and so is larger than
+    what their input scales were calibrated for.
+    """
+    if not encoding_of(format).has_global_scale:
+        return format
+    return "fp8_token" if format == "fp8_tensor" else "none"
 
 
 def check_smoothing(layer: StoredLayer) -> None:
@@ -49,16 +59,26 @@ def _calibrations(schemes: Schemes, linears: Iterable[Linear]) -> tuple[list[flo
     return scales, uncalibrated
 
 
-def global_scale(schemes: Schemes, layer: StoredLayer, format: str, *roles: str) -> float | None:
-    """The smallest that any expert was calibrated for, so that none clips."""
+def global_scale(schemes: Schemes, layer: StoredLayer, format: str, top_k: Callable[[], int]) -> float | None:
+    """The smallest that any expert was calibrated for, so that none clips.
+
+    An expert that calibration never reached adds nothing: every token was measured at the experts that it did reach.
+    """
     if not encoding_of(format).has_global_scale:
         return None
-    scales, uncalibrated = _calibrations(schemes, layer.linears(*roles))
+    scales, uncalibrated = _calibrations(schemes, layer.linears("gate", "up"))
     if uncalibrated:
         first = uncalibrated[0]
         if not scales:
             first.scalar(schemes.presumed(first).input_scale)  # raises, and says what is wrong with it
         experts = sorted({linear.expert for linear in uncalibrated})
+        lost = [expert for expert in experts if _lost_its_scales(schemes, layer, expert)]
+        if lost and len(lost) >= top_k():
+            up = layer.linear("up", lost[0])
+            raise CheckpointError(
+                f"{up.store.path}: {up.stem}.{schemes.presumed(up).input_scale} is missing or 0. "
+                f"Calibration did reach experts {lost}, whose down projections have scales, so their tokens could clip"
+            )
         warnings.warn(
             f"{printable(str(first.store.path))}: calibration never reached experts {experts}: "
             f"{printable(first.stem)}.{schemes.presumed(first).input_scale} is missing or 0, "
@@ -66,6 +86,11 @@ def global_scale(schemes: Schemes, layer: StoredLayer, format: str, *roles: str)
             stacklevel=2,
         )
     return min(scales)
+
+
+def _lost_its_scales(schemes: Schemes, layer: StoredLayer, expert: int) -> bool:
+    calibrated = [role for role in layer.roles if _calibrations(schemes, [layer.linear(role, expert)])[0]]
+    return calibrated == ["down"]
 
 
 def hidden_global_scale(schemes: Schemes, layer: StoredLayer) -> float | None:

@@ -93,7 +93,9 @@ class Checkpoint:
             kinds.setdefault(kind, []).append(expert)
         activations.check_smoothing(stored)
         format = activations.shared_format(schemes, stored.linears("gate", "up"))
-        global_scale = activations.global_scale(schemes, stored, format, "gate", "up")
+        if activation.router_weight_on_input:
+            format = activations.unweighted_format(format)
+        global_scale = activations.global_scale(schemes, stored, format, lambda: config.top_k(layer))
         hidden_global_scale = activations.hidden_global_scale(schemes, stored)
         dtype = dtype or config.dtype or self._stored_dtype(stored, ids[0] if ids else 0)
 

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 import ep_comm
 from ep_comm import CheckpointError, load_experts
+from ep_comm.diff.reference import reference_layer
 from tests.checkpoints import writers
 from tests.checkpoints.test_files import refused
 from tests.checkpoints.writers import Writer, assert_reassemble, relative_error, routed_tokens, shard_by_expert, write
@@ -260,6 +261,31 @@ def test_an_uncalibrated_expert_takes_the_layers_scale(name, suffix, value, tmp_
         with pytest.warns(UserWarning, match=r"never reached experts \[0\]"):
             weights = load(checkpoint, experts=ids)
         assert (weights.global_scale, weights._hidden_global_scale) == (2, None)
+
+
+def test_lost_input_scales_are_an_error_once_a_token_may_have_gone_unmeasured(tmp_path):
+    checkpoint = write(tmp_path, writers.WRITERS["fp8_tensor"](), hidden=32, inner=32)
+    for role in ("gate", "up"):
+        del checkpoint.tensors[f"{EXPERTS}.1.{role}_proj.input_scale"]
+    with pytest.warns(UserWarning, match=r"experts \[1\]"):
+        load(checkpoint.save())
+    for role in ("gate", "up"):
+        checkpoint.tensors[f"{EXPERTS}.2.{role}_proj.input_scale"] = torch.tensor(0.0)
+    refused(checkpoint.save().folder, "1.up_proj.input_scale is missing or 0", "experts [1, 2]", experts=[0])
+
+
+@pytest.mark.parametrize("name, format", [("fp8_tensor", "fp8_token"), ("modelopt_nvfp4", "none")])
+def test_a_scale_for_weighted_inputs_does_not_clip_the_tokens(name, format, tmp_path):
+    checkpoint = write(tmp_path, writers.WRITERS[name](), hidden=32, inner=32, model_type="llama4_text")
+    x, ids, _ = routed_tokens(8, 32, 4)
+    x, ids, weights = x.bfloat16(), ids[:, :1], torch.full((8, 1), 0.125)
+    scale = (x * weights).abs().max() / (448 if name == "fp8_tensor" else 448 * 6)
+    checkpoint.tensors |= {key: scale.clone() for key in checkpoint.tensors if key.endswith("input_scale")}
+    loaded = load(checkpoint.save())
+    with ep_comm.connect(ep_comm.Config(32, 4, 1, 8), transport="all_to_all", device="cpu") as comm:
+        y = ep_comm.MoE(comm, ep_comm.Experts(loaded))(x, ids, weights)
+    assert relative_error(y, reference_layer(x, ids, weights, loaded)) < 0.1
+    assert (loaded.format, loaded.global_scale) == (format, None)
 
 
 def test_a_layer_with_no_calibrated_expert_is_an_error(tmp_path):
