@@ -97,6 +97,8 @@ def assert_refused(checkpoint, *phrases, **options):
         (COHERE | {"use_gated_activation": True, "order_of_interleaved_layers": "local_attn_first"}, swiglu),
         ({"model_name": "a/b", "unsloth_fixed": True, "mergekit_version": "1", "output_attentions": True}, swiglu),
         ({"max_seq_length": 16, "chat_template": "x", "_name_or_path": "a/b", "use_kernels": True}, swiglu),
+        ({"model_type": "ernie4_5_moe", "sinkhorn_2gate": True, "weight_share_add_bias": True}, swiglu),
+        ({"model_type": "laguna", "gating_types": ["per_head"]}, swiglu),
         ({"attn_new_gate": 2, "new_token_id": 7, "moe_new_loss": 1, "use_new": False, "swiglu_limit": 0}, swiglu),
     ],
 )

@@ -7,13 +7,16 @@ LATENT = ("moe_latent_size", "routed_expert_hidden_size")
 ELSEWHERE_IN = {
     "bailing": ("linear_silu", "use_linear_silu", "gate_lower_bound"),
     "cohere": ("layer_switch", "order_of_interleaved_layers", "transformer_block_type", "use_parallel_block"),
-    "ernie": ("moe_gate_act", "moe_norm_gate_logits", "multi_token_pred_lambda", "sinkhorn_2gate", "sinkhorn_temp"),
+    "ernie": (
+        *("moe_gate_act", "moe_group", "moe_group_experts", "moe_norm_gate_logits", "multi_token_pred_lambda"),
+        *("sinkhorn_2gate", "sinkhorn_temp", "weight_share_add_bias"),
+    ),
     "glm5": ("gate_lower_bound",),
     "hy": ("gating_type",),
     "inkling": ("gate_activation",),
     "laguna": ("gating", "gating_types"),
 }
-"""By how a family's name starts: keys of its attention or router, which another might use for its experts."""
+"""By how a family's name starts: keys of its attention, router or heads, which another might use for its experts."""
 
 
 def _words(text: str) -> frozenset[str]:
