@@ -7,6 +7,7 @@ import threading
 
 import huggingface_hub
 import pytest
+from safetensors.torch import save_file
 
 import ep_comm
 from ep_comm.cli.doctor_model import examine_model
@@ -110,6 +111,17 @@ def test_doctor_sees_a_damaged_file_on_the_hub(hub):
     with (hub.models["main"].folder / "expert-1.safetensors").open("ab") as file:
         file.write(b"\r\n")
     assert "damaged" in examine_model("owner/model", None, ranks=1, tp=1, max_tokens=8).data["problems"][0]
+
+
+def test_a_model_that_the_hub_holds_twice_is_refused_without_downloading_its_shards(hub):
+    model = hub.models["main"]
+    save_file(model.tensors, model.folder / "model.safetensors")
+    with pytest.raises(ep_comm.CheckpointError, match="both model.safetensors and expert-0"):
+        ep_comm.load_experts("owner/model", device="cpu")
+    assert not any(name.startswith("expert-") for _, name, _ in hub.downloads)
+    for shard in model.folder.glob("expert-*"):
+        shard.unlink()
+    assert_reassemble([ep_comm.load_experts("owner/model", device="cpu")], model.real)
 
 
 def test_of_cut_files_a_rank_downloads_only_its_slices(hub):
