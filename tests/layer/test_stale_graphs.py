@@ -39,6 +39,8 @@ def capture(comm, experts, given, layer=None, max_tokens=None):
 
     if given[0].is_cuda:
         step()
+        # An earlier test's graph must not be collected during the capture, which that would break.
+        gc.collect()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y = step()
         return lambda: (graph.replay(), y)[1]
