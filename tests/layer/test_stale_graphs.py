@@ -189,8 +189,11 @@ def _one_rank_is_stale(transport):
     return True
 
 
-@pytest.mark.parametrize("transport", ["one_sided", "two_sided", pytest.param("naive", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("transport", ["one_sided", "two_sided"])
 def test_one_stale_rank_faults_all(transport, device):
-    if (transport, device.type) == ("naive", "cpu"):
-        pytest.skip("gloo can't be captured")
     assert run_ranks(_one_rank_is_stale, 2, transport, device=device, timeout_s=240) == [True] * 2
+
+
+@pytest.mark.gpu
+def test_one_stale_rank_faults_all_on_nccl():
+    assert run_ranks(_one_rank_is_stale, 2, "naive", device="cuda", timeout_s=240) == [True] * 2
