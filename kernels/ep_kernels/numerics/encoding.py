@@ -94,9 +94,6 @@ class Encoding:
         """The bytes of one row's scales."""
         return self.scale_columns(width) * self.scale_dtype.itemsize
 
-    def scale_shape(self, rows: int, width: int) -> tuple[int, ...]:
-        return self.scale_layout.shape(rows, self.scale_columns(width))
-
     def empty_scales(
         self, rows: int, width: int, device: torch.device, slots: tuple[int, ...] = ()
     ) -> torch.Tensor | None:
