@@ -1,10 +1,14 @@
 """The MoE layer in plain torch on one process. It shares no code with the kernels or the backends."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
-from ep_comm.data.weights import Activation, ExpertWeights
+from ep_comm.data.weights import Activation, ExpertWeights, Projection
+from ep_comm.diff.reference_weights import real_weight
+
+Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
 def reference_layer(
@@ -13,11 +17,13 @@ def reference_layer(
     topk_weights: torch.Tensor,
     weights: ExpertWeights,
     precision: torch.dtype = torch.float32,
+    between: Rounding | None = None,
 ) -> torch.Tensor:
     """What the experts in `weights` add to each token, [tokens, hidden] in `precision` (fp32 or fp64).
 
     Ids are global, and picks of other experts add nothing, so the results of all EP and TP shards sum to the layer.
     To judge a quantized format on its own values, pass `quantize(x, format).dequantize()` as `x`.
+    `between` rounds the input of the down projection.
     """
     home = x.device
     x, topk_weights = x.to(weights.device, precision), topk_weights.to(weights.device, precision)
@@ -28,21 +34,21 @@ def reference_layer(
             tokens, picks = (topk_ids == expert).nonzero(as_tuple=True)
             if not len(tokens):
                 continue
-            shares, own = topk_weights[tokens, picks, None], weights._select([expert])
+            own = next((part for part in weights._parts if expert in part.expert_ids), weights)
+            shares, slot = topk_weights[tokens, picks, None], own.expert_ids.index(expert)
             if weights._activation.router_weight_on_input:
-                y.index_add_(0, tokens, _expert(shares * x[tokens], own))
+                y.index_add_(0, tokens, _expert(shares * x[tokens], own, slot, between))
             else:
-                y.index_add_(0, tokens, shares * _expert(x[tokens], own))
+                y.index_add_(0, tokens, shares * _expert(x[tokens], own, slot, between))
     return y.to(home)
 
 
-def _expert(x: torch.Tensor, expert: ExpertWeights) -> torch.Tensor:
-    gate, up, down = expert.dequantize()
-    own = slice(expert._channels.start, expert._channels.stop)
-    gate_out = None if gate is None or expert._gate is None else _linear(x, gate, expert._gate.bias, own)
-    hidden = _activate(gate_out, _linear(x, up, expert._up.bias, own), expert._activation)
-    y = _linear(hidden, down, expert._down.bias, slice(None))
-    return y if expert._down.output_gain is None else _norm(y, expert._down.output_gain[0], expert._activation)
+def _expert(x: torch.Tensor, weights: ExpertWeights, slot: int, between: Rounding | None) -> torch.Tensor:
+    own, every, down = slice(weights._channels.start, weights._channels.stop), slice(None), weights._down
+    gate = None if weights._gate is None else _linear(x, weights._gate, slot, own, every)
+    hidden = _activate(gate, _linear(x, weights._up, slot, own, every), weights._activation)
+    y = _linear(hidden if between is None else between(hidden), down, slot, every, own)
+    return y if down.output_gain is None else _norm(y, down.output_gain[slot], weights._activation)
 
 
 def _norm(y: torch.Tensor, gain: torch.Tensor, activation: Activation) -> torch.Tensor:
@@ -51,11 +57,11 @@ def _norm(y: torch.Tensor, gain: torch.Tensor, activation: Activation) -> torch.
     return y * gain / (measured.square().mean(dim=1, keepdim=True) + activation.output_norm_eps).sqrt()
 
 
-def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, outputs: slice) -> torch.Tensor:
+def _linear(x: torch.Tensor, stored: Projection, slot: int, outputs: slice, inputs: slice) -> torch.Tensor:
     # In fp32, a process-wide TF32 setting would silently cost the reference 13 bits on a GPU.
     exact = torch.float64 if x.is_cuda else x.dtype
-    y = (x.to(exact) @ weight[0].to(exact).T).to(x.dtype)
-    return y if bias is None else y + bias[0, outputs]
+    y = (x.to(exact) @ real_weight(stored, slot)[outputs, inputs].to(exact).T).to(x.dtype)
+    return y if stored.bias is None else y + stored.bias[slot, outputs]
 
 
 def _activate(gate: torch.Tensor | None, up: torch.Tensor, activation: Activation) -> torch.Tensor:

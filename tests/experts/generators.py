@@ -1,6 +1,7 @@
 """Random weights of every format, hand-built batches, and what experts should make of them."""
 
 import dataclasses
+import functools
 import math
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional
 from ep_comm import Batch, Quantized, quantize
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.weights import Activation, ExpertWeights, Projection
+from ep_comm.diff.reference import reference_layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,37 +189,24 @@ def live_rows(batch):
     return (batch.local_ids >= 0).any(dim=1)
 
 
-def _linear(x, projection, slot):
-    y = x @ projection.map(lambda tensor: tensor[slot : slot + 1]).dequantize()[0].T
-    return y if projection.bias is None else y + projection.bias[slot]
+def _through_fp8_block(hidden: torch.Tensor, weights: ExpertWeights) -> torch.Tensor:
+    """Rounded to the experts' dtype, then to e4m3. The blocks of 128 start at the shard's padding, if it has any."""
+    first, stop = weights._channels.start, weights._channels.stop
+    blocks = functional.pad(hidden.to(weights.dtype).float(), (first, -stop % 128)).unflatten(1, (-1, 128))
+    largest = blocks.abs().amax(dim=2, keepdim=True).clamp(min=1e-10)
+    # A tensor divisor, because on CUDA torch multiplies by the reciprocal of a Python one.
+    scales = largest / torch.full_like(largest, 448)
+    return ((blocks / scales).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scales).flatten(1)[:, first:stop]
 
 
-def expected_output(weights, batch, intermediate_format="none"):
+def expected_output(weights: ExpertWeights, batch: Batch, intermediate_format: str = "none") -> torch.Tensor:
     """fp32 [rows, hidden], zero in dead rows, from the same quantized values."""
-    activation = weights._activation
-    function = {
-        "silu": lambda g: g / (1 + torch.exp(-activation.alpha * g)),
-        "gelu": functional.gelu,
-        "gelu_tanh": lambda g: functional.gelu(g, approximate="tanh"),
-        "relu2": lambda g: g.clamp(min=0) ** 2,
-    }[activation.function]
-    limit = activation.limit or torch.inf
+    between = {"none": None, "fp8_block": functools.partial(_through_fp8_block, weights=weights)}[intermediate_format]
+    ids = torch.full_like(batch.local_ids, -1)
+    for slot, expert in enumerate(weights.expert_ids):
+        ids.masked_fill_(batch.local_ids == slot, expert)
     x = batch.activations.dequantize()[:, : weights.hidden_size]
-    total = torch.zeros_like(x)
-    for slot in range(len(weights.expert_ids)):
-        rows, picks = (batch.local_ids == slot).nonzero(as_tuple=True)
-        if not len(rows):
-            continue
-        up = _linear(x[rows], weights._up, slot)
-        if weights._gate is None:
-            hidden = function(up)
-        else:
-            gate = _linear(x[rows], weights._gate, slot)
-            hidden = function(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + activation.up_offset)
-        if intermediate_format != "none":
-            hidden = quantize(hidden.to(weights.dtype), intermediate_format).dequantize()
-        total.index_add_(0, rows, _linear(hidden, weights._down, slot) * batch.topk_weights[rows, picks, None])
-    return total
+    return reference_layer(x, ids, batch.topk_weights, weights, between=between)
 
 
 def worst_row_error(output, expected, batch):

@@ -7,6 +7,7 @@ import ep_comm
 from ep_comm import ArgumentError, Experts, ExpertWeights
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.data.weights import Activation
+from ep_comm.diff.reference_weights import real_weight
 from tests.experts.checks import TOLERANCES
 from tests.experts.generators import live_rows, make_batch, random_batch, random_weights, worst_row_error
 from tests.experts.test_hopper import COUNTS, on_one_loop, ragged_batch
@@ -22,18 +23,17 @@ def by_formula(weights, batch):
     activation, ids = weights._activation, batch.local_ids.long()
     x = batch.activations.dequantize()[:, : weights.hidden_size].double()
     total = torch.zeros_like(x)
-    gates, ups, downs = weights.dequantize()
-    for slot in range(len(ups)):
+    for slot in range(len(weights.expert_ids)):
         rows, picks = (ids == slot).nonzero(as_tuple=True)
-        up = x[rows] @ ups[slot].double().T
+        up = x[rows] @ real_weight(weights._up, slot).double().T
         if b := activation.up_cap:
             up = b * torch.tanh(up / b)
-        if gates is None:
+        if weights._gate is None:
             hidden = up.relu() ** 2
         else:
-            gate, a = x[rows] @ gates[slot].double().T, activation.gate_cap
+            gate, a = x[rows] @ real_weight(weights._gate, slot).double().T, activation.gate_cap
             hidden = (a * torch.tanh(gate / a) if a else gate) * gate.sigmoid() * up
-        y = hidden @ downs[slot].double().T
+        y = hidden @ real_weight(weights._down, slot).double().T
         if eps := activation.output_norm_eps:
             gain = weights._down.output_gain[slot]
             before, after = (1, gain) if activation.gain_after_norm else (gain, 1)

@@ -78,7 +78,6 @@ def test_after_warm_up_nothing_compiles_and_graphs_replay_new_routing(monkeypatc
     experts = Experts(weights)
     experts.warm_up(activations)
     batches = [random_batch(weights, 100, 4, activations, seed=seed) for seed in range(3)]
-    expected_output(weights, batches[0], experts.link.intermediate_format(activations))  # The reference quantizes too.
     monkeypatch.setattr(triton, "compile", None)
     for rows in (1, 17, 200, 3000):
         assert_matches(weights, random_batch(weights, rows, 4, activations), experts)

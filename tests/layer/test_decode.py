@@ -7,6 +7,7 @@ import torch
 
 import ep_comm
 from ep_comm import Experts, MoE
+from ep_comm.cli.verify.checks import row_errors, tolerance, worst
 from ep_comm.diff.reference import reference_layer
 from ep_comm.testing import virtual_ranks
 from tests.checkpoints.writers import relative_error
@@ -22,6 +23,12 @@ def tokens(comm, count):
     on = {"generator": torch.Generator().manual_seed(count + 100 * comm.rank)}
     x, ids = torch.randn(count, HIDDEN, **on), torch.randint(-1, EXPERTS, (count, TOP_K), **on)
     return x.to(comm.device, comm.config.dtype), ids.to(comm.device), torch.rand(count, TOP_K, **on).to(comm.device)
+
+
+def assert_within_rounding(y, layer, weights, x, ids, shares):
+    """As `ep-comm verify` judges: each row, against fp32 on the same quantized values."""
+    expected = reference_layer(ep_comm.quantize(x, layer.format).dequantize(), ids, shares, weights)
+    assert worst(row_errors(y, expected)) <= tolerance(x.dtype, layer.experts.link.intermediate_format(layer.format))
 
 
 @pytest.mark.diagonal
@@ -49,8 +56,7 @@ def test_four_launches_give_the_bits_of_the_separate_calls(device, format, dtype
         assert not {"group_kernel", "sum_kernel"} & set(names)
         assert lanes > 1 or len(names) == 2 * 4, collections.Counter(names)
         assert all(map(torch.equal, outputs, expected))
-        x, ids, shares = tokens(ranks[0], counts[0])
-        assert relative_error(outputs[0], reference_layer(x.float(), ids, shares, weights)) < 0.1
+        assert_within_rounding(outputs[0], layers[0], weights, *tokens(ranks[0], counts[0]))
 
 
 def test_a_long_batch_is_grouped_by_the_experts():
