@@ -25,6 +25,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from benchmarks.expected import expected_output, live_rows, worst_row_error
 from benchmarks.experts_problem import MODELS, ROUTINGS, Case, Contender, Model, Step, make_cases, make_weights
 from benchmarks.harness import stack_versions
 from benchmarks.limits import copy_bytes_per_us
@@ -34,6 +35,7 @@ from benchmarks.peers.humming import Humming
 from benchmarks.peers.marlin import Marlin
 from benchmarks.peers.triton_kernels_peer import TritonKernels
 from benchmarks.peers.vllm_triton import VllmTriton
+from benchmarks.regrouping import regroup, sum_by_row
 from benchmarks.tables import versions_line
 from ep_comm import Config, MoE
 from ep_comm.comm.connecting import connect_group
@@ -41,7 +43,6 @@ from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts import Experts
 from ep_comm.ranks.group import Group
 from ep_kernels.runtime.launch import multiprocessors
-from tests.experts.generators import expected_output, live_rows, regroup, sum_by_row, worst_row_error
 
 Row = dict[str, Any]
 Task = tuple[str, str, str, int, str]

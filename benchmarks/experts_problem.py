@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import torch
 
+from benchmarks.random_experts import GPT_OSS, WEIGHT_FORMATS, random_weights
 from ep_comm import Batch, quantize
 from ep_comm.data.weights import Activation, ExpertWeights
-from tests.experts.generators import GPT_OSS, WEIGHT_FORMATS, random_weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,12 +19,12 @@ from benchmarks.harness import OURS, PEER, Job, Row
 from benchmarks.isolation import compile_transport
 from benchmarks.peers.flashinfer_all_to_all import VERSIONS, OneSided
 from benchmarks.peers.flashinfer_vllm import MarlinRank, VllmTritonRank
+from benchmarks.random_experts import WEIGHT_FORMATS, random_weights
 from ep_comm import Config, Experts, ExpertWeights, MoE, UnavailableError
 from ep_comm.cli.bench.round_trip import Tokens, make_tokens, rounded, worst_row_error
 from ep_comm.cli.bench.timing import Driver, Team
 from ep_comm.diff.reference import reference_layer
 from ep_comm.experts.padding import fit
-from tests.experts.generators import WEIGHT_FORMATS, random_weights
 
 RANKS, TOKENS = 8, (16, 1024)
 _CHECKED_TOKENS = 8

@@ -14,6 +14,7 @@ from tabulate import tabulate
 
 from benchmarks.experts_problem import Model
 from benchmarks.harness import Row
+from benchmarks.random_experts import random_weights
 from ep_comm import Communicator, Config, Experts, MoE, Placement, balance
 from ep_comm.cli.bench.round_trip import Tokens, make_tokens, rounded, rounds_for, worst_row_error
 from ep_comm.cli.bench.timing import Driver, EagerDriver, Team
@@ -21,7 +22,6 @@ from ep_comm.comm.connecting import resolve_device
 from ep_comm.diff.reference import reference_layer
 from ep_comm.planner.balance import Rows, imbalance, rank_loads
 from ep_comm.testing import VirtualRanks, virtual_ranks
-from tests.experts.generators import random_weights
 
 RANKS, FORMAT, SKEW = 8, "fp8_block", 2.0
 MODELS = {"deepseek-v3": Model(7168, 2048, 256, 32, 8), "tiny": Model(128, 128, 16, 2, 2)}

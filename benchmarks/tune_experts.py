@@ -23,6 +23,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.expected import expected_output, worst_row_error
 from benchmarks.experts_problem import MODELS, make_cases, make_weights
 from ep_comm import Experts
 from ep_kernels.experts import tile_choice
@@ -32,7 +33,6 @@ from ep_kernels.experts.tile_choice import CANDIDATES
 from ep_kernels.experts.tile_model import Candidate, estimate_us
 from ep_kernels.experts.tilings import Tiling
 from ep_kernels.runtime.launch import address, architecture, compile_only, multiprocessors
-from tests.experts.generators import expected_output, worst_row_error
 
 Row = dict[str, Any]
 

@@ -11,7 +11,8 @@ from tests.test_docs import python_blocks
 COMPILES_GLUON = """
 from ep_comm import Experts
 from ep_kernels.runtime.launch import compile_only
-from tests.experts.generators import random_batch, random_weights
+from tests.experts.generators import random_batch
+from benchmarks.random_experts import random_weights
 
 weights = random_weights("float", 1, 1024, 512)
 with compile_only(90) as kernels:

@@ -13,11 +13,11 @@ import torch
 
 from benchmarks.experts_problem import Case, Model, Step
 from benchmarks.peers.vllm_shared import fused_projections, vllm_version
+from benchmarks.regrouping import regroup, sum_by_row
 from ep_comm import Batch, Quantized, quantize
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.torch_backend import activate
 from ep_kernels.numerics.sizes import round_up
-from tests.experts.generators import regroup, sum_by_row
 
 _FORMAT = "fp8_block_column_major"
 

@@ -9,10 +9,12 @@ import torch
 
 import ep_comm
 import ep_kernels
+from benchmarks.expected import expected_output
+from benchmarks.random_experts import WEIGHT_FORMATS, random_weights
 from ep_comm.data.weights import Activation, Projection
 from ep_comm.diff.reference import reference_layer
 from ep_comm.diff.reference_weights import real_weight
-from tests.experts.generators import WEIGHT_FORMATS, expected_output, make_batch, random_weights
+from tests.experts.generators import make_batch
 
 PACKAGES = tuple(str(Path(package.__file__).parent) for package in (ep_comm, ep_kernels))
 

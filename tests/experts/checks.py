@@ -2,8 +2,8 @@
 
 import torch
 
+from benchmarks.expected import expected_output, live_rows, worst_row_error
 from ep_comm import Experts
-from tests.experts.generators import expected_output, live_rows, worst_row_error
 
 # About three times the error of rounding the weights, the intermediate and the result once each.
 TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3, torch.float32: 2e-5}

@@ -4,12 +4,14 @@ import pytest
 import torch
 
 import ep_comm
+from benchmarks.expected import live_rows, worst_row_error
+from benchmarks.random_experts import random_weights
 from ep_comm import ArgumentError, Experts, ExpertWeights
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.data.weights import Activation
 from ep_comm.diff.reference_weights import real_weight
 from tests.experts.checks import TOLERANCES
-from tests.experts.generators import live_rows, make_batch, random_batch, random_weights, worst_row_error
+from tests.experts.generators import make_batch, random_batch
 from tests.experts.test_hopper import COUNTS, on_one_loop, ragged_batch
 from tests.experts.test_layouts import grouped_result
 

@@ -5,19 +5,13 @@ import dataclasses
 import pytest
 import torch
 
+from benchmarks.expected import expected_output, live_rows, worst_row_error
+from benchmarks.random_experts import GPT_OSS, random_weights
 from ep_comm import ArgumentError, UnavailableError
 from ep_comm.data.weights import Activation
 from ep_comm.experts import Experts, cutlass
 from ep_kernels.runtime.launch import compile_only
-from tests.experts.generators import (
-    GPT_OSS,
-    expected_output,
-    live_rows,
-    make_batch,
-    random_batch,
-    random_weights,
-    worst_row_error,
-)
+from tests.experts.generators import make_batch, random_batch
 from tests.experts.test_layouts import grouped_result, with_an_idle_expert
 from tests.experts.test_update import check_update_and_move
 

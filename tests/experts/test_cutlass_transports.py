@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
+from benchmarks.expected import expected_output, worst_row_error
+from benchmarks.random_experts import random_weights
 from ep_comm.data.config import TRANSPORTS
 from ep_comm.experts import Experts
 from ep_comm.testing import run_ranks
-from tests.experts.generators import expected_output, make_batch, random_weights, worst_row_error
+from tests.experts.generators import make_batch
 from tests.experts.test_cutlass import TOLERANCE
 
 EXPERTS, HIDDEN, TOP_K = 7, 256, 2

@@ -9,13 +9,14 @@ import pytest
 import torch
 
 import ep_comm
+from benchmarks.random_experts import GPT_OSS, random_weights
 from ep_comm import ArgumentError, Experts, Quantized, UnavailableError
 from ep_comm.data.weights import Activation, ExpertWeights, Projection
 from ep_comm.experts import _availability
 from ep_comm.experts.triton_backend import Implementation
 from ep_kernels.runtime import launch
 from tests.experts.checks import assert_matches
-from tests.experts.generators import GPT_OSS, make_batch, random_batch, random_weights
+from tests.experts.generators import make_batch, random_batch
 
 both_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
 

@@ -6,10 +6,12 @@ import math
 import pytest
 import torch
 
+from benchmarks.expected import expected_output, worst_row_error
+from benchmarks.random_experts import GPT_OSS, random_weights
 from ep_comm import Experts
 from ep_comm.data.weights import Activation
 from tests.experts.checks import TOLERANCES, assert_matches
-from tests.experts.generators import GPT_OSS, expected_output, make_batch, random_batch, random_weights, worst_row_error
+from tests.experts.generators import make_batch, random_batch
 from tests.experts.test_hopper import COUNTS, pipeline_of, ragged_batch
 from tests.experts.test_layouts import grouped_result
 

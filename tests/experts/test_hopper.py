@@ -5,19 +5,14 @@ import math
 import pytest
 import torch
 
+from benchmarks.expected import live_rows
+from benchmarks.random_experts import GPT_OSS, WeightFormat, random_weights
 from ep_comm import Experts
 from ep_comm.data.weights import Activation
 from ep_kernels.experts import tile_choice
 from ep_kernels.experts.hopper import gemms
 from tests.experts.checks import TOLERANCES, assert_matches
-from tests.experts.generators import (
-    GPT_OSS,
-    WeightFormat,
-    live_rows,
-    make_batch,
-    random_batch,
-    random_weights,
-)
+from tests.experts.generators import make_batch, random_batch
 from tests.experts.test_layouts import grouped_result
 
 COUNTS = [1, 64, 0, 65, 128, 129, 2500, 191]

@@ -5,20 +5,15 @@ import dataclasses
 import pytest
 import torch
 
+from benchmarks.expected import expected_output, live_rows, worst_row_error
+from benchmarks.random_experts import random_weights
+from benchmarks.regrouping import regroup, sum_by_row
 from ep_comm import ArgumentError, Experts
 from ep_comm.data.weights import Activation
 from ep_comm.diff.reference import reference_layer
 from ep_kernels.runtime.launch import compile_only
 from tests.experts.checks import TOLERANCES
-from tests.experts.generators import (
-    expected_output,
-    live_rows,
-    random_batch,
-    random_weights,
-    regroup,
-    sum_by_row,
-    worst_row_error,
-)
+from tests.experts.generators import random_batch
 from tests.experts.test_options import mixed_layer
 
 

@@ -5,12 +5,14 @@ import dataclasses
 import pytest
 import torch
 
+from benchmarks.expected import live_rows, worst_row_error
+from benchmarks.random_experts import random_weights
 from ep_comm import ArgumentError, Experts, ExpertWeights
 from ep_comm.data.weights import Activation
 from ep_comm.diff.reference import reference_layer
 from ep_comm.experts import cutlass, flashinfer
 from tests.experts.checks import assert_matches
-from tests.experts.generators import live_rows, make_batch, random_batch, random_weights, worst_row_error
+from tests.experts.generators import make_batch, random_batch
 
 EYE = torch.eye(32)[None]
 everywhere = pytest.mark.parametrize("backend", ["reference", "torch", "triton"])

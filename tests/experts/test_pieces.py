@@ -7,12 +7,14 @@ import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.expected import expected_output, live_rows, worst_row_error
+from benchmarks.random_experts import random_weights
 from ep_comm import Experts
 from ep_kernels.experts import plans, scheduler
 from ep_kernels.experts.tilings import Tiling
 from ep_kernels.runtime.launch import launch
 from tests.experts.checks import assert_matches
-from tests.experts.generators import expected_output, live_rows, random_batch, random_weights, worst_row_error
+from tests.experts.generators import random_batch
 from tests.experts.test_layouts import grouped_result
 from tests.experts.test_triton import force
 

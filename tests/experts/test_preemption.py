@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.expected import live_rows
+from benchmarks.random_experts import GPT_OSS, random_weights
 from ep_comm import Experts
 from ep_comm.testing import run_ranks
 from tests.experts.checks import assert_matches
-from tests.experts.generators import GPT_OSS, live_rows, random_batch, random_weights
+from tests.experts.generators import random_batch
 
 KINDS = [
     ("float", "none"),

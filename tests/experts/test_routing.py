@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from benchmarks.random_experts import random_weights
 from ep_comm import Experts
 from ep_kernels.experts.arguments import Groups, Picks
 from ep_kernels.experts.routing import group_kernel
 from ep_kernels.runtime.launch import load
 from tests.experts.checks import assert_matches
-from tests.experts.generators import random_batch, random_weights
+from tests.experts.generators import random_batch
 
 
 @pytest.mark.parametrize("rows", [5, 256, 300])

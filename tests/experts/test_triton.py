@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ep_comm
+from benchmarks.expected import live_rows
+from benchmarks.random_experts import WEIGHT_FORMATS, WeightFormat, random_weights
 from ep_comm import Experts
 from ep_comm.experts import triton_backend
 from ep_kernels.experts import pipeline, tile_choice
 from ep_kernels.experts.tilings import Tiling
 from tests.experts.checks import assert_matches
-from tests.experts.generators import WEIGHT_FORMATS, WeightFormat, live_rows, make_batch, random_batch, random_weights
+from tests.experts.generators import make_batch, random_batch
 
 FORMAT_OF_KIND = {"float": "float", "fp8": "fp8_block", "fragments": "nvfp4", "decoded": "int8_zeros"}
 

@@ -6,18 +6,11 @@ import pytest
 import torch
 import triton
 
+from benchmarks.expected import expected_output, live_rows, worst_row_error
+from benchmarks.random_experts import GPT_OSS, WEIGHT_FORMATS, random_weights
 from ep_comm import Experts, Quantized
 from tests.experts.checks import TOLERANCES, assert_matches
-from tests.experts.generators import (
-    GPT_OSS,
-    WEIGHT_FORMATS,
-    expected_output,
-    live_rows,
-    make_batch,
-    random_batch,
-    random_weights,
-    worst_row_error,
-)
+from tests.experts.generators import make_batch, random_batch
 
 pytestmark = pytest.mark.gpu
 

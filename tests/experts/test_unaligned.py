@@ -5,11 +5,12 @@ import dataclasses
 import pytest
 import torch
 
+from benchmarks.random_experts import GPT_OSS, WeightFormat, random_weights
 from ep_comm import Quantized
 from ep_kernels.experts import tile_choice
 from ep_kernels.experts.tilings import Tiling
 from tests.experts.checks import assert_matches
-from tests.experts.generators import GPT_OSS, WeightFormat, random_batch, random_weights
+from tests.experts.generators import random_batch
 
 
 @pytest.mark.parametrize(("inputs", "depth", "group"), [(96, 64, 32), (48, 32, 8), (48, 128, 16)])

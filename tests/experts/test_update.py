@@ -5,8 +5,10 @@ import dataclasses
 import pytest
 import torch
 
+from benchmarks.expected import live_rows
+from benchmarks.random_experts import random_weights
 from ep_comm import ArgumentError, Experts, ExpertWeights
-from tests.experts.generators import live_rows, random_batch, random_weights
+from tests.experts.generators import random_batch
 from tests.experts.test_options import mixed_layer
 
 ONES = torch.ones(2, 32, 32)

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import ep_comm
+from benchmarks.random_experts import random_weights
 from ep_comm import Experts, MoE
 from ep_comm.cli.verify.checks import row_errors, tolerance, worst
 from ep_comm.diff.reference import reference_layer
 from ep_comm.testing import virtual_ranks
 from tests.checkpoints.writers import relative_error
-from tests.experts.generators import random_weights
 from tests.launches import launched_kernels
 from tests.transports.common import poison
 

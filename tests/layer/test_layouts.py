@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import ep_comm
+from benchmarks.random_experts import random_weights
 from ep_comm import ArgumentError, Experts, MoE
 from ep_comm.data.weights import Activation
 from ep_comm.diff.reference import reference_layer
 from ep_comm.testing import virtual_ranks
 from tests.checkpoints.writers import relative_error
-from tests.experts.generators import random_weights
 
 CONFIG = ep_comm.Config(128, 4, 3, 5, torch.float16)
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
+from benchmarks.random_experts import WEIGHT_FORMATS, random_weights
 from ep_comm import ArgumentError, Experts, ExpertWeights, FaultError, MoE
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.cli.bench.timing import Team
@@ -16,7 +17,6 @@ from ep_comm.diff.reference import reference_layer
 from ep_comm.layer.transfer import Transfer, plan_moves
 from ep_comm.testing import run_ranks, virtual_ranks
 from tests.checkpoints.writers import relative_error, routed_tokens
-from tests.experts.generators import WEIGHT_FORMATS, random_weights
 from tests.layer.test_moe_ranks import groups
 
 BEFORE = [[0, 1, 2], [0, 3, 4]]

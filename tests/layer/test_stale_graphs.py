@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import ep_comm
+from benchmarks.random_experts import random_weights
 from ep_comm import Experts, FaultError, MoE
 from ep_comm.comm.requests import Caller, Request
 from ep_comm.testing import run_ranks
 from tests.checkpoints.writers import routed_tokens
-from tests.experts.generators import random_weights
 from tests.layer.test_moe import toy_experts
 
 CONFIG = ep_comm.Config(128, 4, 2, 8, timeout_s=120)

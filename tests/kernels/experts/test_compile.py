@@ -7,13 +7,14 @@ import pytest
 import torch
 import triton
 
+from benchmarks.random_experts import WEIGHT_FORMATS, random_weights
 from ep_comm import Experts
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.weights import Activation
 from ep_kernels.experts import pipeline
 from ep_kernels.numerics.scale_layout import SCALE_LAYOUTS
 from ep_kernels.runtime.launch import compile_only
-from tests.experts.generators import WEIGHT_FORMATS, random_batch, random_weights
+from tests.experts.generators import random_batch
 from tests.kernels.generations import SHARED_BYTES, assert_fit, every_generation
 
 TALL, SHORT = 400, 1

@@ -1,0 +1,1 @@
+"""The benchmarks, which run from a checkout. See docs/benchmarks.md."""
