@@ -15,44 +15,11 @@ from ep_comm.comm.connecting import connect_group, resolve_device
 from ep_comm.data.config import Config, check_ranks
 from ep_comm.data.errors import ArgumentError, FaultError
 from ep_comm.data.islands import Islands, IslandsSpec
-from ep_comm.protocol.step import Step
 from ep_comm.ranks.group import Group
+from ep_comm.testing._lockstep import Lockstep, keep_islands_in_step
 from ep_comm.testing._partitions import partition
 
 _Result = TypeVar("_Result")
-_HALVES = ("send", "wait", "send_and_wait", "send_back", "wait_back", "send_back_and_wait")
-
-
-class _Lockstep:
-    """Makes the ranks' threads launch each half of a step together.
-
-    Loading a CUDA kernel waits for the kernels that are running. A rank that loaded one while a peer's kernel was
-    waiting for that very rank would stall both until the timeout.
-    """
-
-    def __init__(self, transport: Any, barrier: threading.Barrier) -> None:
-        self._transport, self._barrier = transport, barrier
-
-    def _meet(self) -> None:
-        # A broken barrier means that a rank has left, which the protocol itself reports.
-        with contextlib.suppress(threading.BrokenBarrierError):
-            self._barrier.wait(self._transport.config.timeout_s)
-
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self._transport, name)
-        if name in ("refuse", "abandon"):
-            self._barrier.abort()
-        if name not in _HALVES:
-            return member
-
-        def half(step: Step, *args: Any) -> Any:
-            self._transport.warm_up_step(step)
-            self._meet()
-            result = member(step, *args)
-            self._meet()
-            return result
-
-        return half
 
 
 class VirtualRanks(Sequence[Communicator]):
@@ -77,6 +44,8 @@ class VirtualRanks(Sequence[Communicator]):
             return connect_group(config, group, transport, device, sm_count, first_step, island=str(index_of[rank]))
 
         self._comms = self._in_threads(join, count, lambda: None)
+        if self._streams:
+            keep_islands_in_step([comm._transport for comm in self])
 
     @overload
     def __getitem__(self, rank: int) -> Communicator: ...
@@ -99,7 +68,7 @@ class VirtualRanks(Sequence[Communicator]):
         transports, barrier = [comm._transport for comm in self], threading.Barrier(len(self))
         if self._streams and transports[0].needs_peer_memory:
             for comm in self:
-                comm._transport = _Lockstep(comm._transport, barrier)  # type: ignore[assignment]
+                comm._transport = Lockstep(comm._transport, barrier)  # type: ignore[assignment]
 
         def run_rank(rank: int) -> _Result:
             comm = self[rank]

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 import ep_comm
 from ep_comm.data.islands import Islands
 from ep_comm.testing import virtual_ranks
+from ep_comm.testing._lockstep import keep_islands_in_step
 from tests.comm.test_layouts import KINDS, checked_step
+from tests.launches import launched_kernels
 from tests.transports.common import (
     assert_batch,
     assert_exact,
@@ -110,6 +112,15 @@ def test_odd_widths_and_quantized_sums(device, path):
     sizes = {"hidden_size": 99, "padded_size": 102, "output_size": 77, "combine_format": "fp8_block"}
     with islands_of("2 and 2", device, **changes, **sizes) as ranks:
         ranks.run(inspected_step, "none", options)
+
+
+@pytest.mark.parametrize("path", ["whole", "sized rounds"])
+def test_in_lockstep_as_on_a_gpu_an_island_launches_each_half_apart(path):
+    changes, options = PATHS[path]
+    with islands_of("2 and 2", "cpu", **changes) as ranks, launched_kernels() as names:
+        keep_islands_in_step([comm._transport for comm in ranks])
+        ranks.run(inspected_step, "none", options)
+    assert names.count("dispatch_kernel") == 2 * names.count("ready_kernel") == 2 * names.count("combine_kernel") > 0
 
 
 def two_in_flight(comm):

@@ -66,14 +66,13 @@ class Tiled:
 class PeerTransport(Transport):
     needs_peer_memory = True
     uses_rings: bool
-    has_small_steps = False
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, has_small_steps: bool = False) -> None:
         super().__init__(site)
         self.sm, self._first_step = architecture(self.device), site.first_step
         lanes, layout = self.config.max_in_flight, plan_layout(self.config, self.size, self.uses_rings, self.sm)
         self.layout = dataclasses.replace(
-            layout, is_only_lane=lanes == 1, small_tokens=layout.small_tokens * self.has_small_steps
+            layout, is_only_lane=lanes == 1, small_tokens=layout.small_tokens * has_small_steps
         )
         # Lanes may run on different streams. Together their waiting programs must leave one multiprocessor empty,
         # or one lane's experts could find no room while another lane waits for a peer that is stuck likewise.
@@ -241,6 +240,10 @@ class PeerTransport(Transport):
             return None
         lane = next(lane for lane, word in enumerate(self._fault_words) if word)
         return Fault.decode(*self._record[lane].tolist())
+
+    def fault_word(self, lane: int) -> torch.Tensor:
+        """int64 [1] on the device: the lane's first fault, or 0."""
+        return typed_view(self.lanes[lane].private, 8 * words.FAULT.value, (1,), torch.int64)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

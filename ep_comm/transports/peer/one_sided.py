@@ -44,10 +44,10 @@ class _Plan(NamedTuple):
 
 class OneSided(PeerTransport):
     uses_rings = False
-    has_small_steps = groups_picks = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, site: Site, for_decode: bool = True) -> None:
+        """Only one that is `for_decode` has small steps, and groups the picks that it receives."""
+        super().__init__(site, has_small_steps=for_decode)
         self._ready, _ = self.bind(ready_kernel, 4, LANE=self.layout)
         self._gates = []
         if not self.layout.is_only_lane:
@@ -57,7 +57,7 @@ class OneSided(PeerTransport):
         self._small = SmallSteps(self)
         self._by_pick = partial_kind(self.config.dtype, self.config.top_k, by_pick=True)
         # Sums that are quantized would have other bits if they skipped being rounded in `expert_output`.
-        self._most_grouped_tokens = most_grouped_tokens(self.rows) if self.groups_picks and self.is_wire_form else 0
+        self._most_grouped_tokens = most_grouped_tokens(self.rows) if for_decode and self.is_wire_form else 0
 
     def _dispatcher(self, encoding: Encoding, quantized: bool, is_long: bool) -> _Dispatcher:
         job, tile = dispatch_job(encoding, quantized, self.rows, self.sm, is_long)
@@ -169,7 +169,7 @@ class OneSided(PeerTransport):
     def send_and_wait(self, step: Step) -> Arrival:
         return self._dispatch(step, send=True, wait=True) or self._arrival(step)
 
-    def _fill_outbox(self, step: Step, partial: torch.Tensor) -> None:
+    def fill_outbox(self, step: Step, partial: torch.Tensor) -> None:
         outbox = self.lanes[step.lane].addresses.own + self.layout.outbox
         offset = partial.data_ptr() - outbox
         if offset == 0 and partial.dtype == self.config.dtype and self.is_wire_form and step.gather is None:
@@ -177,7 +177,11 @@ class OneSided(PeerTransport):
         overlaps = -partial.nbytes < offset < self.size * step.max_tokens * self.rows.return_stride
         self.stage(step, partial.clone() if overlaps else partial, outbox)
 
-    def _pull(self, step: Step, out: torch.Tensor, signal: bool) -> None:
+    def raise_ready(self, step: Step) -> None:
+        self._ready(1, self.lanes[step.lane].addresses)
+
+    def pull(self, step: Step, out: torch.Tensor, signal: bool = True) -> None:
+        """End a step that isn't small, by adding up the peers' outboxes. With `signal`, it raises `ready` too."""
         lane = self.lanes[step.lane].addresses
         kernel, programs = self.combiner(step.token_count)
         if programs > self.most_waiting:
@@ -196,14 +200,14 @@ class OneSided(PeerTransport):
             partial, step.transit = self._readable_after_ready(step, partial), kind_of(step, partial)
             self._small.give_back(step, lane, step.transit, self.partials(step, partial), None)
         else:
-            self._fill_outbox(step, partial)
-            self._ready(1, lane)
+            self.fill_outbox(step, partial)
+            self.raise_ready(step)
 
     def wait_back(self, step: Step, out: torch.Tensor) -> None:
         if self._is_small(step):
             self._small.give_back(step, self.lanes[step.lane].addresses, step.transit, None, out.data_ptr())
         else:
-            self._pull(step, out, signal=False)
+            self.pull(step, out, signal=False)
 
     def send_back_and_wait(self, step: Step, partial: torch.Tensor, out: torch.Tensor) -> None:
         lane = self.lanes[step.lane].addresses
@@ -219,8 +223,8 @@ class OneSided(PeerTransport):
             adders = max(1, min(tiled.tile.count(step.token_count, self.rows.output), tiled.resident * 7 // 8))
             tiled.kernel(stagers + adders, lane, self.partials(step, partial), returned, out.data_ptr(), stagers)
         else:
-            self._fill_outbox(step, partial)
-            self._pull(step, out, signal=True)
+            self.fill_outbox(step, partial)
+            self.pull(step, out)
 
     def close(self, healthy: bool) -> None:
         self._plans.clear()

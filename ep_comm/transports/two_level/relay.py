@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 import torch
 
+from ep_comm.data.config import island_config
+from ep_comm.data.islands import Islands
 from ep_comm.data.placement import Placement, PlacementSite
 from ep_comm.protocol.step import Gather, Step, as_bytes, from_bytes
 from ep_comm.transports.base import Arrival, Site
-from ep_comm.transports.two_level.island import IslandTransport
+from ep_comm.transports.peer.one_sided import OneSided
 from ep_kernels.comm.layout import rank_shift
 from ep_kernels.comm.scatter import Scatter, scatter_kernel
 from ep_kernels.numerics.encoding import Encoding
@@ -42,10 +44,13 @@ class Round(NamedTuple):
 
 class Relay:
     def __init__(self, site: Site) -> None:
-        self.transport = IslandTransport(site)
         islands, self._device, self._ranks = site.islands, site.device, site.group.size
         home = islands.index_of[site.group.rank]
-        self.members, self.capacity = islands.members[home], self.transport.config.max_tokens_per_rank
+        config, group = island_config(site.config, islands, home), site.group.part(islands.members[home])
+        inside = dataclasses.replace(site, config=config, group=group, islands=Islands([0] * group.size))
+        self.transport = OneSided(inside, for_decode=False)
+        """Among the ranks of this island, which it numbers by their position there."""
+        self.members, self.capacity = islands.members[home], config.max_tokens_per_rank
         size, position = len(self.members), self.transport.rank
         table = tuple((each,) for each in range(size))
         self._placement = Placement(table, PlacementSite(size, self._device, position, [range(size)]))
@@ -123,7 +128,8 @@ class Relay:
             positions = self._place(arrival, step.max_tokens, batch_rows, starts)
             for source, target in zip(self._columns(arrival), batch, strict=True):
                 self._scatter(source, target, positions)
-            self.transport.release(inner)
+            # With no sums, this only frees the inboxes.
+            self.transport.pull(dataclasses.replace(inner, token_count=0), self.transport.new_partial(0))
             rounds.append(Round(inner, positions))
         return batch, tuple(rounds)
 
@@ -158,7 +164,8 @@ class Relay:
             if positions is not None:
                 inner.gather = _through(positions, gather)
                 self.transport.send_and_wait(inner)
-            self.transport.send_back_and_wait(inner, partial, sums[first : first + inner.token_count])
+            self.transport.fill_outbox(inner, partial)
+            self.transport.pull(inner, sums[first : first + inner.token_count])
             first += inner.token_count
         return sums
 

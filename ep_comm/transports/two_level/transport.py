@@ -7,7 +7,8 @@ for every island and so no sizes to read on the host, or else *sized* by the hea
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -22,6 +23,7 @@ from ep_comm.transports.collective.engine import CollectiveFailed
 from ep_comm.transports.collective.headers import FIXED, ISLAND_FAULT, ROW_COUNTS
 from ep_comm.transports.collective.stalls import blame_the_absent
 from ep_comm.transports.peer import memory
+from ep_comm.transports.peer.one_sided import OneSided
 from ep_comm.transports.two_level.relay import Columns, Relay, Round
 from ep_kernels.numerics.encoding import Encoding
 
@@ -67,6 +69,10 @@ class TwoLevel(CollectiveTransport):
         size, position = len(self._relay.members), islands.position_of[self.rank]
         by_run = sorted(range(self.size), key=lambda rank: (islands.position_of[self._entries[rank]] - position) % size)
         self._run_of = torch.tensor(by_run, device=self.device).argsort().int()
+
+    def wrap_island(self, wrap: Callable[[OneSided], Any]) -> None:
+        """From now on, reach the island's transport through what `wrap` makes of it."""
+        self._relay.transport = wrap(self._relay.transport)
 
     def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
         super().warm_up(encoding, quantized)
