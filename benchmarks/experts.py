@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import itertools
 import json
-import math
 import multiprocessing
 import os
 import statistics
@@ -77,9 +76,8 @@ class OursIn16Bits(Ours):
 
     def __init__(self, model: Model, weights: ExpertWeights) -> None:
         super().__init__("triton", model, weights)
-        self._experts._backend.pipeline(
-            "rows", weights.format, model.hidden, weights.dtype, model.hidden
-        ).folds_from = math.inf
+        pipeline = self._experts._backend.pipeline("rows", weights.format, model.hidden, weights.dtype, model.hidden)
+        pipeline.families = [family for family in pipeline.families if not family.is_variant]
 
 
 class OursLayer:

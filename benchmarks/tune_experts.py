@@ -28,7 +28,8 @@ from benchmarks.experts_problem import MODELS, make_cases, make_weights
 from ep_comm import Experts
 from ep_kernels.experts import tile_choice
 from ep_kernels.experts.arguments import Gemm, Picks, RowMemory, Rows
-from ep_kernels.experts.plans import PlainGemm, Plan
+from ep_kernels.experts.plain import PlainGemm
+from ep_kernels.experts.plans import Plan
 from ep_kernels.experts.tile_choice import CANDIDATES
 from ep_kernels.experts.tile_model import Candidate, estimate_us
 from ep_kernels.experts.tilings import Tiling
@@ -105,7 +106,7 @@ class Layer:
         """A row for each size that `tiling` might suit."""
         gemms, device = self.pipeline.gemms, self.pipeline.device
         loaded = [PlainGemm(gemm, tiling, gemms[-1].source, device) for gemm in gemms]
-        plan = Plan(loaded, self.pipeline.kind, device)
+        plan = Plan(loaded, self.pipeline.problem)
         label = {"tiling": dataclasses.astuple(tiling), "programs": [own.programs for own in loaded]}
         fewest, most = (tiling.few_rows or tiling.rows) / 32, 2 * tiling.rows if tiling.rows < 64 else math.inf
         return [label | self.time(plan, picks) for picks in self.batches if fewest <= picks <= most]

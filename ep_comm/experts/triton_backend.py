@@ -1,7 +1,6 @@
 """The fused Triton experts. They never read the routing on the host, and run on the CPU under the interpreter."""
 
 import logging
-import math
 
 import torch
 
@@ -11,8 +10,9 @@ from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.backend import Backend
 from ep_comm.experts.triton_packing import can_interleave, pack
 from ep_kernels.experts.arguments import Groups, Picks, RowMemory, Rows
-from ep_kernels.experts.pipeline import Grouped, Pipeline, use_fp8_cores
-from ep_kernels.experts.plans import BatchKind
+from ep_kernels.experts.families import describe
+from ep_kernels.experts.pipeline import Grouped, Pipeline
+from ep_kernels.experts.problem import Problem, use_fp8_cores
 from ep_kernels.numerics.quantize import aligned
 from ep_kernels.runtime.launch import INTERPRETER, address, architecture
 
@@ -24,15 +24,6 @@ MOST_ROWS = 16384
 
 def _row_address(tensor: torch.Tensor, row: int) -> int:
     return tensor.data_ptr() + row * tensor.shape[1] * tensor.element_size()
-
-
-def _loops(pipeline: Pipeline) -> str:
-    below = f" from {pipeline.hopper_from:g} picks an expert on, and on the plain Triton loop below"
-    loops = "the Hopper loop" + below * (pipeline.hopper_from > 0)
-    folding = f", with MXFP4 on fp8 tensor cores from {pipeline.folds_from:g} picks an expert on"
-    if pipeline.hopper_from == math.inf:
-        loops = "the plain Triton loop"
-    return loops + folding * (pipeline.folds_from < math.inf)
 
 
 class Implementation(Backend):
@@ -74,12 +65,15 @@ class Implementation(Backend):
     def pipeline(self, layout: str, format: str, width: int, output_dtype: torch.dtype, output_size: int) -> Pipeline:
         key = layout, format, width, output_dtype, output_size
         if key not in self._pipelines:
-            source, output = encoding_of(format, self._dtype), encoding_of("none", output_dtype)
-            kind = BatchKind(layout, Rows(source, width), Rows(output, output_size))
-            intermediate = self.intermediate_format(format)
-            requantized = None if intermediate == "none" else encoding_of(intermediate)
-            self._pipelines[key] = Pipeline(self._packed, self._activation, kind, requantized, self.batch_invariant)
-            _log.info("%s batches in format %r run on %s", layout, format, _loops(self._pipelines[key]))
+            up, sm = self._packed[-2].layout, architecture(self._device)
+            arrived = source = Rows(encoding_of(format, self._dtype), width)
+            if format != "none" and not use_fp8_cores(self._packed[:-1], arrived.encoding, sm):
+                source = Rows(encoding_of("none", self._dtype), up.padded_inputs)
+            hidden = Rows(encoding_of(self.intermediate_format(format), self._dtype), up.channels)
+            output = Rows(encoding_of("none", output_dtype), output_size)
+            problem = Problem(self._packed, self._activation, layout, arrived, output, source, hidden, sm)
+            self._pipelines[key] = Pipeline(problem, self.batch_invariant)
+            _log.info("%s batches in format %r run on %s", layout, format, describe(self._pipelines[key].families))
         return self._pipelines[key]
 
     def warm_up(self, format: str, width: int, output: tuple[torch.dtype, int], layout: str) -> None:

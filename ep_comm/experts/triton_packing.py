@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from ep_comm.data.projection import Projection
 from ep_kernels.experts.folding import MOST_WINDOWS, WINDOW
-from ep_kernels.experts.pipeline import Packed
+from ep_kernels.experts.problem import Packed
 from ep_kernels.experts.weight_layout import CHUNK, STRIPE, WeightLayout
 from ep_kernels.numerics.dequantize import decode_e8m0_torch
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up

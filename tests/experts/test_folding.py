@@ -1,7 +1,6 @@
 """MXFP4 on fp8 tensor cores, which must be as accurate as on 16-bit ones."""
 
 import dataclasses
-import math
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from benchmarks.expected import expected_output, worst_row_error
 from benchmarks.random_experts import GPT_OSS, random_weights
 from ep_comm import Experts
 from ep_comm.data.weights import Activation
+from ep_kernels.experts.families import FOLDED, PLAIN, folded
 from tests.experts.checks import TOLERANCES, assert_matches
 from tests.experts.generators import make_batch, random_batch
 from tests.experts.test_hopper import COUNTS, pipeline_of, ragged_batch
@@ -19,10 +19,9 @@ from tests.experts.test_layouts import grouped_result
 def folding(weights, format, layout="rows", on_hopper=True):
     experts = Experts(weights, "triton")
     pipeline = pipeline_of(experts, layout, format)
-    assert pipeline.folds_from < math.inf
-    pipeline.folds_from = 0
-    if weights.device.type == "cuda":
-        pipeline.hopper_from = 0 if on_hopper else math.inf
+    assert FOLDED in pipeline.families
+    load = FOLDED.load if on_hopper else lambda problem, demand: PLAIN.load(folded(problem), demand)
+    pipeline.families = [FOLDED._replace(least_picks=0, load=load)]
     assert pipeline.plan_for(1).up.is_folded
     return experts
 

@@ -1,7 +1,5 @@
 """The Gluon kernels for Hopper, against the plain Triton loop and against fp32."""
 
-import math
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ from benchmarks.expected import live_rows
 from benchmarks.random_experts import GPT_OSS, WeightFormat, random_weights
 from ep_comm import Experts
 from ep_comm.data.weights import Activation
-from ep_kernels.experts import tile_choice
+from ep_kernels.experts.families import HOPPER, PLAIN
 from ep_kernels.experts.hopper import gemms
 from tests.experts.checks import TOLERANCES, assert_matches
 from tests.experts.generators import make_batch, random_batch
@@ -22,11 +20,11 @@ def pipeline_of(experts, layout, format):
     return experts._backend.pipeline(layout, format, experts.hidden_size, experts.dtype, experts.hidden_size)
 
 
-def on_one_loop(weights, layout, format, hopper_from):
+def on_one_loop(weights, layout, format, family):
     experts = Experts(weights, "triton")
     pipeline = pipeline_of(experts, layout, format)
-    assert pipeline.hopper_from < math.inf, "the Hopper loop doesn't take this layer"
-    pipeline.hopper_from = hopper_from
+    assert family in pipeline.families, f"{family.name} doesn't take this layer"
+    pipeline.families = [family._replace(least_picks=0)]
     return experts
 
 
@@ -50,9 +48,9 @@ def ragged_batch(weights, format, counts=COUNTS):
 )
 def test_it_agrees_with_the_plain_loop(layout, format, dtype, activation):
     weights = random_weights("fp8_block", len(COUNTS), 1792, 1152, device="cuda", dtype=dtype, activation=activation)
-    batch, experts = ragged_batch(weights, format), on_one_loop(weights, layout, format, 0)
+    batch, experts = ragged_batch(weights, format), on_one_loop(weights, layout, format, HOPPER)
     live = live_rows(batch)
-    expected = on_one_loop(weights, "rows", format, math.inf)(batch)[live].float()
+    expected = on_one_loop(weights, "rows", format, PLAIN)(batch)[live].float()
     batch.expert_output.fill_(torch.nan)
     results = [(experts(batch) if layout == "rows" else grouped_result(experts, batch, layout))[live] for _ in range(3)]
     # Both round the intermediate to e4m3, and a value on the edge between two codes may go either way.
@@ -69,9 +67,9 @@ def test_it_agrees_with_the_plain_loop(layout, format, dtype, activation):
 def test_16_bit_weights_with_biases_that_end_inside_a_tile(layout, dtype, activation):
     sizes = len(COUNTS), 1856, 1216
     weights = random_weights("float", *sizes, device="cuda", dtype=dtype, activation=activation, bias=True)
-    batch, experts = ragged_batch(weights, "none"), on_one_loop(weights, layout, "none", 0)
+    batch, experts = ragged_batch(weights, "none"), on_one_loop(weights, layout, "none", HOPPER)
     live = live_rows(batch)
-    expected = on_one_loop(weights, "rows", "none", math.inf)(batch)[live].float()
+    expected = on_one_loop(weights, "rows", "none", PLAIN)(batch)[live].float()
     batch.expert_output.fill_(torch.nan)
     result = (experts(batch) if layout == "rows" else grouped_result(experts, batch, layout))[live]
     assert ((result - expected).norm(dim=1) < TOLERANCES[dtype] * expected.norm(dim=1)).all()
@@ -80,13 +78,13 @@ def test_16_bit_weights_with_biases_that_end_inside_a_tile(layout, dtype, activa
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["float", "fp8_block", "int4"])
 def test_tiles_that_are_cut_into_pieces(monkeypatch, format):
-    monkeypatch.setattr(tile_choice, "hopper_saving", lambda *_: 1)
+    monkeypatch.setattr(gemms, "_least_saving", lambda *_: 1)
     weights = random_weights(format, 3, 1792, 1152, device="cuda")
     for programs, rows in ((5, 300), (37, 300), (132, 300), (37, 50)):
         monkeypatch.setattr(gemms, "multiprocessors", lambda _, programs=programs: programs)
         batch, experts = (
             random_batch(weights, rows, format=weights.format),
-            on_one_loop(weights, "rows", weights.format, 0),
+            on_one_loop(weights, "rows", weights.format, HOPPER),
         )
         results = [assert_matches(weights, batch, experts)[live_rows(batch)] for _ in range(3)]
         assert all(torch.equal(result, results[0]) for result in results[1:])
@@ -106,9 +104,9 @@ def test_4_bit_weights_at_every_height(format, layout, dtype, activation):
     weights = random_weights(
         format, len(counts), 1824, 1120, device="cuda", dtype=dtype, activation=activation, bias=True
     )
-    batch, experts = ragged_batch(weights, "none", counts), on_one_loop(weights, layout, "none", 0)
+    batch, experts = ragged_batch(weights, "none", counts), on_one_loop(weights, layout, "none", HOPPER)
     live = live_rows(batch)
-    expected = on_one_loop(weights, "rows", "none", math.inf)(batch)[live].float()
+    expected = on_one_loop(weights, "rows", "none", PLAIN)(batch)[live].float()
     batch.expert_output.fill_(torch.nan)
     result = (experts(batch) if layout == "rows" else grouped_result(experts, batch, layout))[live]
     assert ((result - expected).norm(dim=1) < TOLERANCES[dtype] * expected.norm(dim=1)).all()
@@ -117,7 +115,7 @@ def test_4_bit_weights_at_every_height(format, layout, dtype, activation):
 @pytest.mark.gpu
 def test_it_agrees_with_fp32_and_keeps_a_nan_in_its_row():
     weights = random_weights("fp8_block", len(COUNTS), 1792, 1152, device="cuda")
-    batch, experts = ragged_batch(weights, "fp8_block"), on_one_loop(weights, "rows", "fp8_block", 0)
+    batch, experts = ragged_batch(weights, "fp8_block"), on_one_loop(weights, "rows", "fp8_block", HOPPER)
     clean, others = assert_matches(weights, batch, experts).clone(), live_rows(batch)
     row = others.nonzero()[5, 0]
     batch.activations.values.view(torch.uint8)[row, 7] = 0x7F

@@ -1,7 +1,6 @@
 """The Triton experts against fp32: every format, every tile and odd shapes."""
 
 import dataclasses
-import math
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from benchmarks.expected import live_rows
 from benchmarks.random_experts import WEIGHT_FORMATS, WeightFormat, random_weights
 from ep_comm import Experts
 from ep_comm.experts import triton_backend
-from ep_kernels.experts import pipeline, tile_choice
+from ep_kernels.experts import families, tile_choice
 from ep_kernels.experts.tilings import Tiling
 from tests.experts.checks import assert_matches
 from tests.experts.generators import make_batch, random_batch
@@ -22,7 +21,7 @@ FORMAT_OF_KIND = {"float": "float", "fp8": "fp8_block", "fragments": "nvfp4", "d
 
 
 def force(monkeypatch, tile):
-    monkeypatch.setattr(pipeline, "HOPPER_FROM", math.inf)
+    monkeypatch.setattr(families, "FAMILIES", [families.PLAIN])
     monkeypatch.setattr(tile_choice, "choose", lambda *_: tile)
 
 

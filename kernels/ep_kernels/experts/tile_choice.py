@@ -1,12 +1,11 @@
 """Chooses each GEMM's tiles from the picks that are expected. Nothing is timed or tuned in a step."""
 
 import dataclasses
-import math
 
 import torch
 
 from ep_kernels.experts.arguments import Gemm
-from ep_kernels.experts.tile_model import Candidate, Demand, estimate_us, likely_load, row_tiles
+from ep_kernels.experts.tile_model import Candidate, Demand, estimate_us, likely_load
 from ep_kernels.experts.tilings import Tiling
 from ep_kernels.runtime.launch import INTERPRETER
 
@@ -73,19 +72,3 @@ def choose(gemm: Gemm, demand: Demand | None, sm: int) -> Tiling:
         # A tile with a whole block of the intermediate requantizes it.
         candidates = tuple(candidate for candidate in candidates if candidate.tiling.outputs == 256)
     return min(candidates, key=lambda each: estimate_us(each, gemm.weights, load, demand.multiprocessors)).tiling
-
-
-def hopper_saving(gemm: Gemm, demand: Demand | None) -> int:
-    """The Hopper loop's tiles are large, so their pieces are dear, and a kernel that can cut them is a little slower.
-
-    It pays if a third of the GPU would be idle. It also does after a few waves of long tiles, unless those wait for
-    memory: the last ones then have it to themselves, and finish early anyway.
-    """
-    if demand is None or gemm.is_folded:
-        return 0
-    weights = gemm.weights
-    waves = row_tiles(likely_load(demand), 128) * math.ceil(weights.outputs / 256) / demand.multiprocessors
-    is_long = weights.inputs >= 96 * (128 if weights.fragments else weights.chunk)
-    if waves >= (4 if is_long and demand.picks >= 96 else 2 / 3):
-        return 0
-    return 24 if is_long else 6

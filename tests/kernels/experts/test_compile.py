@@ -1,6 +1,5 @@
 """What the Triton experts compile to, for GPUs that needn't be here."""
 
-import math
 import re
 
 import pytest
@@ -11,7 +10,7 @@ from benchmarks.random_experts import WEIGHT_FORMATS, random_weights
 from ep_comm import Experts
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.weights import Activation
-from ep_kernels.experts import pipeline
+from ep_kernels.experts import families, pipeline
 from ep_kernels.numerics.scale_layout import SCALE_LAYOUTS
 from ep_kernels.runtime.launch import compile_only
 from tests.experts.generators import random_batch
@@ -63,7 +62,7 @@ def operand_of(sm, activations):
 
 @pytest.fixture
 def plain_loop(monkeypatch):
-    monkeypatch.setattr(pipeline, "HOPPER_FROM", math.inf)
+    monkeypatch.setattr(families, "FAMILIES", [families.PLAIN])
 
 
 @pytest.fixture
@@ -123,6 +122,25 @@ def test_the_hopper_loop_takes_long_batches_of_whole_tiles(hidden, rows, kernel,
     assert [gemm.name for gemm in gemms] == [kernel] * 2 and logged in caplog.text
     assert all(gemm.metadata.shared <= SHARED_BYTES[90] for gemm in gemms)
     assert all(("cp.async.bulk.tensor" in gemm.asm["ptx"]) == ("hopper" in kernel) for gemm in gemms)
+
+
+@pytest.mark.parametrize(("batch_invariant", "loads"), [(False, [64]), (True, [None, None])])
+def test_another_family_is_one_more_entry(monkeypatch, caplog, batch_invariant, loads):
+    asked = []
+
+    def load(problem, demand):
+        asked.append(demand and demand.picks)
+        return families.PLAIN.load(problem, demand)
+
+    added = families.Family("a new loop", lambda problem: problem.batch_layout == "rows", 64, load)
+    monkeypatch.setattr(families, "FAMILIES", [*families.FAMILIES, added])
+    backend = Experts(random_weights(), "triton", batch_invariant=batch_invariant)._backend
+    with caplog.at_level("INFO", "ep_comm.experts"):
+        for layout in ("rows", "sorted"):
+            for picks in (63, 64):
+                backend.pipeline(layout, "none", 128, torch.bfloat16, 128).plan_for(picks)
+    assert asked == loads
+    assert ["a new loop" in message for message in caplog.messages] == [True, False]
 
 
 @pytest.mark.sample(2)

@@ -1,7 +1,7 @@
 """Which GEMMs the Hopper kernels take, and how they are loaded for them."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from ep_kernels.experts.hopper.fragments.sizes import Sizes
 from ep_kernels.experts.hopper.kernel import hopper_gemm_kernel
 from ep_kernels.experts.hopper.pieces import TILE_ELEMENTS
 from ep_kernels.experts.prefetching import bytes_ahead
+from ep_kernels.experts.problem import Problem
+from ep_kernels.experts.tile_model import Demand, likely_load, row_tiles
 from ep_kernels.numerics.scale_layout import COLUMN_MAJOR
 from ep_kernels.runtime.async_loads import tensor_map, tensor_map_type
 from ep_kernels.runtime.launch import load, multiprocessors
@@ -34,20 +36,27 @@ def _fits(gemm: Gemm) -> bool:
     return weights.is_plain and not weights.has_multiplier
 
 
-def takes(gemms: Sequence[Gemm], sm: int) -> bool:
+def takes(problem: Problem) -> bool:
     """Gated experts in 16-bit floats or 4 bits, or with no bias in whole fp8 blocks of 128 x 128 on rows likewise."""
-    up, down = gemms[0], gemms[-1]
+    up, down = problem.gemms[0], problem.gemms[-1]
     is_alike = up.weights.gated and (up.on_fp8_cores == down.on_fp8_cores or up.is_folded)
-    return sm == 90 and is_alike and up.grouping.most_slots <= _MOST_SLOTS and all(map(_fits, gemms))
+    return problem.sm == 90 and is_alike and up.grouping.most_slots <= _MOST_SLOTS and all(map(_fits, problem.gemms))
 
 
-def with_their_intermediate(gemms: Sequence[Gemm]) -> Sequence[Gemm]:
-    """In fp8, up writes it quantized, with each column of scales in one run."""
-    up, down = gemms
-    if not down.on_fp8_cores:
-        return gemms
-    hidden = Rows(dataclasses.replace(down.source.encoding, scale_layout=COLUMN_MAJOR), down.source.width)
-    return dataclasses.replace(up, requantized=hidden), dataclasses.replace(down, source=hidden)
+def _least_saving(gemm: Gemm, demand: Demand | None) -> int:
+    """The tiles are large, so their pieces are dear, and a kernel that can cut them is a little slower.
+
+    It pays if a third of the GPU would be idle. It also does after a few waves of long tiles, unless those wait for
+    memory: the last ones then have it to themselves, and finish early anyway.
+    """
+    if demand is None or gemm.is_folded:
+        return 0
+    weights = gemm.weights
+    waves = row_tiles(likely_load(demand), 128) * math.ceil(weights.outputs / 256) / demand.multiprocessors
+    is_long = weights.inputs >= 96 * (128 if weights.fragments else weights.chunk)
+    if waves >= (4 if is_long and demand.picks >= 96 else 2 / 3):
+        return 0
+    return 24 if is_long else 6
 
 
 class HopperGemm:
@@ -82,3 +91,13 @@ class HopperGemm:
         self._kernel(
             self.programs, self._weight_map, *maps, source, weights, groups, result.rows, waiting, self._prefetched
         )
+
+
+def load_gemms(problem: Problem, demand: Demand | None) -> list[HopperGemm]:
+    up, down = problem.gemms
+    if down.on_fp8_cores:
+        # Up writes the intermediate quantized, with each column of scales in one run.
+        hidden = Rows(dataclasses.replace(down.source.encoding, scale_layout=COLUMN_MAJOR), down.source.width)
+        up, down = dataclasses.replace(up, requantized=hidden), dataclasses.replace(down, source=hidden)
+    pairs = zip((up, down), problem.projections, strict=True)
+    return [HopperGemm(gemm, packed.tensors["elements"], _least_saving(gemm, demand)) for gemm, packed in pairs]

@@ -1,0 +1,35 @@
+"""How GEMMs are loaded for the plain Triton loop, which takes them all."""
+
+import dataclasses
+
+import torch
+
+from ep_kernels.experts import tile_choice
+from ep_kernels.experts.arguments import Gemm, Operands, Rows
+from ep_kernels.experts.gemm import gemm_kernel
+from ep_kernels.experts.plans import load_persistent
+from ep_kernels.experts.prefetching import bytes_ahead
+from ep_kernels.experts.problem import Problem
+from ep_kernels.experts.tile_model import Demand
+from ep_kernels.experts.tilings import Tiling
+
+
+class PlainGemm:
+    """`hidden` is the intermediate's form. "up" requantizes to it, if it must be and the tiles are wide enough."""
+
+    def __init__(self, gemm: Gemm, tiling: Tiling, hidden: Rows, device: torch.device) -> None:
+        channels = tiling.outputs // (2 if gemm.weights.gated else 1)
+        if gemm.role == "up" and not hidden.encoding.is_plain and channels % hidden.encoding.block == 0:
+            gemm = dataclasses.replace(gemm, requantized=hidden)
+        self.gemm, options = gemm, {"num_warps": tiling.warps, "maxnreg": tiling.registers}
+        self._kernel, self.programs = load_persistent(gemm_kernel, device, GEMM=gemm, TILING=tiling, **options)
+        self._prefetched = bytes_ahead(tiling.outputs, self._kernel.programs_per_multiprocessor)
+        self.piece_elements = self.programs * tiling.rows * tiling.outputs if tiling.least_saving else 0
+
+    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int) -> None:
+        self._kernel(self.programs, *operands, self._prefetched)
+
+
+def load_gemms(problem: Problem, demand: Demand | None) -> list[PlainGemm]:
+    hidden, device = problem.hidden, problem.device
+    return [PlainGemm(gemm, tile_choice.choose(gemm, demand, problem.sm), hidden, device) for gemm in problem.gemms]
