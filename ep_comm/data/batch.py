@@ -85,7 +85,8 @@ class Batch:
     _expected_picks: float | None = dataclasses.field(default=None, repr=False)
     """Of one slot, if routing were even. Experts choose their tiles by it."""
     _grouped: tuple[int, int, int, int] | None = dataclasses.field(default=None, repr=False)
-    """Where the receive has listed the picks by slot, if a layer asked for that: the fields of `Grouped`."""
+    """Where the receive has listed the picks by slot, if a layer asked for that: the addresses of the counts, of the
+    order and of some int32 zeros that the experts may borrow, and the number of those."""
     _table: DeviceTable | None = dataclasses.field(default=None, repr=False)
     _picks: SourcePicks | None = dataclasses.field(default=None, repr=False)
 

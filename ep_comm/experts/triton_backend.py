@@ -11,7 +11,7 @@ from ep_comm.experts.backend import Backend
 from ep_comm.experts.triton_packing import can_interleave, pack
 from ep_kernels.experts.arguments import Groups, Picks, RowMemory, Rows
 from ep_kernels.experts.families import describe
-from ep_kernels.experts.pipeline import Grouped, Pipeline
+from ep_kernels.experts.pipeline import Pipeline
 from ep_kernels.experts.problem import Problem, use_fp8_cores
 from ep_kernels.numerics.quantize import aligned
 from ep_kernels.runtime.launch import INTERPRETER, address, architecture
@@ -100,7 +100,7 @@ class Implementation(Backend):
         ids, expected = batch.local_ids, self._picks_per_slot(batch, pipeline.slots)
         plan = pipeline.plan_for(expected, is_grouped=True)
         picks = Picks(ids.data_ptr(), batch.topk_weights.data_ptr(), len(ids), ids.shape[1], pipeline.slots)
-        launches = pipeline.multiply_picks(plan, source, picks, Grouped(*batch._grouped))
+        launches = pipeline.multiply_picks(plan, source, picks, batch._grouped)
         if also_sum:
             pipeline.add_picks(launches, picks, expected * pipeline.slots / len(ids), batch.expert_output.data_ptr())
         return PickResults(launches.part("shared").view(self._dtype), weighted=not pipeline.leaves_router_weights)

@@ -23,22 +23,15 @@ class Rows:
 
 
 @dataclasses.dataclass(frozen=True)
-class Grouping:
-    """How a slot's picks are found."""
-
-    batch_layout: str
-    """"rows" needs a list of the picks by slot. In "sorted" and "masked", a slot's picks are a run of rows."""
-    most_slots: int
-    """A power of two."""
-
-
-@dataclasses.dataclass(frozen=True)
 class Gemm:
     """Everything that a GEMM is compiled for, but its tiling."""
 
     role: Literal["gate", "up", "down"]
     """"up" includes the gate, unless that is stored in another way and has a GEMM of its own before."""
-    grouping: Grouping
+    batch_layout: str
+    """"rows" needs a list of the picks by slot. In "sorted" and "masked", a slot's picks are a run of rows."""
+    most_slots: int
+    """A power of two."""
     source: Rows
     """In the weights' dtype, or e4m3 for fp8 tensor cores. For 4-bit weights, that is in `FOLDED_ROWS`."""
     weights: WeightLayout

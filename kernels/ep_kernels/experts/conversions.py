@@ -66,7 +66,8 @@ def decode_groups_kernel(
     source: RowMemory,
     groups: Groups,
     result: RowMemory,
-    GROUPING: tl.constexpr,
+    MASKED: tl.constexpr,
+    MOST_SLOTS: tl.constexpr,
     SOURCE: tl.constexpr,
     RESULT: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -75,13 +76,12 @@ def decode_groups_kernel(
 ) -> None:
     """The same in "sorted" and "masked", where most rows may be dead and only the counts tell which."""
     follow_previous_kernel()
-    MASKED: tl.constexpr = GROUPING.batch_layout == "masked"
-    schedule = scheduler.plan(groups, tl.arange(0, GROUPING.most_slots), ROWS, (RESULT.width + COLUMNS - 1) // COLUMNS)
+    schedule = scheduler.schedule_of(groups, tl.arange(0, MOST_SLOTS), ROWS, (RESULT.width + COLUMNS - 1) // COLUMNS)
     index = tl.program_id(0)
     while index < schedule.total:
         tile = scheduler.tile_at(schedule, index, ROWS)
         steps, first = tl.arange(0, ROWS)[:, None], tile.block * COLUMNS
-        rows, live = scheduler.batch_rows_of(groups, tile, steps, GROUPING), steps < tile.left
+        rows, live = scheduler.picks_in_run(groups, tile, steps, MASKED).to(tl.int64), steps < tile.left
         _convert(source, result, tile.slot, rows, live, first, SOURCE, MASKED, RESULT, INPUTS, COLUMNS)
         index += tl.num_programs(0)
 
@@ -106,7 +106,7 @@ def requantize_kernel(
     hidden: tl.int64,
     groups: Groups,
     result: RowMemory,
-    GROUPING: tl.constexpr,
+    MOST_SLOTS: tl.constexpr,
     DTYPE: tl.constexpr,
     RESULT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -117,7 +117,7 @@ def requantize_kernel(
     ENCODING: tl.constexpr = RESULT.encoding
     WIDTH: tl.constexpr = RESULT.width
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    slots = tl.arange(0, GROUPING.most_slots)
+    slots = tl.arange(0, MOST_SLOTS)
     row_count = tl.sum(tl.load(groups.counts.to(tl.pointer_type(tl.int32)) + slots, slots < groups.slots, other=0), 0)
     index = tl.program_id(0)
     while index // BLOCKS * ROWS < row_count:

@@ -29,12 +29,11 @@ def complete_linear(
     GEMM: tl.constexpr,
 ) -> tl.tensor:
     """A main loop's sums to the linear layer's result, [rows, outputs]."""
-    GROUPING: tl.constexpr = GEMM.grouping
     indices = outputs.first + outputs.steps
     if GEMM.weights.has_multiplier:
         total *= per_output(tl.load(pointer(weights.multipliers, tl.float32) + indices), SWAP)
     if GEMM.applies_router_weights and GEMM.role != "down":
-        total *= per_row(router_weights_of(groups, picks_of(groups, tile, steps, GROUPING)), SWAP)
+        total *= per_row(router_weights_of(groups, picks_of(groups, tile, steps, GEMM)), SWAP)
     if GEMM.weights.has_bias:
         total += per_output(tl.load(pointer(weights.biases, tl.float32) + indices), SWAP)
     if SWAP:
@@ -99,8 +98,7 @@ def store_by_pick(
     GEMM: tl.constexpr,
 ) -> None:
     """The end of "down"."""
-    GROUPING: tl.constexpr = GEMM.grouping
-    picks = picks_of(groups, tile, steps, GROUPING)
+    picks = picks_of(groups, tile, steps, GEMM)
     if GEMM.applies_router_weights:
         x *= router_weights_of(groups, picks)[:, None]
     _store(x, result, tile, picks, live, GEMM)

@@ -26,14 +26,13 @@ def _compute_tile(
     GEMM: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    GROUPING: tl.constexpr = GEMM.grouping
     WEIGHTS: tl.constexpr = GEMM.weights
     SWAP: tl.constexpr = TILING.swap or ROWS < 64
     live, steps = tl.arange(0, ROWS) < tile.left, tl.minimum(tl.arange(0, ROWS), tile.left - 1)
     if GEMM.role == "down":
         rows = (tile.first_position + steps).to(tl.int64)
     else:
-        rows = scheduler.batch_rows_of(groups, tile, steps, GROUPING)
+        rows = scheduler.batch_rows_of(groups, tile, steps, GEMM)
 
     TURNS: tl.constexpr = (WEIGHTS.inputs + TILING.depth - 1) // TILING.depth
     if TILING.least_saving > 0:
@@ -78,10 +77,10 @@ def gemm_kernel(
     BLOCKS: tl.constexpr = (GEMM.weights.outputs + TILING.outputs - 1) // TILING.outputs
     TURNS: tl.constexpr = (GEMM.weights.inputs + TILING.depth - 1) // TILING.depth
     SAVING: tl.constexpr = TILING.least_saving
-    slots, lanes = tl.arange(0, GEMM.grouping.most_slots), tl.arange(0, threads())
+    slots, lanes = tl.arange(0, GEMM.most_slots), tl.arange(0, threads())
     prefetch_weights(weights, groups, prefetched, slots, lanes, TILING.rows, TILING.outputs, TILING.depth, SAVING, GEMM)
     follow_previous_kernel()
-    schedule = scheduler.plan(groups, slots, TILING.rows, BLOCKS)
+    schedule = scheduler.schedule_of(groups, slots, TILING.rows, BLOCKS)
     item, tiles = 0 * schedule.total, uniform(schedule.total)
     piece = scheduler.piece_at(item, tiles, TURNS, SAVING)
     while piece.first < piece.end:

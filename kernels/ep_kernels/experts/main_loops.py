@@ -189,7 +189,7 @@ def multiply_fp8(
     # No run spans two scales. Nor is it longer than 128, since fp8 tensor cores add with few bits.
     LONGEST: tl.constexpr = WEIGHTS.group if WEIGHTS.group < 128 else 128
     RUN: tl.constexpr = DEPTH if DEPTH < LONGEST else LONGEST
-    MASKED: tl.constexpr = GEMM.role != "down" and GEMM.grouping.batch_layout == "masked"
+    MASKED: tl.constexpr = GEMM.role != "down" and GEMM.batch_layout == "masked"
     outputs = weight_span(tile, 1, WEIGHTS, TILING)
     total = _zeros(rows.shape[0], TILING.outputs, SWAP)
     origins = pointer(source.elements, FP8) + rows * SOURCE.width

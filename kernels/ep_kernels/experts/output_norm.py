@@ -35,13 +35,12 @@ def norm_kernel(
 ) -> None:
     """In place, on the rows that `DOWN` wrote. `gains` is fp32 [slots, width]."""
     follow_previous_kernel()
-    GROUPING: tl.constexpr = DOWN.grouping
-    schedule = scheduler.plan(groups, tl.arange(0, GROUPING.most_slots), ROWS, 1)
+    schedule = scheduler.schedule_of(groups, tl.arange(0, DOWN.most_slots), ROWS, 1)
     steps, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     index = tl.program_id(0)
     while index < schedule.total:
         tile = scheduler.tile_at(schedule, index, ROWS)
-        picks = scheduler.picks_of(groups, tile, tl.minimum(steps, tile.left - 1), GROUPING)
+        picks = scheduler.picks_of(groups, tile, tl.minimum(steps, tile.left - 1), DOWN)
         pointers = pointer(results, DOWN.result_type) + picks.to(tl.int64) * DOWN.result_width + columns
         mask = (steps < tile.left) & (columns < NORM.width)
         gain = tl.load(pointer(gains, tl.float32) + tile.slot * NORM.width + columns, columns < NORM.width, other=0.0)

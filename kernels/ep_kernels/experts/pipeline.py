@@ -3,7 +3,8 @@
 import bisect
 import functools
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from ep_kernels.experts.arguments import Groups, Picks, RowMemory, Rows
 from ep_kernels.experts.families import families_for
@@ -26,16 +27,6 @@ _SUMS: tuple[dict[str, Any], ...] = (
 needs an allowance of registers, or it makes the loads wait for each other."""
 SIZES = (0.5, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)
 """Picks for each slot. A batch is planned for as the largest of these that it is expected to reach."""
-
-
-class Grouped(NamedTuple):
-    """A batch's picks, as they were listed by slot while its rows arrived."""
-
-    counts: int
-    order: int
-    zeros: int
-    zero_count: int
-    """So many int32 at `zeros` may be used, if they are left as zeros."""
 
 
 class Pipeline:
@@ -76,15 +67,15 @@ class Pipeline:
         cases = itertools.product((False, True) if self.problem.batch_layout == "rows" else (False,), SIZES)
         load_together([functools.partial(self.plan_for, size, is_grouped) for is_grouped, size in cases], self.device)
 
-    def multiply_picks(self, plan: Plan, source: RowMemory, picks: Picks, grouped: Grouped | None) -> Launches:
-        """For "rows": leaves each pick's result in the scratch memory's "shared"."""
+    def multiply_picks(self, plan: Plan, source: RowMemory, picks: Picks, grouped: Sequence[int] | None) -> Launches:
+        """For "rows": leaves each pick's result in the scratch memory's "shared". `grouped` is `Batch._grouped`."""
         launches, pick_count = Launches(plan, picks, picks.rows, self.device), picks.rows * picks.top_k
         at = launches.addresses
-        if grouped and grouped.zero_count < plan.ticket_count:
-            grouped = None
-        counts, order, tickets, _ = grouped or (at["counts"], at["order"], at["tickets"], 0)
+        counts, order, tickets, most_tickets = grouped or (0, 0, 0, -1)
+        if must_group := most_tickets < plan.ticket_count:
+            counts, order, tickets = at["counts"], at["order"], at["tickets"]
         groups = Groups(counts, picks.slots, picks.router_weights, order, picks.top_k, 0, 0, pick_count - 1)
-        if grouped is None:
+        if must_group:
             self._group[pick_count > _FEW_PICKS](self.slots, picks, groups, tickets, plan.ticket_count)
         launches.multiply(launches.decode(source, groups), self._weights, groups, tickets, at["shared"])
         if self._norm:

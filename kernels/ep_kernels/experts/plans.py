@@ -47,11 +47,11 @@ class Decoding:
 
     def __init__(self, up: Gemm, arrived: Rows, device: torch.device) -> None:
         options: dict[str, Any] = {"SOURCE": arrived, "RESULT": up.source, "INPUTS": up.weights.inputs}
-        if up.grouping.batch_layout == "rows":
+        if up.batch_layout == "rows":
             kernel, rows, warps = decode_rows_kernel, rows_per_program(device), 2
         else:
             kernel, rows, warps = decode_groups_kernel, max(4, rows_per_program(device)), 4
-            options["GROUPING"] = up.grouping
+            options |= {"MASKED": up.batch_layout == "masked", "MOST_SLOTS": up.most_slots}
         # A folded row's scale depends on all its values.
         self.columns = max(COLUMNS, power_of_two_above(up.source.width)) if up.is_folded else COLUMNS
         self.rows = max(1, rows * COLUMNS // self.columns)
@@ -68,6 +68,6 @@ class Plan:
         self.requantize = None
         self.decode = Decoding(up, arrived, device) if up.source != arrived or up.is_folded else None
         if down.on_fp8_cores and up.requantized is None:
-            options: dict[str, Any] = {"GROUPING": up.grouping, "DTYPE": up.weights.float_type}
+            options: dict[str, Any] = {"MOST_SLOTS": up.most_slots, "DTYPE": up.weights.float_type}
             options |= {"RESULT": down.source, "ROWS": 128 if problem.sm == INTERPRETER else 8, "COLUMNS": 256}
             self.requantize = load_persistent(requantize_kernel, device, **options)

@@ -40,7 +40,7 @@ def prefetch_weights(
     if sm() == 90:
         if GEMM.role == "down":
             # The first GEMM waited for the counts before it let this one start.
-            schedule = scheduler.plan(groups, slots, ROWS, BLOCKS)
+            schedule = scheduler.schedule_of(groups, slots, ROWS, BLOCKS)
             tiles = schedule.total
         else:
             # They may not be written yet, so guess a tile's worth for each slot.

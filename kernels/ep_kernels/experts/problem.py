@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ep_kernels.experts.arguments import Gemm, Grouping, Rows, WeightMemory
+from ep_kernels.experts.arguments import Gemm, Rows, WeightMemory
 from ep_kernels.experts.weight_layout import WeightLayout
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import power_of_two_above
@@ -60,15 +60,15 @@ class Problem:
     def gemms(self) -> tuple[Gemm, ...]:
         *gate, up, down = (projection.layout for projection in self.projections)
         activation, on_input = self.activation, self.activation.router_weight_on_input
-        grouping = Grouping(self.batch_layout, max(32, power_of_two_above(self.slots)))
-        first = functools.partial(Gemm, grouping=grouping, source=self.source, applies_router_weights=on_input)
-        first = functools.partial(first, result_width=up.channels, stored_channels=up.channels)
-        gemms = [first("gate", weights=layout, result_dtype=torch.float32) for layout in gate]
+        layout, slots = self.batch_layout, max(32, power_of_two_above(self.slots))
+        first = functools.partial(Gemm, batch_layout=layout, most_slots=slots, applies_router_weights=on_input)
+        first = functools.partial(first, source=self.source, result_width=up.channels, stored_channels=up.channels)
+        gemms = [first("gate", weights=own, result_dtype=torch.float32) for own in gate]
         gemms.append(first("up", weights=up, result_dtype=up.dtype, activation=activation, reads_gate=bool(gate)))
-        if self.batch_layout == "rows":
+        if layout == "rows":
             # Left to the sum, the router weight costs nothing. But a result may fit fp16 only once it is weighted.
             result, weights_here = (down.dtype, down.channels, down.channels), down.dtype == torch.float16
         else:
             result, weights_here = (self.output.encoding.value_dtype, self.output.width, up.inputs), True
         weights_here = weights_here and not on_input and activation.output_norm_eps is None
-        return *gemms, Gemm("down", grouping, self.hidden, down, *result, applies_router_weights=weights_here)
+        return *gemms, Gemm("down", layout, slots, self.hidden, down, *result, applies_router_weights=weights_here)

@@ -64,7 +64,7 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def plan(groups: Groups, slots: tl.tensor, ROWS: tl.constexpr, BLOCKS: tl.constexpr) -> Schedule:
+def schedule_of(groups: Groups, slots: tl.tensor, ROWS: tl.constexpr, BLOCKS: tl.constexpr) -> Schedule:
     """For tiles of `ROWS` picks, and `BLOCKS` of them side by side. `slots` is a range that covers all slots."""
     counts = tl.load(groups.counts.to(tl.pointer_type(tl.int32)) + slots, slots < groups.slots, other=0)
     tiles = (counts + (ROWS - 1)) // ROWS * BLOCKS
@@ -125,21 +125,29 @@ def rooms_of(piece: Piece, TURNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, t
 
 
 @triton.jit
-def picks_of(groups: Groups, tile: GemmTile, steps: tl.tensor, GROUPING: tl.constexpr) -> tl.tensor:
-    """The picks that are `steps` into the tile."""
-    if GROUPING.batch_layout == "rows":
-        picks = tl.minimum(tl.load(pointer(groups.order, tl.int32) + (tile.first_position + steps)), groups.last_pick)
-    elif GROUPING.batch_layout == "sorted":
-        picks = tl.load(groups.offsets.to(tl.pointer_type(tl.int32)) + tile.slot) + tile.skipped + steps
+def picks_in_run(groups: Groups, tile: GemmTile, steps: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    """In "sorted" and "masked", where a pick is a row. A masked batch's rows are counted through all its slots."""
+    if MASKED:
+        first = tile.slot * groups.slot_rows
     else:
-        picks = tile.slot * groups.slot_rows + tile.skipped + steps
+        first = tl.load(groups.offsets.to(tl.pointer_type(tl.int32)) + tile.slot)
+    return first + tile.skipped + steps
+
+
+@triton.jit
+def picks_of(groups: Groups, tile: GemmTile, steps: tl.tensor, GEMM: tl.constexpr) -> tl.tensor:
+    """The picks that are `steps` into the tile."""
+    if GEMM.batch_layout == "rows":
+        picks = tl.minimum(tl.load(pointer(groups.order, tl.int32) + (tile.first_position + steps)), groups.last_pick)
+    else:
+        picks = picks_in_run(groups, tile, steps, GEMM.batch_layout == "masked")
     return picks
 
 
 @triton.jit
-def batch_rows_of(groups: Groups, tile: GemmTile, steps: tl.tensor, GROUPING: tl.constexpr) -> tl.tensor:
-    """The rows of those picks, in int64. A masked batch's rows are counted through all its slots."""
-    rows = picks_of(groups, tile, steps, GROUPING)
-    if GROUPING.batch_layout == "rows":
+def batch_rows_of(groups: Groups, tile: GemmTile, steps: tl.tensor, GEMM: tl.constexpr) -> tl.tensor:
+    """The rows of those picks, in int64."""
+    rows = picks_of(groups, tile, steps, GEMM)
+    if GEMM.batch_layout == "rows":
         rows = rows // groups.top_k
     return rows.to(tl.int64)

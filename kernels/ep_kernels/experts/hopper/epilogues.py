@@ -22,8 +22,7 @@ def _steps(HALF: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _picks(groups: Groups, tile: GemmTile, steps: gl.tensor, GEMM: gl.constexpr) -> gl.tensor:
-    GROUPING: gl.constexpr = GEMM.grouping
-    return picks_of(groups, tile, gl.minimum(steps, tile.left - 1), GROUPING)
+    return picks_of(groups, tile, gl.minimum(steps, tile.left - 1), GEMM)
 
 
 @gluon.jit

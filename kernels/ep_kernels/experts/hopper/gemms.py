@@ -40,7 +40,7 @@ def takes(problem: Problem) -> bool:
     """Gated experts in 16-bit floats or 4 bits, or with no bias in whole fp8 blocks of 128 x 128 on rows likewise."""
     up, down = problem.gemms[0], problem.gemms[-1]
     is_alike = up.weights.gated and (up.on_fp8_cores == down.on_fp8_cores or up.is_folded)
-    return problem.sm == 90 and is_alike and up.grouping.most_slots <= _MOST_SLOTS and all(map(_fits, problem.gemms))
+    return problem.sm == 90 and is_alike and up.most_slots <= _MOST_SLOTS and all(map(_fits, problem.gemms))
 
 
 def _least_saving(gemm: Gemm, demand: Demand | None) -> int:

@@ -17,9 +17,9 @@ from ep_kernels.experts.hopper.ring import (
     fill,
     lane_range,
     new_words,
-    plan,
     release,
     ring_of,
+    schedule_of,
     slot_range,
     take,
 )
@@ -44,7 +44,7 @@ def _multiply(
     for item in range(scheduler.most_items(tiles, LEAST_SAVING)):
         piece = scheduler.piece_at(item, tiles, TURNS, LEAST_SAVING)
         if piece.first < piece.end:
-            tile = scheduler.tile_at(plan(groups, GEMM), piece.index, SIDE)
+            tile = scheduler.tile_at(schedule_of(groups, GEMM), piece.index, SIDE)
             if uniform(tile.left) > HALF * HALF_ROWS:
                 if GEMM.on_fp8_cores:
                     left, right = multiply_blocks(ring, weights, tile, piece, used, HALF, GEMM)
@@ -89,7 +89,7 @@ def hopper_gemm_kernel(
     slots, lanes = slot_range(GEMM, 4), lane_range()
     prefetch_weights(weights, groups, prefetched, slots, lanes, SIDE, 2 * SIDE, BOX[2], LEAST_SAVING, GEMM)
     follow_previous_kernel()
-    tiles = plan(groups, GEMM).total
+    tiles = schedule_of(groups, GEMM).total
     gl.warp_specialize(
         [
             (_multiply, (ring, weights, groups, result, waiting, tiles, 0, GEMM, LEAST_SAVING)),

@@ -83,7 +83,7 @@ def release(ring: Ring, stage: gl.tensor, is_wanted: gl.tensor = True) -> None:
 @gluon.jit
 def slot_range(GEMM: gl.constexpr, WARPS: gl.constexpr) -> gl.tensor:
     """Whole in every warp. Each then plans for itself, which takes no barrier, and anew, which holds no register."""
-    SLOTS: gl.constexpr = GEMM.grouping.most_slots
+    SLOTS: gl.constexpr = GEMM.most_slots
     return gl.arange(0, SLOTS, gl.BlockedLayout([SLOTS // 32], [32], [WARPS], [0]))
 
 
@@ -93,18 +93,17 @@ def lane_range() -> gl.tensor:
 
 
 @gluon.jit
-def plan(groups: Groups, GEMM: gl.constexpr) -> scheduler.Schedule:
-    return scheduler.plan(groups, slot_range(GEMM, 4), SIDE, (GEMM.weights.outputs + 2 * SIDE - 1) // (2 * SIDE))
+def schedule_of(groups: Groups, GEMM: gl.constexpr) -> scheduler.Schedule:
+    return scheduler.schedule_of(groups, slot_range(GEMM, 4), SIDE, (GEMM.weights.outputs + 2 * SIDE - 1) // (2 * SIDE))
 
 
 @gluon.jit
 def source_rows(groups: Groups, tile: GemmTile, steps: gl.tensor, GEMM: gl.constexpr) -> gl.tensor:
-    GROUPING: gl.constexpr = GEMM.grouping
     steps = gl.minimum(steps, tile.left - 1)
     if GEMM.role == "down":
         rows = (tile.first_position + steps).to(gl.int64)
     else:
-        rows = scheduler.batch_rows_of(groups, tile, steps, GROUPING)
+        rows = scheduler.batch_rows_of(groups, tile, steps, GEMM)
     return rows
 
 
@@ -169,7 +168,7 @@ def _load_piece(
 ) -> None:
     DEPTH: gl.constexpr = GEMM.weights.chunk
     SOURCE: gl.constexpr = GEMM.source
-    MASKED: gl.constexpr = GEMM.role != "down" and GEMM.grouping.batch_layout == "masked"
+    MASKED: gl.constexpr = GEMM.role != "down" and GEMM.batch_layout == "masked"
     TMA: gl.constexpr = GEMM.role == "down"
     stripe = tile.slot * (GEMM.weights.outputs // 16) + tile.block * 16
     upper = row_starts(source, groups, tile, 0, SIDE if IS_FULL else HALF_ROWS, row_map.dtype, GEMM)
@@ -215,7 +214,7 @@ def fill(
     for item in range(scheduler.most_items(tiles, LEAST_SAVING)):
         piece = scheduler.piece_at(item, tiles, TURNS, LEAST_SAVING)
         if piece.first < piece.end:
-            tile = scheduler.tile_at(plan(groups, GEMM), piece.index, SIDE)
+            tile = scheduler.tile_at(schedule_of(groups, GEMM), piece.index, SIDE)
             # This warpgroup only just keeps up, so full tiles get a loop without masks.
             if GEMM.role == "down" or uniform(tile.left) >= SIDE:
                 _load_piece(ring, weight_map, row_map, source, groups, tile, piece, used, True, GEMM)

@@ -10,7 +10,7 @@ from ep_kernels.experts import scheduler
 from ep_kernels.experts.activations import activate_gated
 from ep_kernels.experts.arguments import Groups, PieceMemory, RowMemory, WeightMemory
 from ep_kernels.experts.epilogues import router_weights_of
-from ep_kernels.experts.hopper.fragments.loading import fill, passes_of, plan
+from ep_kernels.experts.hopper.fragments.loading import fill, passes_of, schedule_of
 from ep_kernels.experts.hopper.fragments.main_loops import multiply_decoded, multiply_folded
 from ep_kernels.experts.hopper.pieces import add_pieces, is_last_piece, store_piece
 from ep_kernels.experts.hopper.ring import SIDE, STAGES, Ring, lane_range, new_words, ring_of, slot_range, source_rows
@@ -30,7 +30,6 @@ class Memory(NamedTuple):
 @gluon.jit
 def _row_factors(memory: Memory, tile: GemmTile, sums: gl.tensor, FIRST: gl.constexpr, GEMM: gl.constexpr) -> gl.tensor:
     """Each thread looks one row up, since a thread's sums belong to many."""
-    GROUPING: gl.constexpr = GEMM.grouping
     steps = gl.minimum(
         FIRST + gl.arange(0, sums.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), tile.left - 1
     )
@@ -38,7 +37,7 @@ def _row_factors(memory: Memory, tile: GemmTile, sums: gl.tensor, FIRST: gl.cons
     if GEMM.is_folded:
         factors = gl.load(pointer(memory.source.scales, gl.float32) + source_rows(memory.groups, tile, steps, GEMM))
     if GEMM.applies_router_weights:
-        factors *= router_weights_of(memory.groups, picks_of(memory.groups, tile, steps, GROUPING))
+        factors *= router_weights_of(memory.groups, picks_of(memory.groups, tile, steps, GEMM))
     return gl.convert_layout(factors, gl.SliceLayout(0, sums.type.layout))[None, :]
 
 
@@ -48,14 +47,13 @@ def _finish(
 ) -> None:
     """`sums` are those of the tile's rows from `FIRST` on."""
     ACTIVATION: gl.constexpr = GEMM.activation
-    GROUPING: gl.constexpr = GEMM.grouping
     OUTPUTS: gl.constexpr = sums.shape[0]
     HEIGHT: gl.constexpr = sums.shape[1]
     CHANNELS: gl.constexpr = OUTPUTS // 2 if GEMM.weights.gated else OUTPUTS
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [256 // CHANNELS, CHANNELS // 8], [gl.num_warps(), 1], [1, 0])
     steps = FIRST + gl.arange(0, HEIGHT, gl.SliceLayout(1, LINES))
     if GEMM.role == "down":
-        rows = picks_of(memory.groups, tile, gl.minimum(steps, tile.left - 1), GROUPING)
+        rows = picks_of(memory.groups, tile, gl.minimum(steps, tile.left - 1), GEMM)
     else:
         rows = tile.first_position + steps
 
@@ -118,7 +116,7 @@ def _multiply(
     for item in range(scheduler.most_items(tiles, SIZES.least_saving)):
         piece = scheduler.piece_at(item, tiles, SIZES.turns, SIZES.least_saving)
         if piece.first < piece.end:
-            tile = scheduler.tile_at(plan(memory.groups, GEMM, SIZES), piece.index, SIZES.rows)
+            tile = scheduler.tile_at(schedule_of(memory.groups, GEMM, SIZES), piece.index, SIZES.rows)
             left = uniform(tile.left)
             if SIZES.is_folded:
                 windows = uniform(passes_of(memory.weights, tile, SIZES))
@@ -171,7 +169,7 @@ def fragments_gemm_kernel(
         weights, groups, prefetched, slots, lanes, SIZES.rows, SIZES.outputs, SIDE, SIZES.least_saving, GEMM
     )
     follow_previous_kernel()
-    tiles = plan(groups, GEMM, SIZES).total
+    tiles = schedule_of(groups, GEMM, SIZES).total
     REGISTERS: gl.constexpr = 232 if SIZES.is_folded else 112
     LOADING_REGISTERS: gl.constexpr = 40 if SIZES.is_folded else 32
     gl.warp_specialize(

@@ -13,8 +13,8 @@ from ep_kernels.runtime.target import pointer
 
 
 @gluon.jit
-def plan(groups: Groups, GEMM: gl.constexpr, SIZES: gl.constexpr) -> scheduler.Schedule:
-    return scheduler.plan(groups, slot_range(GEMM, gl.num_warps()), SIZES.rows, SIZES.blocks)
+def schedule_of(groups: Groups, GEMM: gl.constexpr, SIZES: gl.constexpr) -> scheduler.Schedule:
+    return scheduler.schedule_of(groups, slot_range(GEMM, gl.num_warps()), SIZES.rows, SIZES.blocks)
 
 
 @gluon.jit
@@ -60,7 +60,7 @@ def _load_piece(
     STORED: gl.constexpr = GEMM.weights.groups * SIZES.words_per_group
     RUN: gl.constexpr = 64 if SIZES.is_folded else 32
     TYPE: gl.constexpr = ring.rows.dtype
-    tile = scheduler.tile_at(plan(groups, GEMM, SIZES), piece.index, SIZES.rows)
+    tile = scheduler.tile_at(schedule_of(groups, GEMM, SIZES), piece.index, SIZES.rows)
     stripe = tile.slot * STRIPES + tile.block * (2 * SIZES.warps)
     top = row_starts(source, groups, tile, 0, RUN, TYPE, GEMM)
     middle = row_starts(source, groups, tile, RUN, RUN, TYPE, GEMM)
