@@ -63,7 +63,7 @@ def read_status(path: Path) -> dict[str, Any]:
     """What a rank said about its recording as a whole. No check depends on it, so a damaged one says nothing."""
     try:
         status = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return status if isinstance(status, dict) else {}
 
@@ -86,5 +86,5 @@ def read_stage(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
                     f"has format version {version}, but this ep_comm reads up to version {VERSION}; upgrade ep_comm"
                 )
             return {name: file.get_tensor(name) for name in file.keys()}, json.loads(metadata["info"])
-    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError, RecursionError) as error:
         raise Unreadable(f"is truncated or damaged ({error})") from None

@@ -67,10 +67,7 @@ class Tokens:
 
     @classmethod
     def of(cls, call: Call) -> "Tokens | None":
-        shapes = {
-            (rank.input["x"].shape[1], rank.input["topk_ids"].shape[1]) for rank in call.ranks.values() if rank.input
-        }
-        return cls(call) if len(shapes) == 1 else None
+        return cls(call) if any(rank.input for rank in call.ranks.values()) else None
 
     def picks_for(self, rank: Rank) -> tuple[torch.Tensor, torch.Tensor]:
         """Every token's ids and weights as `rank` should receive them."""

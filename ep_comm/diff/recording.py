@@ -1,83 +1,25 @@
 """Reads a recording one call at a time, and accounts for whatever is missing from it."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from ep_comm.data.batch import LAYOUTS
 from ep_comm.data.errors import ArgumentError
-from ep_comm.data.formats import FORMATS, encoding_of
+from ep_comm.data.formats import encoding_of
 from ep_comm.diff import files, layouts
+from ep_comm.diff.contents import Info, StageFile, Tensors, check_stage, outvoted, require
 from ep_comm.diff.files import STAGES, Address, Unreadable
 from ep_comm.diff.report import Remarks
-from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
+from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
 
-Tensors = dict[str, torch.Tensor]
-_MOST_RANKS, _MOST_ROWS = 2**16, 2**28
 _FURTHEST_BACK = 256
-
-
-@dataclasses.dataclass(frozen=True)
-class Info:
-    """A file's metadata. Keys that later releases add are ignored."""
-
-    size: int
-    call: int
-    layer_from: str
-    transport: str
-    experts: list
-    own_quantizer: bool
-    format: str
-    expects: str
-    combine_format: str
-    tag: int | str | None = None
-    row_count: int = 0
-    ends_only: bool = False
-    intermediate_format: str | None = None
-    tp_rank: int | None = None
-    tp_size: int | None = None
-    placement: list | None = None
-    layout: str = "rows"
-    num_experts: int | None = None
-
-    @classmethod
-    def parse(cls, raw: Any) -> "Info":
-        values = {}
-        for field in dataclasses.fields(cls):
-            value = values[field.name] = raw.get(field.name, field.default) if isinstance(raw, dict) else raw
-            _require(isinstance(value, field.type), f"its {field.name}")  # type: ignore[arg-type]
-        info = cls(**values)
-        _require(0 < info.size <= _MOST_RANKS and all(type(expert) is int for expert in info.experts), "its group")
-        for experts in info.placement or ():
-            _require(isinstance(experts, list) and all(type(expert) is int for expert in experts), "its placement")
-        if info.layout not in LAYOUTS:
-            raise Unreadable(f"uses the layout {info.layout!r}, which this ep_comm doesn't know; upgrade ep_comm")
-        for format in (info.format, info.expects, info.combine_format, info.intermediate_format or "none"):
-            if format not in FORMATS:
-                raise Unreadable(f"uses the format {format!r}, which this ep_comm doesn't know; upgrade ep_comm")
-        return info
-
-
-def _require(condition: bool, what: str) -> None:
-    if not condition:
-        raise Unreadable(f"is damaged: {what} is missing or malformed")
-
-
-def _require_matrices(tensors: Tensors, *names: str, rows: int | None = None) -> None:
-    for name in names:
-        _require(name in tensors and tensors[name].dim() == 2 and tensors[name].shape[1] > 0, name)
-        _require(len(tensors[name]) == (len(tensors[names[0]]) if rows is None else rows), name)
-        _require(name not in ("x", "partial", "y") or tensors[name].dtype in PLAIN_ELEMENTS, name)
-    if "topk_ids" in names:
-        _require(tensors["topk_ids"].shape == tensors["topk_weights"].shape, "topk_weights")
-        _require(tensors["topk_ids"].dtype == torch.int32, "topk_ids")
 
 
 @dataclasses.dataclass(eq=False)
@@ -92,27 +34,13 @@ class Rank:
     output: Tensors = dataclasses.field(default_factory=dict)
 
     def add(self, stage: str, tensors: Tensors, info: Info) -> None:
-        _require("global_scale" not in tensors or tensors["global_scale"].shape == (1,), "global_scale")
-        if stage == "input":
-            _require_matrices(tensors, "x", "topk_ids", "topk_weights")
-        elif stage == "received":
-            _require("rows" in tensors and tensors["rows"].dim() == 1 and tensors["rows"].dtype == torch.int64, "rows")
-            _require(bool(((tensors["rows"] >= 0) & (tensors["rows"] < info.row_count)).all()), "rows")
-            _require(info.row_count <= _MOST_ROWS, "its row_count")
-            _require_matrices(tensors, "values", "topk_ids", "topk_weights", rows=len(tensors["rows"]))
-            _require("source" not in tensors or tensors["source"].shape == (len(tensors["rows"]), 2), "source")
-            if info.layout != "rows":
-                _require(tensors["topk_ids"].shape[1] == 1 and "source" in tensors, "topk_ids")
-                for name in ("counts", "starts"):
-                    _require(name in tensors and tensors[name].shape == (len(info.experts),), name)
-        elif stage == "experts":
-            _require_matrices(tensors, "partial", rows=len(self.received["rows"]) if self.received else None)
-            if (weights := tensors.get("topk_weights")) is not None:
-                _require(weights.shape == (len(tensors["partial"]), 1), "topk_weights")
-                # Every check is of weighted partials. These are what finalize makes of unweighted ones.
-                tensors["partial"] = tensors["partial"].float() * weights
-        else:
-            _require_matrices(tensors, "y", rows=len(self.input["x"]) if self.input else None)
+        before = {"experts": self.received.get("rows"), "output": self.input.get("x")}.get(stage)
+        check_stage(stage, tensors, info, None if before is None else len(before))
+        tensors |= {name: tensors[name].float() for name in ("topk_weights", "global_scale") if name in tensors}
+        if stage == "experts" and "topk_weights" in tensors:
+            # Every check is of weighted partials. These are what finalize makes of unweighted ones.
+            tensors["unweighted"] = tensors["partial"]
+            tensors["partial"] = tensors["partial"].float() * tensors["topk_weights"]
         setattr(self, stage, tensors)
         if stage == "received":
             self.info = info
@@ -245,17 +173,8 @@ class Recording:
     def load(self, step: int, layer: int, group: str, remarks: Remarks) -> Call | None:
         if self._listed[0] != step:
             self.calls_in(step, Remarks())
-        listed, ranks = self._listed[1][step, layer, group], dict[int, Rank]()
-        for number, paths in sorted(listed.items()):
-            for stage in filter(paths.__contains__, STAGES):
-                try:
-                    tensors, raw = files.read_stage(paths[stage])
-                    info = Info.parse(raw)
-                    rank = ranks.get(number) or Rank(number, info)
-                    rank.add(stage, tensors, info)
-                    ranks[number] = rank
-                except Unreadable as error:
-                    remarks.damage((self.name, str(error)[:24]), f"{paths[stage]} {error}")
+        listed = self._listed[1][step, layer, group]
+        ranks = self._read(listed, remarks)
         if not ranks:
             return None
         call = Call(self, step, layer, group, ranks)
@@ -266,6 +185,31 @@ class Recording:
             if missing := [stage for stage in wanted if stage not in listed.get(number, {})]:
                 self._account_for(Address(step, layer, group, number), missing, call.info.call, remarks)
         return call
+
+    def _read(self, listed: dict[int, dict[str, Path]], remarks: Remarks) -> dict[int, Rank]:
+        @contextlib.contextmanager
+        def noting_damage(number: int, stage: str) -> Iterator[None]:
+            try:
+                yield
+            except Unreadable as error:
+                remarks.damage((self.name, str(error)[:24]), f"{listed[number][stage]} {error}")
+
+        read, ranks = list[StageFile](), dict[int, Rank]()
+        for number, paths in sorted(listed.items()):
+            for stage in filter(paths.__contains__, STAGES):
+                with noting_damage(number, stage):
+                    tensors, raw = files.read_stage(paths[stage])
+                    read.append(StageFile(number, stage, tensors, Info.parse(raw)))
+        contradicted = outvoted(read)
+        for number, stage, tensors, info in read:
+            with noting_damage(number, stage):
+                if fact := contradicted.get((number, stage)):
+                    raise Unreadable(f"is damaged: its {fact} contradicts the other files of its call")
+                require(number < info.size, "the rank in its name")
+                rank = ranks.get(number) or Rank(number, info)
+                rank.add(stage, tensors, info)
+                ranks[number] = rank
+        return ranks
 
     def _account_for(self, address: Address, missing: list[str], call: int, remarks: Remarks) -> None:
         status = files.read_status(files.status_path(self.folder, address.group, address.rank))
