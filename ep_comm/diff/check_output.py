@@ -1,15 +1,16 @@
 """Is each token's output the sum of its partials?"""
 
+import functools
 from collections.abc import Iterator
 
 import torch
 
-from ep_comm.data.formats import encoding_of
-from ep_comm.diff import causes, layouts, measure
+from ep_comm.diff import causes, measure
+from ep_comm.diff.islands import with_islands
 from ep_comm.diff.matching import NOBODY, Tokens
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.report import Cause, Verdict
-from ep_kernels.numerics.quantize import quantize_torch
+from ep_comm.diff.way_back import WayBack, on_wire, row_sums, spread
 
 
 class Shares:
@@ -17,19 +18,13 @@ class Shares:
 
     def __init__(self, tokens: Tokens) -> None:
         self.tokens, call = tokens, tokens.call
-        self.by_rank: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
-        """Tokens, their partials, and those partials with the router weights applied once more."""
+        self.by_rank: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """Tokens, and their partials."""
+        self._sums: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         for rank in call.ranks.values():
             if rank.received and rank.experts:
-                known, wire = tokens.of_rows[rank.rank] != NOBODY, encoding_of(rank.info.combine_format, rank.dtype)
-                token, rows = tokens.of_rows[rank.rank][known], rank.experts["partial"][known]
-                again = rows * rank.applied_weights[known].sum(dim=1, keepdim=True)
-                if rank.has_one_pick:
-                    # A token's picks are added on their rank, and return as one row.
-                    token, place = token.unique(return_inverse=True)
-                    zeros = torch.zeros(len(token), rows.shape[1])
-                    rows, again = (zeros.index_add(0, place, picks.float()) for picks in (rows, again))
-                self.by_rank[rank.rank] = token, layouts.decode(*quantize_torch(rows, None, wire), None, wire), again
+                token, rows = self._sums[rank.rank] = row_sums(tokens, rank)
+                self.by_rank[rank.rank] = token, on_wire(rows, rank)
         self.are_known = torch.ones(len(tokens.x), dtype=torch.bool)
         """By token: none of its partials is missing from the recording."""
         if len(self.by_rank) < call.info.size:
@@ -38,12 +33,37 @@ class Shares:
                 served |= tokens.served[number]
             self.are_known = served.all(dim=1)
 
-    def of(self, rank: int, chosen: torch.Tensor, width: int, weighted: bool = False) -> torch.Tensor:
+    def of(self, rank: int, chosen: torch.Tensor, width: int) -> torch.Tensor:
         """[chosen, width]: what `rank` adds to each of the `chosen` tokens."""
-        token, rows, again = self.by_rank[rank]
-        place = torch.full((len(self.are_known),), -1).index_put((chosen,), torch.arange(len(chosen)))[token]
-        rows = measure.fit_width(again if weighted else rows, width)[place >= 0]
-        return torch.zeros(len(chosen), width).index_add(0, place[place >= 0], rows)
+        return spread(*self.by_rank[rank], chosen, len(self.are_known), width)
+
+    def weighted_again(self, chosen: torch.Tensor, width: int) -> torch.Tensor:
+        """[chosen, width]: the outputs, if the router weights were applied once more."""
+        total = torch.zeros(len(chosen), width)
+        for number in self.by_rank:
+            rank, token = self.tokens.call.ranks[number], self.tokens.of_rows[number]
+            rows = rank.experts["partial"] * rank.applied_weights.sum(dim=1, keepdim=True)
+            total += spread(token[token != NOBODY], rows[token != NOBODY], chosen, len(self.are_known), width)
+        return total
+
+    @functools.cached_property
+    def way_back(self) -> WayBack:
+        """How this call's transport rounds. For `two_level`, the outputs of all ranks must show it."""
+        tokens, plain = self.tokens, WayBack(self.tokens, self._sums)
+        ranks = [rank for rank in tokens.call.ranks.values() if rank.input and rank.output]
+        if tokens.call.info.transport != "two_level" or tokens.call.info.combine_format == "none" or not self._sums:
+            return plain
+        width = ranks[0].output["y"].shape[1]
+        chosen = torch.cat([(tokens.owner == rank.rank).nonzero()[:, 0] for rank in ranks])
+        actual = torch.cat([measure.fit_width(rank.output["y"], width).float() for rank in ranks])
+        chosen, actual = chosen[self.are_known[chosen]], actual[self.are_known[chosen]]
+        floor = self.size(chosen, width).clamp(min=measure.underflow(ranks[0].dtype, width))
+        tolerance = _tolerance(ranks[0])
+        # With only one island, each rank quantizes its own sums, as in the other transports.
+        ways = plain, with_islands(plain, chosen, actual, floor, tolerance)
+        return min(
+            ways, key=lambda way: measure.row_errors(actual, way.total(chosen, width), floor).clamp(max=1).sum().item()
+        )
 
     def size(self, chosen: torch.Tensor, width: int) -> torch.Tensor:
         """The root of the summed squares of the partials' norms: what rounding errors grow with, if they cancel too."""
@@ -53,29 +73,31 @@ class Shares:
         return squares.sqrt().nan_to_num(0, 0, 0)
 
 
+def _tolerance(rank: Rank) -> float:
+    # Ours add in fp32 and round once. Others may round after every addition.
+    additions = 1 if rank.info.own_quantizer else rank.input["topk_ids"].shape[1]
+    return 2 * measure.noise("none", rank.dtype) * additions**0.5
+
+
 def check_output(shares: Shares, rank: Rank) -> Verdict:
     tokens = shares.tokens
     chosen = ((tokens.owner == rank.rank) & shares.are_known).nonzero()[:, 0]
     actual = rank.output["y"][tokens.number[chosen]].float()
     width = actual.shape[1]
 
-    def total(weighted: bool = False) -> torch.Tensor:
-        return sum((shares.of(other, chosen, width, weighted) for other in shares.by_rank), torch.zeros_like(actual))
-
-    expected = total()
+    expected = shares.way_back.total(chosen, width)
     floor = shares.size(chosen, width).clamp(min=measure.underflow(rank.dtype, width))
-    # Ours add in fp32 and round once. Others may round after every addition.
-    additions = 1 if rank.info.own_quantizer else rank.input["topk_ids"].shape[1]
-    tolerance = 2 * measure.noise("none", rank.dtype) * additions**0.5
+    tolerance = _tolerance(rank)
     errors = measure.row_errors(actual, expected, floor)
     bad = (errors > tolerance) | ~actual.isfinite().all(dim=1)
 
     def hypotheses() -> Iterator[tuple[Cause, torch.Tensor]]:
         for other in shares.by_rank:
-            share = shares.of(other, chosen, width)
-            yield causes.share(other, 0, "the output is the sum of the other ranks' partials"), expected - share
-            yield causes.share(other, 2, "the output holds its partials twice"), expected + share
-        yield causes.weights_twice("finalize multiplies partials that already hold them"), total(weighted=True)
+            without, doubled = (shares.way_back.total(chosen, width, {other: gain}) for gain in (0, 2))
+            yield causes.share(other, 0, "the output is the sum of the other ranks' partials"), without
+            yield causes.share(other, 2, "the output holds its partials twice"), doubled
+        again = shares.weighted_again(chosen, width)
+        yield causes.weights_twice("finalize multiplies partials that already hold them"), again
 
     def found_in(earlier: Call) -> torch.Tensor | None:
         before = earlier.ranks.get(rank.rank)
