@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 
 from ep_comm.diff import causes, measure
+from ep_comm.diff.assignment import NOBODY
 from ep_comm.diff.islands import with_islands
-from ep_comm.diff.matching import NOBODY, Tokens
+from ep_comm.diff.matching import Tokens
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.report import Cause, Verdict
 from ep_comm.diff.way_back import WayBack, on_wire, row_sums, spread

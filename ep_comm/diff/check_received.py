@@ -8,7 +8,8 @@ import torch
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.quantized import describe
 from ep_comm.diff import causes, layouts, measure
-from ep_comm.diff.matching import NOBODY, Due, Tokens
+from ep_comm.diff.assignment import NOBODY
+from ep_comm.diff.matching import Due, Tokens
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.report import Cause, Verdict
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import torch
 
 from ep_comm.diff import measure
+from ep_comm.diff.assignment import NOBODY
 from ep_comm.diff.check_output import Shares
 from ep_comm.diff.compare_outputs import Outputs
 from ep_comm.diff.layer import Layer
-from ep_comm.diff.matching import NOBODY
 from ep_comm.diff.report import Diagnosis, Verdict
 
 

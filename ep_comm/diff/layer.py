@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from ep_comm.diff import measure
+from ep_comm.diff.assignment import NOBODY
 from ep_comm.diff.check_experts import expert_noise
 from ep_comm.diff.check_output import Shares
-from ep_comm.diff.matching import NOBODY
 from ep_comm.diff.recording import Rank
 from ep_comm.diff.report import Cause, Verdict
 

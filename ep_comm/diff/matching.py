@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 
 from ep_comm.diff import layouts, measure
+from ep_comm.diff.assignment import NOBODY
+from ep_comm.diff.likeness import match_alike
 from ep_comm.diff.recording import Call, Rank
 from ep_kernels.numerics.quantize import quantize_torch
-
-NOBODY = -1
 
 
 class Due(NamedTuple):
@@ -115,14 +115,6 @@ class Tokens:
         for rows, tokens in kinds.values():
             if not rows or not tokens:
                 continue
-            gaps = torch.cdist(rank.received["topk_weights"][rows], weights[tokens], p=1).nan_to_num(1).clamp(max=1)
-            likeness = (ours[rows] @ theirs[tokens].T).double()
-            scores = torch.where(likeness > 0.8, likeness, 0.0) - 4 * gaps
-            taken = torch.zeros(len(tokens), dtype=torch.bool)
-            for position in scores.amax(dim=1).argsort(descending=True, stable=True).tolist():
-                # A row that clearly is a token's may be its second copy. Any other takes a token that is left.
-                is_clear = scores[position].max() > 0.8
-                if is_clear or not taken.all():
-                    best = int((scores[position] - (0.002 if is_clear else 10) * taken).argmax())
-                    matched[rows[position]], taken[best] = tokens[best], True
+            found = match_alike((ours[rows], theirs[tokens]), (rank.received["topk_weights"][rows], weights[tokens]))
+            matched[rows] = torch.tensor(tokens)[found].masked_fill(found == NOBODY, NOBODY)
         return matched

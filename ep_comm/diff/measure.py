@@ -3,6 +3,7 @@
 import torch
 
 from ep_comm.data.formats import encoding_of
+from ep_comm.diff.assignment import clear_partners
 
 # The error that rounding leaves in a row, relative to its norm. fp32 allows for TF32 matmuls.
 _NOISE = {"fp32": 2**-10, "fp16": 2**-10, "bf16": 2**-7.5, "int8": 0.02, "e4m3": 0.03, "e2m1": 0.13}
@@ -50,10 +51,14 @@ def underflow(dtype: torch.dtype, width: int) -> float:
 
 
 def nearest(rows: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
-    """For each row, the index of the closest candidate. Rows that aren't finite count as zero."""
-    candidates = candidates.double().nan_to_num(0, 0, 0)
-    chunks = rows.double().nan_to_num(0, 0, 0).split(1024)
-    return torch.cat([torch.cdist(chunk, candidates).argmin(dim=1) for chunk in chunks])
+    """For each row, the index of an equal candidate, or else of a close one. Rows that aren't finite count as zero."""
+    ours, theirs = rows.double().nan_to_num(0, 0, 0), candidates.double().nan_to_num(0, 0, 0)
+
+    def closeness(some: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+        return -torch.cdist(ours[some], theirs[others]) / norms(ours[some]).clamp(min=1e-30)[:, None]
+
+    signs = ours.sign().char(), theirs.sign().char()
+    return clear_partners(closeness, signs, signs, -torch.inf, -1e-6, 0).clamp(min=0)
 
 
 def found_among(rows: torch.Tensor, candidates: torch.Tensor, tolerance: float) -> torch.Tensor:

@@ -10,7 +10,8 @@ import torch
 
 from ep_comm.data.formats import encoding_of
 from ep_comm.diff import layouts, measure
-from ep_comm.diff.matching import NOBODY, Tokens
+from ep_comm.diff.assignment import NOBODY
+from ep_comm.diff.matching import Tokens
 from ep_comm.diff.recording import Rank
 from ep_kernels.numerics.quantize import quantize_torch
 
