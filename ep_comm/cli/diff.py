@@ -22,6 +22,7 @@ def diff(
     tolerance: Annotated[
         float, typer.Option(help="Allow the experts, and two runs, at least this relative error in a row.")
     ] = 0.0,
+    exact: Annotated[bool, typer.Option("--exact", help="Two runs must agree bit for bit.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write the report to this file, as one web page.")] = None,
     force: ForceOption = False,
     as_json: JsonOption = False,
@@ -35,7 +36,7 @@ def diff(
         file = None if html is None else OutputFile(html, force, OWNER_ONLY)
         if file is not None:
             file.check()
-        diagnosis = diagnose(run, other, model=model, tolerance=tolerance)
+        diagnosis = diagnose(run, other, model=model, tolerance=tolerance, exact=exact)
         if file is not None:
             file.write(page.render(diagnosis).encode())
         return Report(diagnosis.ok, diagnosis.to_json(), lambda console: console.print(diagnosis.text, soft_wrap=True))

@@ -9,9 +9,9 @@ import torch
 
 from ep_comm.diff import causes, measure
 from ep_comm.diff.check_output import Shares
+from ep_comm.diff.counterpart import Counterpart, holding
 from ep_comm.diff.culprit import one_expert
 from ep_comm.diff.layer import Contribution, Layer
-from ep_comm.diff.recording import Rank
 from ep_comm.diff.report import Cause, Culprit, Verdict
 
 
@@ -27,21 +27,26 @@ class _Suspect(NamedTuple):
 class Outputs:
     """Both runs have passed their own checks and had the same input, so a difference here began in the experts."""
 
-    a: Layer
+    a: Counterpart
     b: Layer
     ours: torch.Tensor
     theirs: torch.Tensor
     floor: torch.Tensor
     tolerances: torch.Tensor
+    is_exact: bool = False
 
     def verdicts(self) -> Iterator[tuple[Shares, Verdict]]:
         actual, expected = self.b.y[self.theirs], self.a.y[self.ours]
-        errors = measure.row_errors(actual, expected, self.floor)
+        errors = (
+            measure.bit_errors(actual, expected) if self.is_exact else measure.row_errors(actual, expected, self.floor)
+        )
         bad = errors > self.tolerances
         suspects = self._suspects(bad, expected - actual) if bad.any() else []
         symptom = f"differ between the runs by more than {self.tolerances[bad].min() if bad.any() else 0:.2g}"
+        if self.is_exact:
+            symptom = "differ in their bits between the runs"
         if not suspects:
-            symptom += ", though their inputs agree; --model shows whose experts are wrong"
+            symptom += ", though their inputs agree" + "; --model shows whose experts are wrong" * (not self.is_exact)
             parts = actual, expected, errors, bad
             yield from self.b.by_owner(self.theirs, "output", parts, symptom, self._weights_twice_everywhere)
         for suspect in suspects:
@@ -60,22 +65,18 @@ class Outputs:
 
     def _suspects(self, bad: torch.Tensor, gap: torch.Tensor) -> list[_Suspect]:
         """The ranks at fault: those that differ from a rank with the same experts, or else the only one that can be."""
-
-        def holding(rank: Rank) -> tuple[object, ...]:
-            return frozenset(rank.info.experts), rank.info.tp_rank or 0, rank.info.tp_size or 1
-
-        twins = {holding(does.rank): does for does in self.a.contributions(self.ours)}
-        comparable = len(self.a.parts) == len(self.b.parts) and len(twins) == len(self.a.ranks)
+        twins = self.a.twins(self.ours, len(self.b.parts))
         proven, possible, blamed = [], [], torch.zeros_like(bad)
         for does in self.b.contributions(self.theirs):
-            twin = twins.get(holding(does.rank)) if comparable else None
+            share, picks = twins.get(holding(does.rank), (None, None))
             # Ranks with the same experts may still have got different tokens, if those experts have other copies.
-            if twin is not None and torch.equal(twin.picks.sort().values, does.picks.sort().values):
-                differs = measure.row_errors(does.share, twin.share, self.floor) > self.tolerances / 2
+            if share is not None and picks is not None and torch.equal(picks.sort().values, does.picks.sort().values):
+                differs = measure.row_errors(does.share, share, self.floor) > self.tolerances / 2
                 wrong = bad & differs & (does.rows >= 0)
-                proven += [_Suspect(does, twin.share, wrong)] * bool(wrong.any())
+                proven += [_Suspect(does, share, wrong)] * bool(wrong.any())
                 blamed |= wrong
-            elif (does.rows[bad] >= 0).all():
+            # The order of a sum changes its bits too, so with no twin they prove nothing about a rank.
+            elif not self.is_exact and (does.rows[bad] >= 0).all():
                 possible.append(_Suspect(does, does.share + gap, bad))
         if proven and (torch.equal(blamed, bad) or not possible):
             return proven

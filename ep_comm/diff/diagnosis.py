@@ -1,5 +1,6 @@
 """`diagnose`: every check, in order, on one layer of one step at a time."""
 
+import functools
 import os
 
 import torch
@@ -15,6 +16,7 @@ from ep_comm.diff.matching import Tokens
 from ep_comm.diff.model import Model, WeightsOf, open_model
 from ep_comm.diff.recording import Call, Rank, Recording
 from ep_comm.diff.report import Diagnosis, Remarks, Verdict
+from ep_comm.diff.run import Run
 
 
 @torch.no_grad()
@@ -24,31 +26,32 @@ def diagnose(
     *,
     model: Model | None = None,
     tolerance: float = 0.0,
+    exact: bool = False,
 ) -> Diagnosis:
     """Check a recording against itself, against `model` if given, and `other` against it if given.
 
     The result has `ok`, `findings`, `text` and `to_json()`. `tolerance` is the least relative error that the experts
     and the comparison of two runs may report; the formats may allow more.
+    With `exact`, two runs must have the same bits.
     """
     if not 0 <= tolerance < 1:
         raise ArgumentError(f"the tolerance must be at least 0 and below 1, not {tolerance}")
+    if exact and (other is None or tolerance):
+        raise ArgumentError("--exact compares the bits of two runs, so it needs a second run and takes no --tolerance")
     recordings = [Recording(path) for path in (folder, other) if path is not None]
     weights_of = None if model is None else open_model(model)
-    diagnosis = Diagnosis([recording.name for recording in recordings])
-    remarks, comparison = diagnosis.remarks, Comparison(diagnosis, tolerance)
+    diagnosis = Diagnosis([recording.name for recording in recordings], exact)
+    check = functools.partial(_check, diagnosis=diagnosis, weights_of=weights_of, tolerance=tolerance)
+    remarks, runs = diagnosis.remarks, [Run(recording, diagnosis, check) for recording in recordings]
+    comparison = None if other is None else Comparison(diagnosis, runs[0], runs[1], tolerance)
+    visit = runs[0].check if comparison is None else comparison.add
     for step in sorted({step for recording in recordings for step in recording.steps}):
-        listed = [recording.calls_in(step, remarks) for recording in recordings]
-        for layer in sorted({key[1] for keys in listed for key in keys}):
-            runs, found_before = [], diagnosis.finding_count
-            for recording, keys in zip(recordings, listed, strict=True):
-                calls = (recording.load(*key, remarks) for key in keys if key[1] == layer)
-                runs.append([_check(call, diagnosis, weights_of, tolerance) for call in calls if call])
-            if other is not None:
-                comparison.add(step, layer, runs, is_explained=diagnosis.finding_count > found_before)
+        for layer in sorted({key[1] for recording in recordings for key in recording.calls_in(step, remarks)}):
+            visit(step, layer)
     if not diagnosis.calls:
         raise ArgumentError("nothing could be read: " + "; ".join(diagnosis.damage or ["the step folders are empty"]))
-    if other is not None and not comparison.has_compared:
-        remarks.damage("apart", "the two runs have no token in common at any step and layer, so nothing was compared")
+    if comparison is not None:
+        comparison.finish()
     if model is None and other is None and diagnosis.ok:
         remarks.note("model", "the experts' arithmetic was not checked; pass --model, or a second run")
     return diagnosis

@@ -25,7 +25,34 @@ class Contribution(NamedTuple):
     """The ids that the rank serves, and -1."""
 
 
-class Layer:
+class TokenTable:
+    """What two runs are compared on. The tensors have a row for each token."""
+
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    y: torch.Tensor
+    seen: torch.Tensor
+    """The input as the experts read it."""
+    size: torch.Tensor
+    has_output: torch.Tensor
+    ranks: list[Rank]
+
+    def noise_of(self, format_of: Callable[[Rank], str]) -> float:
+        return max(measure.noise(format_of(rank), rank.dtype) for rank in self.ranks)
+
+    @property
+    def rounding(self) -> float:
+        """The noise that the experts and the way back add."""
+        return max(self.noise_of(lambda rank: rank.info.combine_format), *map(expert_noise, self.ranks))
+
+    def routing(self, chosen: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Ids and weights, in the order of the ids."""
+        ids, order = self.ids[chosen].clamp(min=-1).sort(dim=1, stable=True)
+        return ids, self.weights[chosen].gather(1, order).masked_fill(ids < 0, 0)
+
+
+class Layer(TokenTable):
     """One layer of one step of one run, as one list of tokens.
 
     Groups that were given the very same tokens are the tensor-parallel parts of one layer, and their outputs add up,
@@ -51,7 +78,9 @@ class Layer:
         self.group = torch.cat([torch.full((len(s.tokens.x),), groups.index(s)) for s, _ in leaders])
         self.ranks = [rank for shares in groups for rank in shares.tokens.call.ranks.values()]
         self.width = width = self.x.shape[1]
-        self.y, self.seen = torch.zeros(count, width), self.x.clone()
+        # Adding to -0 keeps the bits of every number.
+        self.y, self.seen = torch.full((count, width), -0.0), self.x.clone()
+        self.is_routed = (self.ids >= 0).any(dim=1)
         self.size, self.has_output = torch.zeros(count, dtype=torch.float64), torch.ones(count, dtype=torch.bool)
         for shares, start in self.parts:
             tokens = shares.tokens
@@ -77,19 +106,6 @@ class Layer:
         ours, others = holding(shares), [holding(part) for part, place in self.parts if place == start]
         same_input = torch.equal(shares.tokens.x.float().nan_to_num(), leader.tokens.x.float().nan_to_num())
         return same_input and (ours[0] is None or ours not in others)
-
-    def noise_of(self, format_of: Callable[[Rank], str]) -> float:
-        return max(measure.noise(format_of(rank), rank.dtype) for rank in self.ranks)
-
-    @property
-    def rounding(self) -> float:
-        """The noise that the experts and the way back add."""
-        return max(self.noise_of(lambda rank: rank.info.combine_format), *map(expert_noise, self.ranks))
-
-    def routing(self, chosen: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Ids and weights, in the order of the ids."""
-        ids, order = self.ids[chosen].clamp(min=-1).sort(dim=1, stable=True)
-        return ids, self.weights[chosen].gather(1, order).masked_fill(ids < 0, 0)
 
     def contributions(self, chosen: torch.Tensor) -> Iterator[Contribution]:
         """What each rank with partials does for the `chosen` tokens."""

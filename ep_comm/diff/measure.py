@@ -34,6 +34,12 @@ def row_errors(actual: torch.Tensor, expected: torch.Tensor, floor: torch.Tensor
     return torch.where(both, errors, torch.where(either, torch.inf, 0.0))
 
 
+def bit_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """`row_errors` of fp32 rows, but above zero wherever a bit differs, as between 0 and -0."""
+    differs = (actual.view(torch.int32) != expected.view(torch.int32)).any(dim=1)
+    return torch.where(differs, row_errors(actual, expected).clamp(min=torch.finfo(torch.float64).tiny), 0.0)
+
+
 def peakedness(rows: torch.Tensor) -> torch.Tensor:
     """1 for Gaussian rows, and more as outliers make up their norm, which then hides the other channels' error."""
     gaussian_norms = rows.abs().mean(dim=1, dtype=torch.float64) * (rows.shape[1] * torch.pi / 2) ** 0.5

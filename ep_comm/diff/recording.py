@@ -136,7 +136,7 @@ class Call:
         """The same group's earlier calls, latest first, read again from their files."""
         recording = self.recording
         steps = (step for step in reversed(recording.steps) if step <= self.step)
-        keys = (key for step in steps for key in reversed(recording.calls_in(step, Remarks())) if key[2] == self.group)
+        keys = (key for step in steps for key in reversed(recording.calls_in(step)) if key[2] == self.group)
         for key in itertools.islice((key for key in keys if key[:2] < (self.step, self.layer)), _FURTHEST_BACK):
             if call := recording.load(*key, Remarks()):
                 yield call
@@ -158,21 +158,22 @@ class Recording:
             raise ArgumentError(f"{self.name} {cause}")
         self._listed: tuple[int, dict[tuple[int, int, str], dict[int, dict[str, Path]]]] = -1, {}
 
-    def calls_in(self, step: int, remarks: Remarks) -> list[tuple[int, int, str]]:
+    def calls_in(self, step: int, remarks: Remarks | None = None) -> list[tuple[int, int, str]]:
         """The (step, layer, group) of each call."""
+        if remarks is None and self._listed[0] == step:
+            return sorted(self._listed[1])
         calls: dict[tuple[int, int, str], dict[int, dict[str, Path]]] = {}
         for path in sorted((self.folder / self._step_folders[step]).glob("*")) if step in self._step_folders else ():
             if parsed := files.parse_name(step, path.name):
                 address, stage = parsed
                 calls.setdefault(address[:3], {}).setdefault(address.rank, {})[stage] = path
-            elif not path.name.endswith(files.UNFINISHED):
+            elif remarks and not path.name.endswith(files.UNFINISHED):
                 remarks.note("stray", f"{path} is not a file of a recording, and was ignored")
         self._listed = step, calls
         return sorted(calls)
 
     def load(self, step: int, layer: int, group: str, remarks: Remarks) -> Call | None:
-        if self._listed[0] != step:
-            self.calls_in(step, Remarks())
+        self.calls_in(step)
         listed = self._listed[1][step, layer, group]
         ranks = self._read(listed, remarks)
         if not ranks:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ep_comm.data.printable import printable
+from ep_comm.diff.coverage import Coverage, is_enough
 from ep_comm.diff.files import STAGES
 from ep_comm.diff.measure import norms
 
@@ -129,8 +130,10 @@ class Remarks:
 
 
 class Diagnosis:
-    def __init__(self, runs: list[str]) -> None:
-        self.runs = runs
+    def __init__(self, runs: list[str], is_exact: bool = False) -> None:
+        self.runs, self.is_exact = runs, is_exact
+        self.coverage: list[Coverage] = []
+        """Of each run, if there are two."""
         self.findings: list[Finding] = []
         """In order of step and layer. Only the first few are kept."""
         self.finding_count = self.calls = 0
@@ -174,7 +177,11 @@ class Diagnosis:
 
     @property
     def ok(self) -> bool:
-        return not self.findings and not self.damage
+        return not self.findings and not self.damage and self.covers_enough
+
+    @property
+    def covers_enough(self) -> bool:
+        return not self.coverage or is_enough(self.coverage)
 
     @property
     def has_groups(self) -> bool:
@@ -184,15 +191,20 @@ class Diagnosis:
         findings = [dataclasses.asdict(finding) for finding in self.findings]
         found = {"first": findings[0] if findings else None, "findings": findings, "finding_count": self.finding_count}
         scope = {"runs": self.runs, "calls": self.calls, "checked_rows": self.checked_rows}
+        scope |= {"coverage": [dataclasses.asdict(run) for run in self.coverage], "covers_enough": self.covers_enough}
         return scope | found | {"damage": self.damage, "notes": self.notes}
 
     def headline(self) -> list[tuple[str, str]]:
         """Labelled lines about the first divergence, and about what was checked."""
         checked = ", ".join(f"{count:,} rows {check}" for check, count in self.checked_rows.items()) or "no rows"
-        scope = ("Checked", f"{self.calls:,} layer call{'s' * (self.calls != 1)}: {checked}")
+        scope = [("Checked", f"{self.calls:,} layer call{'s' * (self.calls != 1)}: {checked}")]
+        scope += [("Compared", "; ".join(map(_covered, self.coverage)))] * bool(self.coverage)
         first = self.first
+        if first is None and not self.covers_enough:
+            return [("Result", "inconclusive: too little of the two runs could be compared"), *scope]
         if first is None:
-            return [("Result", "no divergence" + (" in what could be read" if self.damage else "")), scope]
+            result = "no divergence" + ", bit for bit" * self.is_exact + " in what could be read" * bool(self.damage)
+            return [("Result", result), *scope]
         tag = f" ({first.tag})" if isinstance(first.tag, str) else ""
         where = f"step {first.step}, layer {first.layer}{tag}, stage {first.stage}, rank {first.rank}"
         where += f" of {first.group}" * self.has_groups + f" in {first.run}" * (len(self.runs) > 1)
@@ -203,7 +215,7 @@ class Diagnosis:
             ("Symptom", f"{symptom} (worst relative error {first.error:.2g})"),
             *([] if first.expert is None else [("Expert", first.owner)]),
             ("Cause", first.explanation or DONT_KNOW),
-            scope,
+            *scope,
         ]
 
     def table(self) -> list[list[str]]:
@@ -226,6 +238,11 @@ class Diagnosis:
                 lines.append(f"... and {self.finding_count - len(table) + 1} more")
         remarks = [f"Damage: {text}" for text in self.damage] + [f"Note: {text}" for text in self.notes]
         return "\n".join(map(printable, lines + [""] * bool(remarks) + remarks))
+
+
+def _covered(run: Coverage) -> str:
+    text = f"{run.compared:,} of {run.tokens:,} tokens of {run.run} ({100 * run.compared // max(run.tokens, 1)}%)"
+    return text + f", after {run.warm_up_steps} warm-up step{'s' * (run.warm_up_steps > 1)}" * bool(run.warm_up_steps)
 
 
 def align(table: list[list[str]]) -> list[str]:

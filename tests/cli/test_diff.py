@@ -50,6 +50,7 @@ def test_the_model_reveals_what_one_run_cannot(swapped, tmp_path):
 def test_two_runs(swapped, tmp_path):
     good = Run("mxfp8", "naive", counts=(12, 12)).in_threads(tmp_path)
     assert diff(good, good).exit_code == 0
+    assert "no divergence, bit for bit" in diff(good, good, "--exact").stdout
     result = diff(good, swapped)
     assert result.exit_code == 1 and "step 1, layer 1, stage experts, rank 1" in result.stdout
 
