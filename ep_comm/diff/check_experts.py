@@ -22,7 +22,9 @@ def check_finite(rank: Rank) -> Verdict:
     errors = measure.row_errors(partial, finite)
     parts = rank.received["rows"], partial, finite, errors, errors > 0, "are not finite"
     picks = rank.received["topk_ids"]
-    return Verdict("experts", rank.rank, *parts, lambda: causes.nan_began(partial[errors > 0], _NAN_HERE), picks)
+    return Verdict(
+        "experts", rank.rank, *parts, lambda: causes.nan_began(partial[errors > 0], _NAN_HERE), picks, tolerance=0.0
+    )
 
 
 def expert_noise(rank: Rank) -> float:
@@ -43,7 +45,15 @@ class ExpertsCheck:
         bad, symptom = errors > self.tolerance, f"differ from the fp32 experts by more than {self.tolerance:.2g}"
         parts = self.rank.received["rows"], self.actual, expected, errors, bad
         picks = self.rank.received["topk_ids"]
-        return Verdict("experts", self.rank.rank, *parts, symptom, lambda: self._explain(expected, bad), picks)
+        return Verdict(
+            "experts",
+            self.rank.rank,
+            *parts,
+            symptom,
+            lambda: self._explain(expected, bad),
+            picks,
+            tolerance=self.tolerance,
+        )
 
     def _run(self, x: torch.Tensor | None = None, weights: ExpertWeights | None = None, power: int = 1) -> torch.Tensor:
         received, weights = self.rank.received, weights or self.weights

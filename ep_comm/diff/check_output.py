@@ -121,4 +121,4 @@ def check_output(shares: Shares, rank: Rank) -> Verdict:
         return causes.stale(tokens.call, int(bad.sum()), "results", found_in)
 
     parts = tokens.number[chosen], actual, expected, errors, bad
-    return Verdict("output", rank.rank, *parts, "are not the sum of their partials", explain)
+    return Verdict("output", rank.rank, *parts, "are not the sum of their partials", explain, tolerance=tolerance)

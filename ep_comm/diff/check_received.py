@@ -30,9 +30,10 @@ def check_input(rank: Rank) -> Verdict:
         culprit = "hidden states" if not rank.input["x"][routed].isfinite().all() else "router weights"
         return causes.nan_began(rows[errors > 0], f"before this layer: it is already in the {culprit}")
 
-    return Verdict(
-        "input", rank.rank, routed.nonzero()[:, 0], rows, finite, errors, errors > 0, "are not finite", explain
-    )
+    # The router weights follow the channels, and are shown only if they are at fault.
+    shown, tolerance = (slice(-weights.shape[1]), 0.0) if weights[routed].isfinite().all() else (slice(None), None)
+    parts = routed.nonzero()[:, 0], rows[:, shown], finite[:, shown], errors, errors > 0
+    return Verdict("input", rank.rank, *parts, "are not finite", explain, tolerance=tolerance)
 
 
 def check_received(tokens: Tokens, rank: Rank) -> Verdict:
@@ -156,7 +157,14 @@ class _Arrival:
         if not bad.any() and encoding_of(self.rank.info.format).scale_layout != self.encoding.scale_layout:
             bad, symptom = ~bad, f"are labelled {self.rank.info.format}, and read right only by luck"
         parts, picks = (self.rows, actual, sent, errors, bad, symptom), self.rank.received["topk_ids"][self.known]
-        return Verdict("received", self.rank.rank, *parts, lambda: self._explain_values(actual, bad), picks)
+        return Verdict(
+            "received",
+            self.rank.rank,
+            *parts,
+            lambda: self._explain_values(actual, bad),
+            picks,
+            tolerance=self.tolerance,
+        )
 
     def check_global_scale(self) -> Verdict | None:
         """A verdict if the rows arrived as sent, but the global scale destroyed most of them."""

@@ -133,7 +133,8 @@ class Comparison:
         errors = torch.where((our_ids != their_ids).any(dim=1), 1.0, errors) * routed
         if (errors > 0).any():
             symptom = "differ in their bits between the runs, or are routed differently"
-            self._report(b.by_owner(theirs, "input", (b.x[theirs], a.x, errors, errors > 0), symptom, lambda: None))
+            parts = b.x[theirs], a.x, errors, errors > 0, torch.zeros_like(errors)
+            self._report(b.by_owner(theirs, "input", parts, symptom, lambda: None))
             return errors > 0
         keep = a.has_output & b.has_output[theirs]
         zeros = torch.zeros(int(keep.sum()), dtype=torch.float64)
@@ -152,7 +153,7 @@ class Comparison:
         bad = ((moved > tolerance) & ~self._state.parted[theirs]) | misrouted
         if bad.any():
             symptom = f"differ between the runs by more than {tolerance:.2g}, or are routed differently"
-            parts = b.x[theirs], a.x[ours], torch.where(misrouted, 1.0, moved), bad
+            parts = b.x[theirs], a.x[ours], torch.where(misrouted, 1.0, moved), bad, torch.full_like(moved, tolerance)
             self._report(b.by_owner(theirs, "input", parts, symptom, lambda: None))
             return bad
 

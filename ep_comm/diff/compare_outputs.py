@@ -47,13 +47,14 @@ class Outputs:
             symptom = "differ in their bits between the runs"
         if not suspects:
             symptom += ", though their inputs agree" + "; --model shows whose experts are wrong" * (not self.is_exact)
-            parts = actual, expected, errors, bad
+            parts = actual, expected, errors, bad, self.tolerances
             yield from self.b.by_owner(self.theirs, "output", parts, symptom, self._weights_twice_everywhere)
         for suspect in suspects:
             does, explain = suspect.does, functools.partial(self._explain, suspect)
             served = does.rows >= 0
             rows = does.rows[served], does.share[served], suspect.should_be[served], errors[served], suspect.bad[served]
-            verdict = Verdict("experts", does.rank.rank, *rows, symptom, explain, culprit=self._culprit(suspect, bad))
+            culprit, allowed = self._culprit(suspect, bad), self.tolerances[served]
+            verdict = Verdict("experts", does.rank.rank, *rows, symptom, explain, culprit=culprit, tolerance=allowed)
             yield does.shares, verdict
 
     def _culprit(self, suspect: _Suspect, bad: torch.Tensor) -> Culprit | None:

@@ -129,10 +129,11 @@ class Layer(TokenTable):
         symptom: str,
         explain: Callable[[], Cause | None],
     ) -> Iterator[tuple[Shares, Verdict]]:
-        """Split the (actual, expected, errors, bad) of the `chosen` tokens into a verdict for each token's rank."""
+        """Split the (actual, expected, errors, bad, tolerances) of the `chosen` tokens into a verdict for each rank."""
         groups, owners = self.group[chosen], self.owner[chosen]
         for group, owner in sorted(set(zip(groups.tolist(), owners.tolist(), strict=True))):
             own = (groups == group) & (owners == owner)
-            actual, expected, errors, bad = (part[own] for part in parts)
+            actual, expected, errors, bad, tolerances = (part[own] for part in parts)
             rows = self.number[chosen][own]
-            yield self.parts[group][0], Verdict(stage, owner, rows, actual, expected, errors, bad, symptom, explain)
+            verdict = Verdict(stage, owner, rows, actual, expected, errors, bad, symptom, explain, tolerance=tolerances)
+            yield self.parts[group][0], verdict

@@ -49,6 +49,20 @@ class Verdict:
     picks: torch.Tensor | None = None
     """For each row, the ids of the experts that serve it on this rank, and -1."""
     culprit: Culprit | None = None
+    tolerance: torch.Tensor | float | None = None
+    """What each row was allowed. None unless the columns are channels of the model."""
+
+    def bad_columns(self) -> torch.Tensor:
+        """Those that are off by more than the tolerance over the bad rows, or by far more in one of them."""
+        if self.tolerance is None:
+            return torch.zeros(0, dtype=torch.int64)
+        actual, expected = self.actual[self.bad].double(), self.expected[self.bad].double()
+        allowed = torch.as_tensor(self.tolerance).expand(len(self.bad))[self.bad, None]
+        # An outlier's own rounding is large beside the row's RMS.
+        sizes = expected.nan_to_num(0, 0, 0).abs()
+        allowed = allowed * torch.maximum(sizes, norms(sizes)[:, None] / sizes.shape[1] ** 0.5)
+        excess = torch.where(actual == expected, 0.0, (actual - expected).abs() / allowed).nan_to_num(math.inf)
+        return ((excess.square().mean(dim=0) > 1) | (excess.amax(dim=0) > 3)).nonzero()[:, 0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +87,10 @@ class Finding:
     """The one expert that all the bad rows belong to."""
     expert_rows: int | None = None
     one_copy: bool = False
+    columns: list[int] = dataclasses.field(default_factory=list)
+    """The first of the wrong columns of the bad rows."""
+    bad_columns: int = 0
+    checked_columns: int = 0
 
     @property
     def owner(self) -> str:
@@ -141,6 +159,7 @@ class Diagnosis:
         self.cells: dict[tuple[str, str, int], dict[int, Cell]] = {}
         self.error_map: ErrorMap | None = None
         self.remarks = Remarks()
+        self._first_columns = ""
 
     def add(self, check: str, place: tuple[str, int, int, str], tag: int | str | None, verdict: Verdict) -> None:
         run, step, layer, group = place
@@ -161,7 +180,15 @@ class Diagnosis:
         rows, worst = verdict.rows[verdict.bad], verdict.errors[verdict.bad].max().item()
         where = run, step, layer, tag, verdict.stage, group, verdict.rank, rows[:_MOST_ROWS].tolist()
         what = len(rows), len(verdict.rows), worst, verdict.symptom, cause, explanation
-        self.findings.append(Finding(*where, *what, *(verdict.culprit or ())))
+        columns, width = verdict.bad_columns(), 0 if verdict.tolerance is None else verdict.actual.shape[1]
+        finding = Finding(*where, *what, *(verdict.culprit or ()))
+        if not self.findings:
+            self._first_columns = spans(columns.tolist())
+        self.findings.append(
+            dataclasses.replace(
+                finding, columns=columns[:_MOST_ROWS].tolist(), bad_columns=len(columns), checked_columns=width
+            )
+        )
 
     @property
     def first(self) -> Finding | None:
@@ -210,9 +237,11 @@ class Diagnosis:
         where += f" of {first.group}" * self.has_groups + f" in {first.run}" * (len(self.runs) > 1)
         unit = "rows" if first.stage in STAGES[1:3] else "tokens"
         symptom = f"{first.bad_rows} of {first.checked_rows} {unit} {first.symptom}"
+        columns = f"{self._first_columns} ({first.bad_columns} of {first.checked_columns})"
         return [
             ("First divergence", f"{where}, {unit} {spans(first.rows, first.bad_rows)}"),
             ("Symptom", f"{symptom} (worst relative error {first.error:.2g})"),
+            *([("Columns", columns)] * bool(first.columns)),
             *([] if first.expert is None else [("Expert", first.owner)]),
             ("Cause", first.explanation or DONT_KNOW),
             *scope,

@@ -85,7 +85,9 @@ def test_a_wrong_input_of_the_first_layer_is_still_a_finding(good, tmp_path, row
     assert (first.step, first.layer, first.stage, first.bad_rows) == (2, 0, "input", rows)
 
 
-@pytest.mark.parametrize(("steps", "compared"), [(STEPS[:1], 12), (STEPS[-1:], 12), ([[*range(16), *range(50, 57)]], 32)])
+@pytest.mark.parametrize(
+    ("steps", "compared"), [(STEPS[:1], 12), (STEPS[-1:], 12), ([[*range(16), *range(50, 57)]], 32)]
+)
 def test_little_coverage_is_no_pass(good, tmp_path, steps, compared):
     diagnosis = diagnose(good, record(tmp_path, steps))
     assert not diagnosis.ok and not diagnosis.findings and not diagnosis.to_json()["covers_enough"]
@@ -111,3 +113,8 @@ def test_exact_passes_equal_bits_and_needs_two_runs(good, tmp_path):
     for arguments, options in (([good], {}), ([good, good], {"tolerance": 0.1})):
         with pytest.raises(ep_comm.ArgumentError, match="--exact"):
             diagnose(*arguments, exact=True, **options)
+
+
+def test_a_difference_between_runs_names_its_columns(good, tmp_path):
+    other = record(tmp_path, [range(24)], on_partial=at((0, 1), lambda partial: partial[:, 8:16].zero_()))
+    assert "Columns: 8-15 (8 of 32)" in diagnose(good, other).text
