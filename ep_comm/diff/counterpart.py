@@ -29,13 +29,17 @@ class Counterpart(TokenTable):
         """The shares and picks of the `chosen` tokens on each rank, if the layer has that many groups."""
         found = []
         for layer, tokens in self._pieces:
-            found.append({holding(does.rank): does for does in layer.contributions(tokens)})
+            # Equal tokens of the second run may share a partner.
+            distinct, place = tokens.unique(return_inverse=True)
+            found.append(
+                {holding(does.rank): (does.share[place], does.picks[place]) for does in layer.contributions(distinct)}
+            )
             if len(layer.parts) != groups or len(found[-1]) != len(layer.ranks):
                 return {}
         return {
             held: (
-                self._joined([each[held].share for each in found])[chosen],
-                self._joined([each[held].picks for each in found])[chosen],
+                self._joined([each[held][0] for each in found])[chosen],
+                self._joined([each[held][1] for each in found])[chosen],
             )
             for held in found[0]
             if all(held in each for each in found)

@@ -118,3 +118,8 @@ def test_exact_passes_equal_bits_and_needs_two_runs(good, tmp_path):
 def test_a_difference_between_runs_names_its_columns(good, tmp_path):
     other = record(tmp_path, [range(24)], on_partial=at((0, 1), lambda partial: partial[:, 8:16].zero_()))
     assert "Columns: 8-15 (8 of 32)" in diagnose(good, other).text
+
+
+def test_tokens_that_share_a_partner_each_get_its_shares(good, tmp_path):
+    other = record(tmp_path, [[0, 0, *range(24)]], on_partial=at((0, 1), lambda partial: partial[:3, :4].zero_()))
+    assert "Columns: 0-3 (4 of 32)" in diagnose(good, other).text
