@@ -9,6 +9,8 @@ from tests.cli.running import finish, free_port, start
 from tests.test_docs import python_blocks
 
 COMPILES_GLUON = """
+import threading
+from triton.experimental.gluon.language import _semantic
 from ep_comm import Experts
 from ep_kernels.runtime.launch import compile_only
 from tests.experts.generators import random_batch
@@ -18,6 +20,7 @@ weights = random_weights("float", 1, 1024, 512)
 with compile_only(90) as kernels:
     Experts(weights, "triton")(random_batch(weights, 400, 1, "none"))
 print(sum(kernel.name == "hopper_gemm_kernel" for kernel in kernels))
+threading.Thread(target=lambda held: threading.Event().wait(), args=(_semantic.GluonSemantic,), daemon=True).start()
 """
 NEVER_CLOSES = """
 import torch

@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import triton
+from triton._C.libtriton.gluon_ir import GluonOpBuilder
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction, mangle_type
@@ -68,15 +68,16 @@ class _KeyedBySource:
             return super().make_ir(*args, **keywords)  # type: ignore[misc]
 
 
-def _let_python_clear_gluon() -> None:
+@atexit.register
+def _release_gluon_defaults() -> None:
     """Keeps nanobind from reporting a leak at exit.
 
-    Triton's C++ holds Gluon's layout classes for ever, and through their globals its own bindings. Python empties a
-    module's globals at exit only if the module is still alive then, so one of those classes gets to hold the modules.
+    Triton's C++ holds Gluon's classes for ever once a kernel has compiled, and a daemon thread may hold them too. What
+    nanobind then finds alive are the default arguments of the builder's methods, so those methods go now.
     """
-    from triton.experimental.gluon.language import BlockedLayout
-
-    BlockedLayout.ep_comm_modules = [module for name, module in list(sys.modules.items()) if name.startswith("triton.")]
+    for name in list(vars(GluonOpBuilder)):
+        if not name.startswith("_"):
+            delattr(GluonOpBuilder, name)
 
 
 @functools.cache
@@ -86,7 +87,6 @@ def _source_class(is_gluon: bool) -> type[ASTSource]:
         from triton.experimental.gluon._runtime import GluonASTSource
 
         base = GluonASTSource
-        atexit.register(_let_python_clear_gluon)
     return type(base.__name__, (_KeyedBySource, base), {})
 
 
