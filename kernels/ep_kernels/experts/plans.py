@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from triton.runtime.jit import JITFunction
+import triton
 
 from ep_kernels.experts.arguments import Gemm, Operands, Rows
 from ep_kernels.experts.conversions import decode_groups_kernel, decode_rows_kernel, requantize_kernel
@@ -33,7 +33,7 @@ class Persistent(NamedTuple):
     programs: int
 
 
-def load_persistent(kernel: JITFunction, device: torch.device, **options: Any) -> Persistent:
+def load_persistent(kernel: triton.JITFunction, device: torch.device, **options: Any) -> Persistent:
     bound = load(kernel, device, overlap=True, **options)
     return Persistent(bound, multiprocessors(device) * bound.programs_per_multiprocessor)
 
