@@ -15,7 +15,7 @@ def live_rows(batch: Batch) -> torch.Tensor:
 
 def _through_fp8_block(hidden: torch.Tensor, weights: ExpertWeights) -> torch.Tensor:
     """Rounded to the experts' dtype, then to e4m3. The blocks of 128 start at the shard's padding, if it has any."""
-    first, stop = weights._channels.start, weights._channels.stop
+    first, stop = weights.channels.start, weights.channels.stop
     blocks = functional.pad(hidden.to(weights.dtype).float(), (first, -stop % 128)).unflatten(1, (-1, 128))
     largest = blocks.abs().amax(dim=2, keepdim=True).clamp(min=1e-10)
     # A tensor divisor, because on CUDA torch multiplies by the reciprocal of a Python one.

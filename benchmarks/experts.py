@@ -213,7 +213,7 @@ def _limit(model: Model, weights: ExpertWeights, case: Case) -> Row:
     """The longer of moving the rows and the experts in use once, and doing the arithmetic at full rate."""
     batch, limits = case.batch, hardware_limits(weights.device)
     picks = batch.local_ids[batch.local_ids >= 0]
-    projections = weights._gate, weights._up, weights._down
+    projections = weights.gate, weights.up, weights.down
     expert_bytes = sum(tensor[0].nbytes for p in projections for tensor in p.tensors().values())
     row_bytes = batch.activations.values[0].nbytes + batch.expert_output[0].nbytes
     moved = len(picks.unique()) * expert_bytes + int(live_rows(batch).sum()) * row_bytes

@@ -77,7 +77,7 @@ def make_weights(model: Model, format: str, device: torch.device) -> ExpertWeigh
         bias=model.bias,
     )
     # Marlin has one NVFP4 global scale for gate and up together.
-    return dataclasses.replace(weights, _up=dataclasses.replace(weights._up, multiplier=weights._gate.multiplier))
+    return dataclasses.replace(weights, up=dataclasses.replace(weights.up, multiplier=weights.gate.multiplier))
 
 
 def _popularity(model: Model, spread: float, on: dict[str, Any]) -> torch.Tensor:

@@ -67,7 +67,7 @@ def measure(folder: Path, small: Path, share: int) -> list[float]:
         weights = ep_comm.load_experts(folder, 0, range(share), device="cpu")
         seconds.append(time.process_time() - start)
         growth = growth or resident("VmHWM") - before
-        size = sum(t.nbytes for p in (weights._gate, weights._up, weights._down) for t in p.tensors().values())
+        size = sum(t.nbytes for p in (weights.gate, weights.up, weights.down) for t in p.tensors().values())
         del weights
     return [size / 1e6, growth / 1e6, *(1e3 * second for second in seconds)]
 

@@ -52,7 +52,7 @@ def time_layer(model: Model, count: int, team: Team, ranks: VirtualRanks, driver
     expected = reference_layer(*map(torch.cat, zip(*samples, strict=True)), weights)
     placed = ranks.run(lambda comm: comm.place(first))
     layers = [
-        MoE(comm, Experts(weights._select(own.local_experts)), placement=own)
+        MoE(comm, Experts(weights.select(own.local_experts)), placement=own)
         for comm, own in zip(ranks, placed, strict=True)
     ]
     outputs = {}

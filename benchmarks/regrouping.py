@@ -28,9 +28,9 @@ def regroup(batch: Batch, slots: int, layout: str, alignment: int = 1) -> tuple[
     def placed_bytes(live: torch.Tensor, filler: float) -> torch.Tensor:
         return placed(live.contiguous().view(torch.uint8)[tokens], filler).view(live.dtype)
 
-    scales, arrangement = x.scales, x._encoding.scale_layout
+    scales, arrangement = x.scales, x.encoding.scale_layout
     if scales is not None:
-        scales = arrangement.restore(scales, len(x.values), x._encoding.scale_columns(x._width))
+        scales = arrangement.restore(scales, len(x.values), x.encoding.scale_columns(x.width))
         scales = placed_bytes(scales, 0xFF if masked else 0)
         scales = torch.stack([arrangement.arrange(own) for own in scales]) if masked else arrangement.arrange(scales)
     ids = placed(ids[:, None], 0 if masked else -1)

@@ -28,7 +28,7 @@ class _GroupedGemms:
             self._first[:, :, hidden] = first.bias
             self._first[:, [intermediate, 2 * intermediate + spare], hidden] = 1
             constant = activate(torch.ones(()), torch.ones(()), model.activation).bfloat16().item()
-            self._second[:, :, intermediate] = weights._down.bias / constant
+            self._second[:, :, intermediate] = weights.down.bias / constant
 
     def _input(self, case: Case) -> torch.Tensor:
         x = case.batch.activations.values

@@ -70,7 +70,7 @@ def _one_tile(tiles: list[Any], picks: int) -> str:
 
 class Humming:
     def __init__(self, model: Model, weights: ExpertWeights) -> None:
-        like = weights._up
+        like = weights.up
         if like.element not in ("int4", "e2m1") or like.zeros is not None or like.group_index is not None:
             raise ValueError("the Humming peer takes symmetric int4, MXFP4 or NVFP4 weights")
         import humming

@@ -24,8 +24,8 @@ def _biases(model: Model, weights: ExpertWeights) -> tuple[torch.Tensor, torch.T
     if model.activation.limit is not None and model.activation.up_offset != 1:
         raise ValueError("triton_kernels has a clamped SwiGLU only with an up offset of 1")
     zeros = torch.zeros(model.local_experts, model.intermediate, device=weights.device)
-    gate, up = (zeros if projection.bias is None else projection.bias for projection in (weights._gate, weights._up))
-    return _interleave(gate, up + (model.activation.up_offset - 1)), weights._down.bias
+    gate, up = (zeros if projection.bias is None else projection.bias for projection in (weights.gate, weights.up))
+    return _interleave(gate, up + (model.activation.up_offset - 1)), weights.down.bias
 
 
 def _hopper_values(values: torch.Tensor) -> Any:
@@ -53,7 +53,7 @@ def _expert_bits(ids: torch.Tensor, experts: int) -> torch.Tensor:
 
 class TritonKernels:
     def __init__(self, model: Model, weights: ExpertWeights) -> None:
-        gate, up, down = weights._gate, weights._up, weights._down
+        gate, up, down = weights.gate, weights.up, weights.down
         is_mxfp4 = up.element == "e2m1" and up.multiplier is None
         if not is_mxfp4 and up.element != "float":
             raise ValueError("the triton_kernels peer takes MXFP4 or bf16 weights")

@@ -107,4 +107,4 @@ def _stack(projections: list[Projection], outputs: int, inputs: int) -> Projecti
 
 def fused_projections(weights: ExpertWeights, hidden: int, intermediate: int) -> tuple[Projection, Projection]:
     """Gate and up as one projection, and down, at these padded sizes."""
-    return _stack([weights._gate, weights._up], intermediate, hidden), _stack([weights._down], hidden, intermediate)
+    return _stack([weights.gate, weights.up], intermediate, hidden), _stack([weights.down], hidden, intermediate)

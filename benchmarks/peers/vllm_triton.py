@@ -20,7 +20,7 @@ class VllmTriton:
         from vllm.model_executor.layers.fused_moe import config
         from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
-        self._model, self._is_fp8 = model, weights._up.element == "e4m3"
+        self._model, self._is_fp8 = model, weights.up.element == "e4m3"
         self._expert_map, self.versions = expert_map(model, weights.device), vllm_version()
         # vLLM's block quantizer takes whole blocks only.
         sizes = [round_up(size, 128 if self._is_fp8 else 1) for size in (model.hidden, model.intermediate)]

@@ -121,11 +121,11 @@ class Checkpoint:
                 cut.stored,
                 format,
                 global_scale,
-                _hidden_global_scale=hidden_global_scale,
+                hidden_global_scale=hidden_global_scale,
             )
             parts.append(finish_shard(part, cut))
         stored.refuse_unread()
-        return parts[0] if len(parts) == 1 else ExpertWeights._combine(parts, ids)
+        return parts[0] if len(parts) == 1 else ExpertWeights.combine(parts, ids)
 
     def _stored_dtype(self, stored: StoredLayer, expert: int) -> torch.dtype:
         if all(isinstance(self.schemes.presumed(linear), Unquantized) for linear in stored.linears(*stored.roles)):

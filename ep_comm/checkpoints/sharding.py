@@ -54,20 +54,18 @@ def shard(weights: ExpertWeights, tp_rank: int, tp_size: int) -> ExpertWeights:
     check_tensor_parallel(tp_rank, tp_size)
     if weights.tp_size != 1:
         raise ArgumentError(f"these weights are already shard {weights.tp_rank} of {weights.tp_size}")
-    return weights._each(lambda part: _shard_part(part, tp_rank, tp_size))
+    return weights.each_part(lambda part: _shard_part(part, tp_rank, tp_size))
 
 
 def _shard_part(weights: ExpertWeights, tp_rank: int, tp_size: int) -> ExpertWeights:
-    quantized = any(p is not None and p.element != "float" for p in (weights._gate, weights._up, weights._down))
-    cut = Cut.of(weights._up.shape[1], tp_rank, tp_size, quantized)
+    quantized = any(p is not None and p.element != "float" for p in (weights.gate, weights.up, weights.down))
+    cut = Cut.of(weights.up.shape[1], tp_rank, tp_size, quantized)
 
     def part(projection: Projection, axis: int) -> Projection:
         return narrow(projection, axis, cut.stored).map(lambda t: t.clone(memory_format=torch.contiguous_format))
 
-    gate = None if weights._gate is None else part(weights._gate, OUTPUTS)
-    narrowed = dataclasses.replace(
-        weights, _gate=gate, _up=part(weights._up, OUTPUTS), _down=part(weights._down, INPUTS)
-    )
+    gate = None if weights.gate is None else part(weights.gate, OUTPUTS)
+    narrowed = dataclasses.replace(weights, gate=gate, up=part(weights.up, OUTPUTS), down=part(weights.down, INPUTS))
     return finish_shard(narrowed, cut)
 
 
@@ -115,12 +113,12 @@ def _regroup(per_block: torch.Tensor, dim: int, kept: range, old: int, new: int)
 def finish_shard(narrowed: ExpertWeights, cut: Cut) -> ExpertWeights:
     """Silence, in place, the stored channels that are another rank's, and leave the down bias to rank 0."""
     own = relative(cut.own, cut.stored)
-    for projection in (narrowed._gate, narrowed._up):
+    for projection in (narrowed.gate, narrowed.up):
         if projection is not None:
             _silence(projection, slice(0, own.start))
             _silence(projection, slice(own.stop, None))
-    down = narrowed._down if cut.tp_rank == 0 else dataclasses.replace(narrowed._down, bias=None)
-    return dataclasses.replace(narrowed, _down=down, _channels=own, tp_rank=cut.tp_rank, tp_size=cut.tp_size)
+    down = narrowed.down if cut.tp_rank == 0 else dataclasses.replace(narrowed.down, bias=None)
+    return dataclasses.replace(narrowed, down=down, channels=own, tp_rank=cut.tp_rank, tp_size=cut.tp_size)
 
 
 def _silence(projection: Projection, outputs: slice) -> None:

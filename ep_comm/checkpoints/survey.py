@@ -54,7 +54,7 @@ class Survey:
 
 
 def _projections(weights: ExpertWeights) -> dict[str, Projection]:
-    named = {"gate": weights._gate, "up": weights._up, "down": weights._down}
+    named = {"gate": weights.gate, "up": weights.up, "down": weights.down}
     return {role: projection for role, projection in named.items() if projection is not None}
 
 

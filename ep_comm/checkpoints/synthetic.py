@@ -92,10 +92,10 @@ def quantize_weights(weights: ExpertWeights, weight_format: str) -> ExpertWeight
         raise ArgumentError(f"unknown weight format {weight_format!r}; the choices are {', '.join(WEIGHT_FORMATS)}")
     if weight_format == "none":
         return weights
-    if weights.tp_size != 1 or weights._parts or weights._up.element != "float" or weights._down.element != "float":
+    if weights.tp_size != 1 or weights.parts or weights.up.element != "float" or weights.down.element != "float":
         raise ArgumentError(f"only unsharded float weights can be quantized to {weight_format}")
-    if any(size % 2 for size in weights._up.shape[1:]):
-        raise ArgumentError(f"quantized weights need even sizes, not {list(weights._up.shape[1:])}")
+    if any(size % 2 for size in weights.up.shape[1:]):
+        raise ArgumentError(f"quantized weights need even sizes, not {list(weights.up.shape[1:])}")
 
     def quantize(projection: Projection) -> Projection:
         count, *shape = projection.shape
@@ -107,7 +107,7 @@ def quantize_weights(weights: ExpertWeights, weight_format: str) -> ExpertWeight
                 tensor[slot] = getattr(pieces[slot], name)
         return dataclasses.replace(stack, bias=projection.bias, output_gain=projection.output_gain)
 
-    gate = None if weights._gate is None else quantize(weights._gate)
-    up, down = quantize(weights._up), quantize(weights._down)
+    gate = None if weights.gate is None else quantize(weights.gate)
+    up, down = quantize(weights.up), quantize(weights.down)
     # The checks' random experts have an intermediate of about 1.
-    return dataclasses.replace(weights, _gate=gate, _up=up, _down=down, _hidden_global_scale=1.0)
+    return dataclasses.replace(weights, gate=gate, up=up, down=down, hidden_global_scale=1.0)

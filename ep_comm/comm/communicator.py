@@ -51,7 +51,7 @@ class Communicator:
         self.config, self.rank, self.size, self.device = config, group.rank, group.size, transport.device
         self.transport, self.transport_reason = transport_name, transport_reason
         self._group, self._transport, self._observers = group, transport, observers
-        self._placement, self._lock = placement, placement._site.lock
+        self._placement, self._lock = placement, placement.site.lock
         self._requests = Requests(config, self.device, placement)
         self._arranger = Arranger(config, self.size, self.device, transport.sm_count)
         self._streams = LaneStreams(config.max_in_flight, self.device)
@@ -93,7 +93,7 @@ class Communicator:
         """A placement of its own for one layer, with its own load. Collective. An expert may be on several ranks."""
         with self._lock:
             self._check_usable()
-            return agree_on_placement(self._group, self._placement._site, table)
+            return agree_on_placement(self._group, self._placement.site, table)
 
     def warm_up(
         self,
@@ -287,9 +287,9 @@ class Communicator:
             step.table.note_capture()
             self._kept_for_graphs = self._transport.buffers()
             if step.is_arranged:
-                step.placement._note_capture()
+                step.placement.note_capture()
         self._lanes[step.lane] = step
-        step.placement._open_batches += 1
+        step.placement.open_batches += 1
         self._note_half(step, 0)
         self._streams.follow(step)
         return step
@@ -352,7 +352,7 @@ class Communicator:
 
     def _end(self, step: Step, target: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
         self._lanes[step.lane] = step.transit = step.gather = None
-        step.placement._open_batches -= 1
+        step.placement.open_batches -= 1
         self._note_half(step, 3)
         output = target if out is None or out is target else out.copy_(target)
         for observer in self._observers:

@@ -51,11 +51,11 @@ class LayerLink:
     def enrol(self, placement: Placement, tag: Tag) -> tuple[str, Caller]:
         """A new layer's name, which is alike on all ranks: they tag their layers alike, or build them in one order."""
         with self._comm._lock:
-            earlier = placement._layers_by_tag[code := encode_tag(tag)]
-            placement._layers_by_tag[code] += 1
+            earlier = placement.layers_by_tag[code := encode_tag(tag)]
+            placement.layers_by_tag[code] += 1
             shown = tag if tag is None or isinstance(tag, str) else code
-            name = f"layer {earlier} of those with tag {shown!r} on placement {placement._number}"
-            return name, Caller(encode_tag(name), placement._new_holder())
+            name = f"layer {earlier} of those with tag {shown!r} on placement {placement.number}"
+            return name, Caller(encode_tag(name), placement.new_holder())
 
     def check_between_steps(self) -> None:
         if any(self._comm._lanes):

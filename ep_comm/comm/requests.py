@@ -100,7 +100,7 @@ class Requests:
             return self._default
         if not isinstance(placement, Placement):
             raise ArgumentError(f"placement must come from comm.place, not be {describe(placement)}")
-        if placement._site is not self._default._site:
+        if placement.site is not self._default.site:
             raise ArgumentError("this placement was made by another communicator")
         return placement
 
@@ -122,9 +122,9 @@ class Requests:
             raise ArgumentError("a quantized x brings its own global_scale")
         if format == "none":
             return request._replace(x=x.values), None
-        if x.values.dim() != 2 or x._width != width:
+        if x.values.dim() != 2 or x.width != width:
             raise ArgumentError(f"a quantized x must hold rows of padded_size={width}, not {describe(x.values)}")
-        encoding, scales = x._encoding, x.scales
+        encoding, scales = x.encoding, x.scales
         for tensor in (x.values, scales):
             if tensor is not None and tensor.device != self._device:
                 raise ArgumentError(f"x is on {tensor.device}, but the communicator is on {self._device}")
@@ -154,7 +154,7 @@ class Requests:
         if alignment is None:
             alignment = MASKED_ALIGNMENT if layout == "masked" else 1
         placement = self.placement(placement)
-        table = (placement._default_holder if caller is None else caller.holder).table
+        table = (placement.default_holder if caller is None else caller.holder).table
         if tag is None and caller is not None:
             tag_code = caller.tag_code
         # By position, since matching this many keywords takes as long as a launch.
@@ -162,7 +162,13 @@ class Requests:
             *(lane, format, code, history, row_major if is_arranged else encoding, encoding),
             *(aligned(x), x_scales, is_quantized, ids.contiguous(), weights.float().contiguous(), scale),  # type: ignore[arg-type]
             *(tag, tag_code, tokens, max_tokens, most is not None, check_bool("zero_dead_rows", zero_dead_rows)),
-            *(packed, extras_layout, fingerprint(extras_layout) if extras_layout else 0, placement, placement._own),
+            *(
+                packed,
+                extras_layout,
+                fingerprint(extras_layout) if extras_layout else 0,
+                placement,
+                placement.slot_experts,
+            ),
             *(table, layout, int(alignment), bool(exact), wants_groups),
         )
 

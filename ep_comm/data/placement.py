@@ -96,26 +96,26 @@ class Placement:
 
     def __init__(self, table: Table, site: PlacementSite, number: int = 0) -> None:
         """`number` tells a communicator's placements apart, alike on all ranks."""
-        self._site, self._ranks, self._number = site, len(table), number
+        self.site, self._ranks, self.number = site, len(table), number
         with torch.inference_mode(False):
             self._load = torch.zeros(site.num_experts, dtype=torch.int64, device=site.device)
-        self._load_address = self._load.data_ptr()
+        self.load_address = self._load.data_ptr()
         self._holders: weakref.WeakSet[TableHolder] = weakref.WeakSet()
         self._captured_tables: set[DeviceTable] = set()
-        self._layers_by_tag: collections.Counter[int] = collections.Counter()
-        self._open_batches = 0
+        self.layers_by_tag: collections.Counter[int] = collections.Counter()
+        self.open_batches = 0
         self._captured_slots: list[int] | None = None
         self.update(table)
-        self._default_holder = self._new_holder()
+        self.default_holder = self.new_holder()
 
     @property
     def table(self) -> list[list[int]]:
         """Every rank's experts, in slot order."""
-        return [list(experts) for experts in self._table]
+        return [list(experts) for experts in self.experts_by_rank]
 
     @property
     def local_experts(self) -> list[int]:
-        return list(self._own)
+        return list(self.slot_experts)
 
     @property
     def load(self) -> torch.Tensor:
@@ -123,41 +123,41 @@ class Placement:
         return self._load
 
     def __repr__(self) -> str:
-        slots = sum(map(len, self._table))
-        return f"<Placement of {self._site.num_experts} experts in {slots} slots on {self._ranks} ranks>"
+        slots = sum(map(len, self.experts_by_rank))
+        return f"<Placement of {self.site.num_experts} experts in {slots} slots on {self._ranks} ranks>"
 
     def update(self, table: PlacementSpec) -> None:
         """Change the table in place, between steps. The next step faults if ranks differ.
 
         Captured graphs follow, but one whose `Experts` hold other experts than the table says faults.
         """
-        with self._site.lock:
-            checked = self._checked(table)
+        with self.site.lock:
+            checked = self.checked_table(table)
             self._words = torch.from_numpy(self._encode(checked))
-            self._table, self._own = checked, checked[self._site.rank]
-            self._served = frozenset(expert for experts in checked for expert in experts)
+            self.experts_by_rank, self.slot_experts = checked, checked[self.site.rank]
+            self.served = frozenset(expert for experts in checked for expert in experts)
             for on_device in self._captured_tables | {holder.table for holder in self._holders}:
-                on_device.follow(self._words, self._own, self._served)
+                on_device.follow(self._words, self.slot_experts, self.served)
 
     def _new_table(self) -> DeviceTable:
-        table = DeviceTable(self._site.num_experts, self._site.device, self._keep)
-        table.follow(self._words, self._own, self._served)
+        table = DeviceTable(self.site.num_experts, self.site.device, self._keep)
+        table.follow(self._words, self.slot_experts, self.served)
         return table
 
     def _keep(self, table: DeviceTable) -> None:
         self._captured_tables.add(table)
-        self._site.captured.add(self)
+        self.site.captured.add(self)
 
-    def _new_holder(self) -> TableHolder:
-        with self._site.lock:
+    def new_holder(self) -> TableHolder:
+        with self.site.lock:
             holder = TableHolder(self._new_table)
             self._holders.add(holder)
             return holder
 
-    def _checked(self, spec: PlacementSpec) -> Table:
+    def checked_table(self, spec: PlacementSpec) -> Table:
         """The table that `update` would take. All ranks come to the same verdict."""
-        table = self._site.check(spec)
-        if self._open_batches:
+        table = self.site.check(spec)
+        if self.open_batches:
             raise ArgumentError("a placement must be changed between steps, but a batch is open")
         for rank, experts in enumerate(table):
             if self._captured_slots and len(experts) > self._captured_slots[rank]:
@@ -167,12 +167,12 @@ class Placement:
                 )
         return table
 
-    def _note_capture(self) -> None:
-        now = list(map(len, self._table))
+    def note_capture(self) -> None:
+        now = list(map(len, self.experts_by_rank))
         self._captured_slots = list(map(min, now, self._captured_slots or now))
 
     def _encode(self, table: Table) -> np.ndarray:
-        site, shift = self._site, rank_shift(self._ranks)
+        site, shift = self.site, rank_shift(self._ranks)
         copies: dict[int, dict[int, int]] = collections.defaultdict(dict)
         for rank, experts in enumerate(table):
             for slot, expert in enumerate(experts):

@@ -36,7 +36,7 @@ class Quantized:
         values, scales = self.values, self.scales
         if not isinstance(values, torch.Tensor) or not (scales is None or isinstance(scales, torch.Tensor)):
             raise ArgumentError(f"values and scales must be tensors, not {describe(values)} and {describe(scales)}")
-        encoding = self._encoding
+        encoding = self.encoding
         if values.dim() not in (2, 3) or values.dtype != encoding.value_dtype:
             raise ArgumentError(
                 f"{self.format} values must be a 2-D {encoding.value_dtype}, or one for each slot, "
@@ -64,12 +64,12 @@ class Quantized:
         return scales
 
     @property
-    def _encoding(self) -> Encoding:
+    def encoding(self) -> Encoding:
         return encoding_of(self.format, self.values.dtype)
 
     @property
-    def _width(self) -> int:
-        return self.values.shape[-1] * self._encoding.packing
+    def width(self) -> int:
+        return self.values.shape[-1] * self.encoding.packing
 
     def __getitem__(self, slot: int) -> "Quantized":
         if self.values.dim() != 3:
@@ -80,8 +80,8 @@ class Quantized:
     def dequantize(self) -> torch.Tensor:
         """The real values, as fp32 [rows, width], or [slots, rows, width]."""
         if self.values.dim() == 2:
-            return dequantize_torch(self.values, self.scales, self.global_scale, self._encoding)
-        real = self.values.new_empty((*self.values.shape[:2], self._width), dtype=torch.float32)
+            return dequantize_torch(self.values, self.scales, self.global_scale, self.encoding)
+        real = self.values.new_empty((*self.values.shape[:2], self.width), dtype=torch.float32)
         for slot in range(len(real)):
             real[slot] = self[slot].dequantize()
         return real

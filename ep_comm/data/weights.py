@@ -20,13 +20,13 @@ class ExpertWeights:
     """The experts of one layer that one rank holds, in slot order. Made by `load_experts` or `from_tensors`."""
 
     expert_ids: tuple[int, ...]
-    _gate: Projection | None
-    _up: Projection
-    _down: Projection
-    _activation: Activation
+    gate: Projection | None
+    up: Projection
+    down: Projection
+    activation: Activation
     dtype: torch.dtype
     """What the experts take and return."""
-    _channels: range
+    channels: range
     """The stored intermediate channels that are this shard's. The rest are padding whose activation is zero."""
     format: str = "none"
     """The activation format that the checkpoint calls for."""
@@ -34,13 +34,13 @@ class ExpertWeights:
     """That format's global scale, reduced over all the layer's experts."""
     tp_rank: int = 0
     tp_size: int = 1
-    _hidden_global_scale: float | None = None
+    hidden_global_scale: float | None = None
     """The checkpoint's global scale for the input of the down projection, for backends that quantize it statically."""
-    _parts: tuple["ExpertWeights", ...] = ()
+    parts: tuple["ExpertWeights", ...] = ()
     """If the experts are stored in different ways, a record for each way. The projections above then hold none."""
 
     def __post_init__(self) -> None:
-        if self.tp_size > 1 and self._activation.output_norm_eps is not None:
+        if self.tp_size > 1 and self.activation.output_norm_eps is not None:
             raise ArgumentError(
                 f"tp_size must be 1, not {self.tp_size}: these experts have a norm on their output, which needs the "
                 "sum over all their channels. Spread whole experts over the ranks instead"
@@ -107,55 +107,55 @@ class ExpertWeights:
         )
 
     @staticmethod
-    def _combine(parts: Sequence["ExpertWeights"], expert_ids: Sequence[int]) -> "ExpertWeights":
+    def combine(parts: Sequence["ExpertWeights"], expert_ids: Sequence[int]) -> "ExpertWeights":
         """The experts of records that differ only in how they are stored, in the order of `expert_ids`."""
         assert sorted(expert for part in parts for expert in part.expert_ids) == sorted(expert_ids)
         used = [part for part in parts if part.expert_ids] or [parts[0]]
         if len(used) == 1:
-            return used[0] if used[0].expert_ids == tuple(expert_ids) else used[0]._select(expert_ids)
-        return dataclasses.replace(parts[0]._select([]), expert_ids=tuple(expert_ids), _parts=tuple(used))
+            return used[0] if used[0].expert_ids == tuple(expert_ids) else used[0].select(expert_ids)
+        return dataclasses.replace(parts[0].select([]), expert_ids=tuple(expert_ids), parts=tuple(used))
 
     @property
     def device(self) -> torch.device:
-        return self._up.values.device
+        return self.up.values.device
 
     @property
     def hidden_size(self) -> int:
-        return self._up.shape[2]
+        return self.up.shape[2]
 
-    def _each(self, change: Callable[["ExpertWeights"], "ExpertWeights"]) -> "ExpertWeights":
+    def each_part(self, change: Callable[["ExpertWeights"], "ExpertWeights"]) -> "ExpertWeights":
         """Apply a function of records whose experts are all stored alike."""
-        return self._combine([change(part) for part in self._parts], self.expert_ids) if self._parts else change(self)
+        return self.combine([change(part) for part in self.parts], self.expert_ids) if self.parts else change(self)
 
-    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "ExpertWeights":
-        if self._parts:
-            return self._each(lambda part: part._map(change))
-        gate = None if self._gate is None else self._gate.map(change)
-        return dataclasses.replace(self, _gate=gate, _up=self._up.map(change), _down=self._down.map(change))
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "ExpertWeights":
+        if self.parts:
+            return self.each_part(lambda part: part.map(change))
+        gate = None if self.gate is None else self.gate.map(change)
+        return dataclasses.replace(self, gate=gate, up=self.up.map(change), down=self.down.map(change))
 
     def _slots_of(self, expert_ids: Sequence[int]) -> torch.Tensor:
         slots = {expert: slot for slot, expert in enumerate(self.expert_ids)}
         return torch.tensor([slots[expert] for expert in expert_ids], dtype=torch.int64, device=self.device)
 
-    def _select(self, expert_ids: Sequence[int]) -> "ExpertWeights":
+    def select(self, expert_ids: Sequence[int]) -> "ExpertWeights":
         """A copy that holds these experts, given by global id, in this order."""
-        if self._parts:
-            parts = [part._select([e for e in expert_ids if e in part.expert_ids]) for part in self._parts]
-            return self._combine(parts, expert_ids)
+        if self.parts:
+            parts = [part.select([e for e in expert_ids if e in part.expert_ids]) for part in self.parts]
+            return self.combine(parts, expert_ids)
         slots = self._slots_of(expert_ids)
-        return dataclasses.replace(self._map(lambda tensor: tensor[slots]), expert_ids=tuple(expert_ids))
+        return dataclasses.replace(self.map(lambda tensor: tensor[slots]), expert_ids=tuple(expert_ids))
 
     def to(self, device: torch.device | str) -> "ExpertWeights":
         """The same weights on `device`."""
-        return self._map(lambda tensor: tensor.to(device=device))
+        return self.map(lambda tensor: tensor.to(device=device))
 
     def dequantize(self) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor]:
         """This shard's (gate, up, down) in fp32, without padding: [E, I, H], [E, I, H] and [E, H, I]."""
-        if self._parts:
-            order = self._slots_of([expert for part in self._parts for expert in part.expert_ids]).argsort()
-            gates, ups, downs = zip(*(part.dequantize() for part in self._parts), strict=True)
+        if self.parts:
+            order = self._slots_of([expert for part in self.parts for expert in part.expert_ids]).argsort()
+            gates, ups, downs = zip(*(part.dequantize() for part in self.parts), strict=True)
             up, down = torch.cat(ups)[order], torch.cat(downs)[order]
-            return None if self._gate is None else torch.cat(gates)[order], up, down
-        own = slice(self._channels.start, self._channels.stop)
-        gate = None if self._gate is None else self._gate.dequantize()[:, own]
-        return gate, self._up.dequantize()[:, own], self._down.dequantize()[:, :, own]
+            return None if self.gate is None else torch.cat(gates)[order], up, down
+        own = slice(self.channels.start, self.channels.stop)
+        gate = None if self.gate is None else self.gate.dequantize()[:, own]
+        return gate, self.up.dequantize()[:, own], self.down.dequantize()[:, :, own]

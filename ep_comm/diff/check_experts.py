@@ -100,8 +100,8 @@ class ExpertsCheck:
         yield causes.weights_twice(how), self._run(power=2), every
         text = "The router weights are never applied: the experts' results lack them, and finalize wasn't told."
         yield Cause("router_weights_missing", text), self._run(power=0), every
-        if weights._gate is not None:
-            swapped = dataclasses.replace(weights, _gate=weights._up, _up=weights._gate)
+        if weights.gate is not None:
+            swapped = dataclasses.replace(weights, gate=weights.up, up=weights.gate)
             yield (
                 Cause("gate_up_swapped", "The gate and up projections are swapped."),
                 self._run(weights=swapped),
@@ -111,10 +111,10 @@ class ExpertsCheck:
         if encoding.packing == 2:
             cause = Cause("nibbles_swapped", "The experts read the activations with their nibbles swapped.")
             yield cause, self._run(layouts.decode(layouts.swap_nibbles(values), rank.scales(), scale, encoding)), every
-        if weights._up.element in ("int4", "e2m1"):
+        if weights.up.element in ("int4", "e2m1"):
             cause = Cause("nibbles_swapped", "The experts read their weights with the nibbles swapped.")
             yield cause, self._run(weights=self._changed_weights("values", layouts.swap_nibbles)), every
-        if weights._up.multiplier is not None:
+        if weights.up.multiplier is not None:
             cause = Cause("global_scale_inverted", "The global scales of the experts' weights are inverted.")
             yield cause, self._run(weights=self._changed_weights("multiplier", torch.reciprocal)), every
         if scale is not None:
@@ -146,8 +146,8 @@ class ExpertsCheck:
             return projection if tensor is None else dataclasses.replace(projection, **{field: change(tensor)})
 
         weights = self.weights
-        gate = None if weights._gate is None else changed(weights._gate)
-        return dataclasses.replace(weights, _gate=gate, _up=changed(weights._up), _down=changed(weights._down))
+        gate = None if weights.gate is None else changed(weights.gate)
+        return dataclasses.replace(weights, gate=gate, up=changed(weights.up), down=changed(weights.down))
 
     def _other_global_scale(self, expected: torch.Tensor, scale: float) -> Iterator[tuple[Cause, torch.Tensor, slice]]:
         """Search for the factor on the input that gives the output's size, which grows about as its square."""

@@ -24,7 +24,7 @@ def open_model(model: Model) -> WeightsOf:
             if weights is None or (rank.info.tp_size or weights.tp_size) != weights.tp_size:
                 remarks.note("weights", f"the experts of layer {call.layer} were not checked: no weights match them")
                 return None
-            return _checked(weights._select(rank.info.experts), rank)
+            return _checked(weights.select(rank.info.experts), rank)
 
         return select
     checkpoint = model

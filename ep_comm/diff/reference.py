@@ -34,9 +34,9 @@ def reference_layer(
             tokens, picks = (topk_ids == expert).nonzero(as_tuple=True)
             if not len(tokens):
                 continue
-            own = next((part for part in weights._parts if expert in part.expert_ids), weights)
+            own = next((part for part in weights.parts if expert in part.expert_ids), weights)
             shares, slot = topk_weights[tokens, picks, None], own.expert_ids.index(expert)
-            if weights._activation.router_weight_on_input:
+            if weights.activation.router_weight_on_input:
                 y.index_add_(0, tokens, _expert(shares * x[tokens], own, slot, between))
             else:
                 y.index_add_(0, tokens, shares * _expert(x[tokens], own, slot, between))
@@ -44,11 +44,11 @@ def reference_layer(
 
 
 def _expert(x: torch.Tensor, weights: ExpertWeights, slot: int, between: Rounding | None) -> torch.Tensor:
-    own, every, down = slice(weights._channels.start, weights._channels.stop), slice(None), weights._down
-    gate = None if weights._gate is None else _linear(x, weights._gate, slot, own, every)
-    hidden = _activate(gate, _linear(x, weights._up, slot, own, every), weights._activation)
+    own, every, down = slice(weights.channels.start, weights.channels.stop), slice(None), weights.down
+    gate = None if weights.gate is None else _linear(x, weights.gate, slot, own, every)
+    hidden = _activate(gate, _linear(x, weights.up, slot, own, every), weights.activation)
     y = _linear(hidden if between is None else between(hidden), down, slot, every, own)
-    return y if down.output_gain is None else _norm(y, down.output_gain[slot], weights._activation)
+    return y if down.output_gain is None else _norm(y, down.output_gain[slot], weights.activation)
 
 
 def _norm(y: torch.Tensor, gain: torch.Tensor, activation: Activation) -> torch.Tensor:

@@ -48,11 +48,11 @@ def _build(name: str, weights: ExpertWeights) -> Backend:
     implementation = _implementation(name)
     if reason := implementation.unavailable(weights.device):
         raise UnavailableError(f"backend {name!r} can't run on {weights.device}: {reason}")
-    for part in weights._parts or (weights,):
+    for part in weights.parts or (weights,):
         if reason := implementation.unsupported(part):
             raise ArgumentError(f"backend {name!r} can't take these weights: {reason}")
     with _without_autocast(weights.device):
-        backend = Mixed(weights, implementation) if weights._parts else implementation(weights)
+        backend = Mixed(weights, implementation) if weights.parts else implementation(weights)
     if not backend.formats:
         raise ArgumentError(f"backend {name!r} can't take these weights: no activation format suits all the experts")
     return backend
@@ -141,7 +141,7 @@ class Experts:
             raise ArgumentError(
                 f"the experts' global_scale is {self.global_scale}, but the new weights' is {weights.global_scale}"
             )
-        weights = weights if weights.expert_ids == self.expert_ids else weights._select(self.expert_ids)
+        weights = weights if weights.expert_ids == self.expert_ids else weights.select(self.expert_ids)
         weights = weights.to(self.device)
         fresh = _build(self.backend, weights)
         if (storage := ExpertsLink(self.backend, fresh, weights).storage) != self.link.storage:

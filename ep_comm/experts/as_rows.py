@@ -8,11 +8,11 @@ from ep_kernels.numerics.scale_layout import ROW_MAJOR
 
 
 def _end_to_end(activations: Quantized) -> Quantized:
-    encoding, scales = activations._encoding, activations.scales
+    encoding, scales = activations.encoding, activations.scales
     if scales is not None and encoding.scale_layout == ROW_MAJOR:
         scales = scales.flatten(0, 1)
     elif scales is not None:
-        layout, shape = encoding.scale_layout, (activations.values.shape[1], encoding.scale_columns(activations._width))
+        layout, shape = encoding.scale_layout, (activations.values.shape[1], encoding.scale_columns(activations.width))
         scales = layout.arrange(torch.cat([layout.restore(own, *shape) for own in scales]))
     return Quantized(activations.format, activations.values.flatten(0, 1), scales, activations.global_scale)
 

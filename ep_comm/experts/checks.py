@@ -44,8 +44,8 @@ def check_batch(
         )
     if activations.format == "none" and activations.values.dtype != dtype:
         raise ArgumentError(f"the activations are {activations.values.dtype}, but the experts take {dtype}")
-    if activations._width < hidden_size:
-        raise ArgumentError(f"the activations are {activations._width} wide; the experts take {hidden_size}")
+    if activations.width < hidden_size:
+        raise ArgumentError(f"the activations are {activations.width} wide; the experts take {hidden_size}")
     if ids.dtype != torch.int32 or ids.shape[:-1] != rows or not ids.shape[-1]:
         raise ArgumentError(f"local_ids must be torch.int32 [{', '.join(map(str, rows))}, top_k], not {describe(ids)}")
     if weights.dtype != torch.float32 or weights.shape != ids.shape:
@@ -57,7 +57,7 @@ def check_batch(
         )
     groups = [] if batch.layout == "rows" else _check_groups(batch, len(expert_ids))
     # Scales that run down have the strides of their format, which `Quantized` has seen to.
-    strided = activations.scales if activations._encoding.scale_layout.runs_down else None
+    strided = activations.scales if activations.encoding.scale_layout.runs_down else None
     for tensor in (activations.values, activations.scales, ids, weights, output, *groups):
         if tensor is not None and tensor.device != device:
             raise ArgumentError(f"the batch is on {tensor.device}, but the experts are on {device}")

@@ -78,12 +78,12 @@ def _projection_refusal(projection: Projection) -> str | None:
 
 class Implementation(Backend):
     def __init__(self, weights: ExpertWeights) -> None:
-        self._gated = weights._gate is not None
-        self._first = _GroupedLinear.pack([p for p in (weights._gate, weights._up) if p is not None])
-        self._second = _GroupedLinear.pack([weights._down])
-        self._activation, self._hidden_size = weights._activation, weights.hidden_size
+        self._gated = weights.gate is not None
+        self._first = _GroupedLinear.pack([p for p in (weights.gate, weights.up) if p is not None])
+        self._second = _GroupedLinear.pack([weights.down])
+        self._activation, self._hidden_size = weights.activation, weights.hidden_size
         self._slots = torch.arange(len(weights.expert_ids), dtype=torch.int32, device=weights.device)
-        self._is_fp8 = weights._up.element == "e4m3"
+        self._is_fp8 = weights.up.element == "e4m3"
         self.formats = ("fp8_token", "fp8_tensor") if self._is_fp8 else ("none",)
 
     @staticmethod
@@ -95,18 +95,18 @@ class Implementation(Backend):
 
     @staticmethod
     def unsupported(weights: ExpertWeights) -> str | None:
-        projections = [p for p in (weights._gate, weights._up, weights._down) if p is not None]
+        projections = [p for p in (weights.gate, weights.up, weights.down) if p is not None]
         if weights.dtype != torch.bfloat16:
             return f"it computes in torch.bfloat16, not {weights.dtype}"
         if reason := next(filter(None, map(_projection_refusal, projections)), None):
             return reason
-        if weights._activation.router_weight_on_input:
+        if weights.activation.router_weight_on_input:
             return "it applies the router weight to an expert's output, and has no router_weight_on_input"
-        if weights._activation.output_norm_eps is not None:
+        if weights.activation.output_norm_eps is not None:
             return "it has no norm on each expert's output"
         if len({p.element for p in projections}) > 1:
             return "it can't mix fp8 and bfloat16 projections"
-        if weights._up.element == "e4m3" and (sm := architecture(weights.device)) >= 100:
+        if weights.up.element == "e4m3" and (sm := architecture(weights.device)) >= 100:
             return f"PyTorch's row-wise fp8 grouped GEMM is for Hopper, not sm_{sm}"
         if len(weights.expert_ids) > _MOST_EXPERTS:
             return f"it takes at most {_MOST_EXPERTS} experts on a rank, not {len(weights.expert_ids)}"

@@ -110,8 +110,8 @@ def _activation_refusal(activation: Activation, gate: Projection | None, up: Pro
 
 
 def _scale_refusal(weights: ExpertWeights) -> str | None:
-    recipe = _recipe_of(weights._up)
-    if recipe in (_FP8, _NVFP4) and weights._hidden_global_scale is None:
+    recipe = _recipe_of(weights.up)
+    if recipe in (_FP8, _NVFP4) and weights.hidden_global_scale is None:
         return (
             "it rounds the down projection's input with a fixed scale, and would clip without one. The checkpoint "
             "needs an input scale for that projection of every expert, and from_tensors takes it as "
@@ -131,7 +131,7 @@ class Implementation(Backend):
         from flashinfer.fused_moe import cutlass_fused_moe
         from flashinfer.fused_moe.core import ActivationType
 
-        gate, up, down, activation = weights._gate, weights._up, weights._down, weights._activation
+        gate, up, down, activation = weights.gate, weights.up, weights.down, weights.activation
         recipe = _recipe_of(up)
         assert recipe is not None
         self._recipe, self._kernel, self._device = recipe, cutlass_fused_moe, weights.device
@@ -146,7 +146,7 @@ class Implementation(Backend):
         # then comes out too large by `excess`, which the rounding of the second GEMM's input takes out again.
         self._first_factor = _multiplier(first[-1]).clone()
         excess = self._first_factor / _multiplier(up)
-        hidden_scale = weights._hidden_global_scale if recipe in (_FP8, _NVFP4) else 1.0
+        hidden_scale = weights.hidden_global_scale if recipe in (_FP8, _NVFP4) else 1.0
         assert hidden_scale is not None
         self._intermediate_factor, self._second_factor = hidden_scale / excess, _multiplier(down) / hidden_scale
         self._constants: dict[str, Any] = {
@@ -180,7 +180,7 @@ class Implementation(Backend):
     def unsupported(weights: ExpertWeights) -> str | None:
         if weights.dtype != torch.bfloat16:
             return f"it computes in torch.bfloat16, not {weights.dtype}"
-        for projection in filter(None, (weights._up, weights._gate, weights._down)):
+        for projection in filter(None, (weights.up, weights.gate, weights.down)):
             recipe = _recipe_of(projection)
             if recipe is None:
                 scales = f"in blocks of {projection.block}" if projection.block[1] else "per channel"
@@ -190,11 +190,11 @@ class Implementation(Backend):
                 )
             if projection.input_multiplier is not None:
                 return "it has no multiplier for each input (pre_quant_scale)"
-            if recipe is not _recipe_of(weights._up):
+            if recipe is not _recipe_of(weights.up):
                 return "it needs one weight format for all the projections"
             if (sm := architecture(weights.device)) < recipe.oldest_architecture:
                 return f"{recipe.name} weights need sm_{recipe.oldest_architecture} or later, not sm_{sm}"
-        return _activation_refusal(weights._activation, weights._gate, weights._up) or _scale_refusal(weights)
+        return _activation_refusal(weights.activation, weights.gate, weights.up) or _scale_refusal(weights)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         fields = vars(self) | self._constants
@@ -220,7 +220,7 @@ class Implementation(Backend):
             output[:, hidden_size:] = 0
 
     def _call(self, activations: Quantized, ids: torch.Tensor, weights: torch.Tensor, output: torch.Tensor) -> None:
-        encoding, scales = activations._encoding, activations.scales
+        encoding, scales = activations.encoding, activations.scales
         if scales is not None:
             # A swizzled tile is 128 rows by 4 columns in 512 bytes, so rows of another width lose or gain whole tiles.
             tiles = scales.view(torch.uint8).view(ceil_div(len(ids), 128), -1)

@@ -16,13 +16,13 @@ from ep_kernels.runtime.ranges import named_range
 
 class ExpertsLink:
     def __init__(self, name: str, backend: Backend, weights: ExpertWeights) -> None:
-        self._name, self._backend, self._is_mixed = name, backend, bool(weights._parts)
+        self._name, self._backend, self._is_mixed = name, backend, bool(weights.parts)
         self._arithmetic = (
             f"{name}, {weights.dtype}, hidden size {weights.hidden_size}, "
-            f"shard {weights.tp_rank} of {weights.tp_size}, {weights._activation}"
+            f"shard {weights.tp_rank} of {weights.tp_size}, {weights.activation}"
         )
         self.expert_ids, self._takes = weights.expert_ids, (weights.hidden_size, weights.dtype, weights.device)
-        self.weighs_input = weights._activation.router_weight_on_input
+        self.weighs_input = weights.activation.router_weight_on_input
         # The tables know these weights by a token, so that a graph doesn't keep them alive.
         self._token, self._captured_tables = object(), list[weakref.ref[DeviceTable]]()
         self.global_scale: torch.Tensor | None = None

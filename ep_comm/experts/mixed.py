@@ -10,7 +10,7 @@ from ep_comm.experts.backend import Backend
 class Mixed(Backend):
     def __init__(self, weights: ExpertWeights, implementation: type[Backend]) -> None:
         slot_of = {expert: slot for slot, expert in enumerate(weights.expert_ids)}
-        parts = sorted(weights._parts, key=lambda part: slot_of[part.expert_ids[0]])
+        parts = sorted(weights.parts, key=lambda part: slot_of[part.expert_ids[0]])
         self._backends = [implementation(part) for part in parts]
         self._slots = [[slot_of[expert] for expert in part.expert_ids] for part in parts]
         self.formats = tuple(f for f in self._backends[0].formats if all(f in b.formats for b in self._backends))

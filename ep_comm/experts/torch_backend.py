@@ -50,10 +50,10 @@ class Implementation(Backend):
     can_be_batch_invariant = True
 
     def __init__(self, weights: ExpertWeights) -> None:
-        own = weights._map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
-        roles = {"gate": own._gate, "up": own._up, "down": own._down}
+        own = weights.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+        roles = {"gate": own.gate, "up": own.up, "down": own.down}
         self._projections = {role: projection for role, projection in roles.items() if projection is not None}
-        self._activation = weights._activation
+        self._activation = weights.activation
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {f"{role} {name}": t for role, p in self._projections.items() for name, t in p.tensors().items()}

@@ -40,17 +40,17 @@ class Implementation(Backend):
 
     @staticmethod
     def unsupported(weights: ExpertWeights) -> str | None:
-        for projection in filter(None, (weights._gate, weights._up, weights._down)):
+        for projection in filter(None, (weights.gate, weights.up, weights.down)):
             if projection.group_index is None and any(size & (size - 1) for size in projection.block):
                 return f"scale blocks must be powers of two, not {projection.block}"
         return None
 
     def __init__(self, weights: ExpertWeights) -> None:
-        self._activation, self._dtype, self._device = weights._activation, weights.dtype, weights.device
+        self._activation, self._dtype, self._device = weights.activation, weights.dtype, weights.device
         self._pipelines: dict[tuple[str, str, int, torch.dtype, int], Pipeline] = {}
-        gate, up = weights._gate, weights._up
+        gate, up = weights.gate, weights.up
         first = [[up]] if gate is None else [[gate, up]] if can_interleave(gate, up) else [[gate], [up]]
-        self._packed = [pack(parts, weights.dtype) for parts in (*first, [weights._down])]
+        self._packed = [pack(parts, weights.dtype) for parts in (*first, [weights.down])]
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {f"{index} {name}": t for index, part in enumerate(self._packed) for name, t in part.tensors.items()}
@@ -82,7 +82,7 @@ class Implementation(Backend):
     def _source(self, batch: Batch) -> tuple[Pipeline, RowMemory, object]:
         """The last keeps any copy that the rows needed alive."""
         x, output = batch.activations, batch.expert_output
-        pipeline = self.pipeline(batch.layout, x.format, x._width, output.dtype, output.shape[-1])
+        pipeline = self.pipeline(batch.layout, x.format, x.width, output.dtype, output.shape[-1])
         values, scales = aligned(x.values), x.scales
         if scales is not None and scales.data_ptr() % 16:
             scales = scales.new_empty_strided(scales.shape, scales.stride()).copy_(scales)
@@ -119,7 +119,7 @@ class Implementation(Backend):
         for first in range(0, all_rows, MOST_ROWS):
             rows, own = min(all_rows - first, MOST_ROWS), source
             if first:
-                encoding, width = batch.activations._encoding, batch.activations._width
+                encoding, width = batch.activations.encoding, batch.activations.width
                 skipped = encoding.scale_layout.start_of(first, encoding.scale_columns(width))
                 own = source._replace(
                     elements=source.elements + first * encoding.value_bytes(width),

@@ -223,13 +223,13 @@ class MoE(torch.nn.Module):
 
     def _share(self) -> Share:
         slots = None if self._slots is None else frozenset(self._slots)
-        served = slots if self.comm is None else self._placement_on(self.comm)._served
+        served = slots if self.comm is None else self._placement_on(self.comm).served
         shard = _shard_of(self.experts) or self._shard
         return Share(served, shard, self._needed, self.routed_scaling_factor, len(self._zero_experts.ids))
 
     def _note_checked(self) -> None:
         # A tuple, so that a module isn't registered twice.
-        self._checked = self.experts, self.comm and self._placement_on(self.comm)._table
+        self._checked = self.experts, self.comm and self._placement_on(self.comm).experts_by_rank
 
     def _check_experts(self) -> None:
         comm, experts, format = self.comm, self.experts, self.format
@@ -238,7 +238,7 @@ class MoE(torch.nn.Module):
             checks.check_whole(experts)
             experts.link.check_format(format)
             if comm is not None:
-                checks.check_against(comm, list(self._placement_on(comm)._table[comm.rank]), experts)
+                checks.check_against(comm, list(self._placement_on(comm).experts_by_rank[comm.rank]), experts)
                 experts.link.expect_layer_of(comm.config.num_experts)
             elif experts.expert_ids != self._slots:
                 raise ArgumentError(f"the layer was built for experts {self._slots}, not {experts.expert_ids}")
@@ -308,7 +308,7 @@ class MoE(torch.nn.Module):
         try:
             if wants_grad:
                 raise gradients.refusal("an input")
-            if experts is not self.experts or (comm and table is not self._placement_on(comm)._table):
+            if experts is not self.experts or (comm and table is not self._placement_on(comm).experts_by_rank):
                 self._check_experts()
                 self._tensor_parallel.change_share(self._share())
                 self._note_checked()

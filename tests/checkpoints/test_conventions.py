@@ -29,8 +29,8 @@ def test_reads_the_real_weights_whole_and_in_shards(name, tmp_path):
     assert_reassemble(shards, whole.dequantize())
     for rank, loaded in enumerate(shards):
         cut = shard(whole, rank, 5)
-        assert loaded._channels == cut._channels
-        for ours, theirs in ((loaded._gate, cut._gate), (loaded._up, cut._up), (loaded._down, cut._down)):
+        assert loaded.channels == cut.channels
+        for ours, theirs in ((loaded.gate, cut.gate), (loaded.up, cut.up), (loaded.down, cut.down)):
             assert ours.block == theirs.block and torch.equal(ours.dequantize(), theirs.dequantize())
             assert all(tensor.is_contiguous() for tensor in ours.tensors().values())
 
@@ -65,7 +65,7 @@ def test_awq_nibble_order(tmp_path):
 
 def test_symmetric_gptq_keeps_no_zero_points(tmp_path):
     weights = load(write(tmp_path, writers.gptq(symmetric=True)))
-    assert weights._up.zeros is None and weights._down.zeros is None and weights._up.group_index is None
+    assert weights.up.zeros is None and weights.down.zeros is None and weights.up.group_index is None
 
 
 def test_block_fp8_with_partial_last_blocks(tmp_path):
@@ -162,5 +162,5 @@ def test_the_input_scale_covers_every_expert_whichever_are_loaded(name, tmp_path
 def test_loads_onto_the_gpu_by_default(name, tmp_path):
     checkpoint = write(tmp_path, WRITERS[name]())
     shards = [load_experts(tmp_path, tp_rank=rank, tp_size=3) for rank in range(3)]
-    assert all(tensor.is_cuda for part in shards for tensor in part._down.tensors().values())
+    assert all(tensor.is_cuda for part in shards for tensor in part.down.tensors().values())
     assert_reassemble(shards, checkpoint.real)

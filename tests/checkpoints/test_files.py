@@ -272,7 +272,7 @@ for folder, experts, tp_size in json.loads(sys.argv[1]):
     open("/proc/self/clear_refs", "w").write("5")  # resets the peak
     before = resident("VmRSS")
     weights = load_experts(folder, 0, experts, tp_size - 1, tp_size, device="cpu")
-    held = sum(t.nbytes for p in (weights._gate, weights._up, weights._down) for t in p.tensors().values())
+    held = sum(t.nbytes for p in (weights.gate, weights.up, weights.down) for t in p.tensors().values())
     print("peak / shard:", (resident("VmHWM") - before) / held)
     del weights
 """

@@ -260,7 +260,7 @@ def test_an_uncalibrated_expert_takes_the_layers_scale(name, suffix, value, tmp_
     for ids in ([0], [3]):
         with pytest.warns(UserWarning, match=r"never reached experts \[0\]"):
             weights = load(checkpoint, experts=ids)
-        assert (weights.global_scale, weights._hidden_global_scale) == (2, None)
+        assert (weights.global_scale, weights.hidden_global_scale) == (2, None)
 
 
 def test_lost_input_scales_are_an_error_once_a_token_may_have_gone_unmeasured(tmp_path):

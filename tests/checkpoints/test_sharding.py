@@ -44,17 +44,17 @@ def test_shards_of_any_shape_keep_the_contract_with_the_kernels(weight_format, h
     shards = [shard(whole, rank, tp_size) for rank in range(tp_size)]
     assert_reassemble(shards, real)
     assert_reassemble([whole], real)
-    sizes = [len(part._channels) for part in shards]
+    sizes = [len(part.channels) for part in shards]
     assert sizes == sorted(sizes, reverse=True) and sizes[0] - sizes[-1] <= 1
     for rank, part in enumerate(shards):
-        foreign = [channel for channel in range(part._up.shape[1]) if channel not in part._channels]
-        for projection in (part._gate, part._up):
+        foreign = [channel for channel in range(part.up.shape[1]) if channel not in part.channels]
+        for projection in (part.gate, part.up):
             assert not projection.dequantize()[:, foreign].any() and not projection.bias[:, foreign].any()
-        assert (part._down.bias is not None) == (rank == 0)
-        assert all(size & (size - 1) == 0 for size in part._up.block + part._down.block)
-        if weight_format != "none" and part._channels:
-            start = sum(sizes[:rank]) - part._channels.start
-            stop = start + part._up.shape[1]
+        assert (part.down.bias is not None) == (rank == 0)
+        assert all(size & (size - 1) == 0 for size in part.up.block + part.down.block)
+        if weight_format != "none" and part.channels:
+            start = sum(sizes[:rank]) - part.channels.start
+            stop = start + part.up.shape[1]
             assert start % 32 == 0 and (stop % 32 == 0 or stop == 2 * half_inner)
 
 

@@ -18,7 +18,7 @@ QUICK = ("gptq_rules", "modelopt_smoothed", "fp8_block")
 
 
 def size(weights):
-    projections = [p for part in weights._parts or [weights] for p in (part._gate, part._up, part._down)]
+    projections = [p for part in weights.parts or [weights] for p in (part.gate, part.up, part.down)]
     return sum(tensor.nbytes for projection in projections for tensor in projection.tensors().values())
 
 

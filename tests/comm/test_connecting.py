@@ -114,7 +114,7 @@ def a_forked_child_leaves_the_block(rank, patch):
 def shared_memory_is_private_and_nameless(rank, patch):
     if torch.cuda.is_available():
         return
-    seen, real_map = [], memory.shared._map
+    seen, real_map = [], memory.shared.map
     patch.setattr(memory.shared, "_map", lambda descriptor: seen.append(os.fstat(descriptor)) or real_map(descriptor))
     ep_comm.connect(SMALL, transport="one_sided").close()
     assert {(status.st_mode & 0o777, status.st_nlink) for status in seen} == {(0o600, 0)}

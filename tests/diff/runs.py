@@ -189,7 +189,7 @@ class Run:
                 batch = comm.prepare(*tokens, self.format, scale, layer, placement=placement, **self.arrangement)
                 experts = self.experts if self.experts and place == FAULTY else right_experts
                 local = dataclasses.replace(
-                    weights(layer, self.hidden)._select(batch.slot_experts), dtype=comm.config.dtype
+                    weights(layer, self.hidden).select(batch.slot_experts), dtype=comm.config.dtype
                 )
                 ones = torch.ones_like(batch.topk_weights)
                 partial = experts(batch if self.weighted else dataclasses.replace(batch, topk_weights=ones), local)

@@ -91,7 +91,7 @@ def deep_model(comm, format, tokens_of):
         normed = torch.nn.functional.rms_norm(x.float(), x.shape[1:])
         weights, ids = normed[:, layer : layer + runs.EXPERTS].softmax(dim=1).topk(runs.TOP_K)
         batch = comm.prepare(normed.bfloat16(), ids, weights, format, runs.global_scale_for(format), layer)
-        x = x + comm.finalize(runs.right_experts(batch, runs.weights(layer)._select(comm.local_experts)), batch)
+        x = x + comm.finalize(runs.right_experts(batch, runs.weights(layer).select(comm.local_experts)), batch)
 
 
 def record_deep(folder, ranks, format, tokens_of, **options):

@@ -18,7 +18,7 @@ def relaid(layout):
 
     def plant(arrival, before):
         arrived = arrival.batch.activations
-        scales = SWIZZLED.restore(arrived.scales, len(arrived.values), arrived._width // BLOCKS[arrived.format[:5]])
+        scales = SWIZZLED.restore(arrived.scales, len(arrived.values), arrived.width // BLOCKS[arrived.format[:5]])
         arrived.scales.copy_(resized(layout(scales), len(arrived.scales)))
 
     return plant
@@ -57,7 +57,7 @@ def squaring_the_weights(batch, weights):
 
 
 def swapping_gate_and_up(batch, weights):
-    return right_experts(batch, dataclasses.replace(weights, _gate=weights._up, _up=weights._gate))
+    return right_experts(batch, dataclasses.replace(weights, gate=weights.up, up=weights.gate))
 
 
 def values_become(change):

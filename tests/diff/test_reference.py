@@ -21,7 +21,7 @@ PACKAGES = tuple(str(Path(package.__file__).parent) for package in (ep_comm, ep_
 
 @pytest.mark.parametrize("format", WEIGHT_FORMATS)
 def test_both_decodings_give_the_same_bits(device, format):
-    stored = random_weights(format, 2, 160, 288, device=device)._down
+    stored = random_weights(format, 2, 160, 288, device=device).down
     stored = dataclasses.replace(stored, input_multiplier=torch.linspace(0.5, 2, 2 * 288, device=device).view(2, -1))
     assert torch.equal(torch.stack([real_weight(stored, slot) for slot in range(2)]), stored.dequantize())
 

@@ -33,7 +33,7 @@ def test_the_picks_of_a_copy_whose_files_are_gone_are_not_missed(tmp_path):
 
 def spoiling(expert):
     def run(batch, weights):
-        weights._down.values[weights.expert_ids.index(expert)].neg_()
+        weights.down.values[weights.expert_ids.index(expert)].neg_()
         return right_experts(batch, weights)
 
     return run

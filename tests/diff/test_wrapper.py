@@ -95,7 +95,7 @@ class Server:
         if columns is not None and columns.element_size() == 1:
             scales = runs.resized(scales, columns.numel()).view(columns.shape)
         x = ep_comm.Quantized(format, values, None if columns is None else scales, self.scale).dequantize()
-        local = runs.weights(layer)._select([2 * dist.get_rank(), 2 * dist.get_rank() + 1])
+        local = runs.weights(layer).select([2 * dist.get_rank(), 2 * dist.get_rank() + 1])
         if not self.unweighted:
             return reference_layer(x, ids, weights, local).bfloat16()
         return torch.stack(

@@ -22,22 +22,22 @@ BOTH = Activation(gate_cap=1.5, up_cap=0.75, output_norm_eps=0.25)
 
 
 def by_formula(weights, batch):
-    activation, ids = weights._activation, batch.local_ids.long()
+    activation, ids = weights.activation, batch.local_ids.long()
     x = batch.activations.dequantize()[:, : weights.hidden_size].double()
     total = torch.zeros_like(x)
     for slot in range(len(weights.expert_ids)):
         rows, picks = (ids == slot).nonzero(as_tuple=True)
-        up = x[rows] @ real_weight(weights._up, slot).double().T
+        up = x[rows] @ real_weight(weights.up, slot).double().T
         if b := activation.up_cap:
             up = b * torch.tanh(up / b)
-        if weights._gate is None:
+        if weights.gate is None:
             hidden = up.relu() ** 2
         else:
-            gate, a = x[rows] @ real_weight(weights._gate, slot).double().T, activation.gate_cap
+            gate, a = x[rows] @ real_weight(weights.gate, slot).double().T, activation.gate_cap
             hidden = (a * torch.tanh(gate / a) if a else gate) * gate.sigmoid() * up
-        y = hidden @ real_weight(weights._down, slot).double().T
+        y = hidden @ real_weight(weights.down, slot).double().T
         if eps := activation.output_norm_eps:
-            gain = weights._down.output_gain[slot]
+            gain = weights.down.output_gain[slot]
             before, after = (1, gain) if activation.gain_after_norm else (gain, 1)
             y = y * before * ((y * before).pow(2).mean(1, keepdim=True) + eps).rsqrt() * after
         total.index_add_(0, rows, y * batch.topk_weights[rows, picks, None])

@@ -131,7 +131,7 @@ def test_a_graph_replays_new_routing_with_the_bits_of_an_eager_call(weight_forma
         (random_weights("fp8_block", hidden=256), r"not in blocks of \(128, 128\)"),
         (random_weights(dtype=torch.float16), "not torch.float16"),
         (random_weights(experts=1024, hidden=2, intermediate=2), "at most 1023 experts"),
-        (dataclasses.replace(random_weights("fp8_tensor"), _down=random_weights()._down), "mix"),
+        (dataclasses.replace(random_weights("fp8_tensor"), down=random_weights().down), "mix"),
     ],
 )
 def test_refuses_weights_by_name(stand_ins, weights, reason):

@@ -33,8 +33,8 @@ def errors_on_this_rank(backend, device):
         with ep_comm.connect(ep_comm.Config(HIDDEN, EXPERTS, TOP_K, 64), transport=transport) as comm:
             for weight_format, format in FORMATS[backend].items():
                 weights = random_weights(weight_format, EXPERTS, HIDDEN, 128, device=device, bias=True)
-                weights = dataclasses.replace(weights, _hidden_global_scale=1.0)
-                experts = Experts(weights._select(comm.local_experts), backend)
+                weights = dataclasses.replace(weights, hidden_global_scale=1.0)
+                experts = Experts(weights.select(comm.local_experts), backend)
                 experts.warm_up()
                 for counts in TOKEN_COUNTS:
                     x = torch.randn(counts[rank], HIDDEN, dtype=torch.bfloat16, **on)

@@ -135,7 +135,7 @@ def test_no_rows_no_live_rows_and_no_experts(device, backend):
     experts = Experts(weights, backend)
     assert experts(random_batch(weights, rows=0)).shape == (0, 128)
     assert experts(random_batch(weights, served=0)).shape == (9, 128)
-    nobody = Experts(weights._select([]), backend)
+    nobody = Experts(weights.select([]), backend)
     nobody.warm_up()
     assert not nobody(random_batch(weights, served=0)).any()
 
@@ -199,8 +199,8 @@ def test_capability_is_asked_of_the_given_device(monkeypatch):
 
 def test_triton_keeps_one_packed_copy_of_the_weights():
     weights = random_weights("nvfp4", hidden=1024, intermediate=512)
-    stored = sum(t.nbytes for p in (weights._gate, weights._up, weights._down) for t in p.tensors().values())
-    experts, original = Experts(weights, "triton"), weakref.ref(weights._down.values)
+    stored = sum(t.nbytes for p in (weights.gate, weights.up, weights.down) for t in p.tensors().values())
+    experts, original = Experts(weights, "triton"), weakref.ref(weights.down.values)
     del weights
     gc.collect()
     kept = experts.link.slot_tensors()

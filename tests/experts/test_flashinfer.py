@@ -23,7 +23,7 @@ STAND_IN_TOLERANCE = 0.006
 
 
 def calibrated(weights):
-    return dataclasses.replace(weights, _hidden_global_scale=1.0)
+    return dataclasses.replace(weights, hidden_global_scale=1.0)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def check(weights, batch):
 def test_matches_fp32_with_dead_rows_repeats_and_idle_experts(device, weight_format, format, hidden, intermediate):
     """FlashInfer routes up to 256 rows in one kernel and more in three, so both sizes are here."""
     weights = random_weights(weight_format, 9, hidden, intermediate, device=device, bias=True)
-    weights = dataclasses.replace(weights, _hidden_global_scale=4.0)
+    weights = dataclasses.replace(weights, hidden_global_scale=4.0)
     check(weights, random_batch(weights, 1, 2, format, served=1))
     check(weights, random_batch(weights, 37, 3, format, width=hidden + 28, output_size=hidden + 4))
     check(weights, random_batch(weights, 300, 6, format))
@@ -89,7 +89,7 @@ def test_a_batch_of_dead_rows_gives_zeros(device):
 
 def test_the_checkpoints_scale_keeps_large_activations_in_range(device):
     weights = random_weights("fp8_tensor", device=device)
-    gate, up, down = weights._gate, weights._up, weights._down
+    gate, up, down = weights.gate, weights.up, weights.down
     scales = {"scales": (gate.multiplier, up.multiplier * 1024, down.multiplier), "global_scale": 16.0}
     weights = ExpertWeights.from_tensors(gate.values, up.values, down.values, **scales, intermediate_global_scale=2**-8)
     check(weights, random_batch(weights, format="fp8_tensor"))
@@ -105,7 +105,7 @@ def test_blackwell_arguments(stand_in, weight_format, format, rows, hidden, inte
     activation = GPT_OSS if weight_format == "mxfp4" else Activation(up_offset=1.0)
     activation = activation if gated else Activation("relu2")
     weights = random_weights(weight_format, 2, hidden, intermediate, activation=activation, gated=gated, bias=True)
-    weights = dataclasses.replace(weights, _hidden_global_scale=8.0)
+    weights = dataclasses.replace(weights, hidden_global_scale=8.0)
     check(weights, random_batch(weights, rows, 2, format, width=width))
 
 
@@ -133,7 +133,7 @@ def test_refuses_row_major_scales_even_where_the_sizes_agree(stand_in, weight_fo
         (random_weights(activation=Activation(output_norm_eps=1e-6)), "no norm"),
         (random_weights("fp8_tensor"), "would clip .* intermediate_global_scale"),
         (random_weights("nvfp4"), "would clip .* intermediate_global_scale"),
-        (dataclasses.replace(random_weights("fp8_tensor"), _down=random_weights()._down), "one weight format"),
+        (dataclasses.replace(random_weights("fp8_tensor"), down=random_weights().down), "one weight format"),
     ],
 )
 def test_refuses_what_it_lacks_by_name(stand_in, weights, reason):

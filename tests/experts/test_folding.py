@@ -60,7 +60,7 @@ def test_the_plain_loop_folds_as_the_hopper_loop_does():
 @pytest.mark.gpu
 def test_a_long_sum_of_one_sign_keeps_its_low_bits():
     weights = random_weights("mxfp4", 1, 16384, 64, device="cuda")
-    positive = {name: getattr(weights, name) for name in ("_gate", "_up")}
+    positive = {name: getattr(weights, name) for name in ("gate", "up")}
     positive = {name: dataclasses.replace(part, values=part.values & 0x77) for name, part in positive.items()}
     weights = dataclasses.replace(weights, **positive)
     x = torch.rand(200, 16384, device="cuda").bfloat16() / 16
@@ -72,7 +72,7 @@ def test_a_long_sum_of_one_sign_keeps_its_low_bits():
 def test_scales_far_below_their_rows_largest_still_count(device, below, windows):
     """Only the last block's inputs aren't zero, and only the first block has a large scale."""
     weights, parts = random_weights("mxfp4", 2, 256, 64, device=device), {}
-    for name in ("_gate", "_up"):
+    for name in ("gate", "up"):
         scales = torch.full_like(getattr(weights, name).scales, 123)
         scales[1, :, 0] += below
         parts[name] = dataclasses.replace(getattr(weights, name), scales=scales)

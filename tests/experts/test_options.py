@@ -75,7 +75,7 @@ def test_a_multiplier_for_each_input(device, backend, format, alike):
     weights = random_weights(format, 2, 160, 96, device=device)
     on = {"generator": torch.Generator(device).manual_seed(1), "device": device}
     gate, up, down = (0.25 + 2 * torch.rand(2, inputs, **on) for inputs in (160, 160, 96))
-    factors = {"_gate": up if alike else gate, "_up": up, "_down": down}
+    factors = {"gate": up if alike else gate, "up": up, "down": down}
     changes = {role: dataclasses.replace(getattr(weights, role), input_multiplier=p) for role, p in factors.items()}
     smoothed = dataclasses.replace(weights, **changes)
     torch.testing.assert_close(smoothed.dequantize()[2], weights.dequantize()[2] * down[:, None])
@@ -86,7 +86,7 @@ def test_a_multiplier_for_each_input(device, backend, format, alike):
 def test_gate_and_up_stored_in_different_ways(device, gate, up):
     options = {"device": device, "bias": True, "activation": Activation(limit=1.0)}
     weights = random_weights(up, 2, 160, 96, **options)
-    weights = dataclasses.replace(weights, _gate=random_weights(gate, 2, 160, 96, seed=1, **options)._gate)
+    weights = dataclasses.replace(weights, gate=random_weights(gate, 2, 160, 96, seed=1, **options).gate)
     assert_matches(weights, random_batch(weights, format=weights.format))
 
 
@@ -94,7 +94,7 @@ def mixed_layer(device, hidden=128, intermediate=64):
     """Experts 7, 3 and 9 in int4, and 5 in bf16."""
     packed, plain = (random_weights(f, n, hidden, intermediate, device=device) for f, n in (("int4", 3), ("float", 1)))
     parts = dataclasses.replace(packed, expert_ids=(3, 9, 7)), dataclasses.replace(plain, expert_ids=(5,))
-    return ExpertWeights._combine(parts, [7, 5, 3, 9]), parts
+    return ExpertWeights.combine(parts, [7, 5, 3, 9]), parts
 
 
 @both_backends
@@ -112,9 +112,9 @@ def test_a_mixed_layer_keeps_its_order_and_its_size():
     weights, (packed, plain) = mixed_layer("cpu", 512, 256)
     down = weights.to("cpu").dequantize()[2]
     assert torch.equal(down[[2, 3, 0]], packed.dequantize()[2]) and torch.equal(down[1:2], plain.dequantize()[2])
-    assert torch.equal(weights._select([9, 5]).dequantize()[2], down[[3, 1]])
+    assert torch.equal(weights.select([9, 5]).dequantize()[2], down[[3, 1]])
     experts = Experts(weights, "triton")
-    stored = sum(t.nbytes for w in (packed, plain) for p in (w._gate, w._up, w._down) for t in p.tensors().values())
+    stored = sum(t.nbytes for w in (packed, plain) for p in (w.gate, w.up, w.down) for t in p.tensors().values())
     assert sum(tensor.nbytes for tensor in experts._backend.tensors().values()) < 1.02 * stored
     with pytest.raises(ArgumentError, match="stored in different ways"):
         experts.link.slot_tensors()
@@ -123,14 +123,14 @@ def test_a_mixed_layer_keeps_its_order_and_its_size():
 def test_other_backends_refuse_what_they_lack(monkeypatch):
     monkeypatch.setattr(flashinfer, "architecture", lambda device: 90)
     weights = random_weights()
-    on_input = dataclasses.replace(weights, _activation=Activation(router_weight_on_input=True))
-    smoothed = dataclasses.replace(weights, _up=dataclasses.replace(weights._up, input_multiplier=torch.ones(4, 128)))
+    on_input = dataclasses.replace(weights, activation=Activation(router_weight_on_input=True))
+    smoothed = dataclasses.replace(weights, up=dataclasses.replace(weights.up, input_multiplier=torch.ones(4, 128)))
     for name, backend in (("cutlass", cutlass), ("flashinfer", flashinfer)):
         assert "router_weight_on_input" in backend.Implementation.unsupported(on_input)
         assert "pre_quant_scale" in backend.Implementation.unsupported(smoothed)
         with pytest.raises(ArgumentError, match="has no batch_invariant"):
             Experts(weights, name, batch_invariant=True)
-    late_limit = dataclasses.replace(weights, _activation=Activation(limit=1.0, limit_after_function=True))
+    late_limit = dataclasses.replace(weights, activation=Activation(limit=1.0, limit_after_function=True))
     assert "limit after" in flashinfer.Implementation.unsupported(late_limit)
 
 

@@ -16,7 +16,7 @@ FP8 = ONES.to(torch.float8_e4m3fn)
 
 
 def rebuilt(weights, **options):
-    parts = weights._gate, weights._up, weights._down
+    parts = weights.gate, weights.up, weights.down
     fields = {"scales": "scales", "zeros": "zeros", "multipliers": "multiplier", "biases": "bias"}
     extras = {keyword: [getattr(part, field) for part in parts] for keyword, field in fields.items()}
     return ExpertWeights.from_tensors(*(part.values for part in parts), **extras, **options)
@@ -49,7 +49,7 @@ def test_from_tensors_takes_signed_integers_and_scales_by_expert_or_by_row():
 def test_only_the_first_shard_keeps_the_down_bias():
     options = {"biases": (None, None, ONES[:, 0]), "tp_size": 2}
     first, second = (ExpertWeights.from_tensors(ONES, ONES, ONES, tp_rank=rank, **options) for rank in (0, 1))
-    assert first._down.bias is not None and second._down.bias is None
+    assert first.down.bias is not None and second.down.bias is None
 
 
 @pytest.mark.parametrize(
@@ -80,11 +80,11 @@ def check_update_and_move(backend, old, new):
     with torch.inference_mode():
         experts = Experts(old, backend)
     batch, addresses = random_batch(old, format=old.format), [t.data_ptr() for t in experts.link.slot_tensors()]
-    experts.update(new._select([2, 0, 1]).to("cpu"))
+    experts.update(new.select([2, 0, 1]).to("cpu"))
     assert torch.equal(live_result(experts, batch), live_result(Experts(new, backend), batch))
     assert addresses == [tensor.data_ptr() for tensor in experts.link.slot_tensors()]
 
-    other = Experts(old._select([1]), backend)
+    other = Experts(old.select([1]), backend)
     assert other.link.storage == experts.link.storage
     with torch.inference_mode():
         for own, theirs in zip(experts.link.slot_tensors(), other.link.slot_tensors(), strict=True):
@@ -113,7 +113,7 @@ def test_update_carries_the_global_scale():
 
 def test_update_of_a_mixed_layer():
     weights = mixed_layer("cpu")[0]
-    doubled = weights._map(lambda tensor: 2 * tensor if tensor.is_floating_point() else tensor)
+    doubled = weights.map(lambda tensor: 2 * tensor if tensor.is_floating_point() else tensor)
     experts, batch = Experts(weights), random_batch(weights)
     experts.update(doubled)
     assert torch.equal(live_result(experts, batch), live_result(Experts(doubled), batch))

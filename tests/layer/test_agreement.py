@@ -27,7 +27,7 @@ def test_rebalancing_layers_in_different_orders_moves_nothing(share_a_placement,
     def cross(comm):
         places = [comm.place(BEFORE) for _ in range(2)]
         layers = [
-            MoE(comm, Experts(own._select(BEFORE[comm.rank])), tag=tag, placement=places[n * (not share_a_placement)])
+            MoE(comm, Experts(own.select(BEFORE[comm.rank])), tag=tag, placement=places[n * (not share_a_placement)])
             for n, (own, tag) in enumerate(zip(weights, tags, strict=True))
         ]
         for layer in layers[:: 1 - 2 * comm.rank]:

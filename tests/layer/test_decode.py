@@ -42,7 +42,7 @@ def test_four_launches_give_the_bits_of_the_separate_calls(device, format, dtype
     weights = random_weights(format, EXPERTS, HIDDEN, 256 if device.type == "cuda" else 128, dtype=dtype, device=device)
     config = ep_comm.Config(HIDDEN, EXPERTS, TOP_K, 130, dtype, max_in_flight=lanes)
     with virtual_ranks(config, 2, "one_sided", device=device) as ranks:
-        layers = [MoE(comm, Experts(weights._select(comm.local_experts), "triton")) for comm in ranks]
+        layers = [MoE(comm, Experts(weights.select(comm.local_experts), "triton")) for comm in ranks]
 
         def separately(comm):
             layer = layers[comm.rank]
@@ -84,7 +84,7 @@ def test_experts_that_another_layer_has_moved_are_refused():
     weights = random_weights("float", EXPERTS, HIDDEN, 64)
 
     def call_after_the_move(comm):
-        experts = Experts(weights._select(comm.local_experts), "triton")
+        experts = Experts(weights.select(comm.local_experts), "triton")
         moving, staying = MoE(comm, experts, placement=comm.place()), MoE(comm, experts)
         moving.rebalance([[3, 4, 5], [0, 1, 2]])
         with pytest.raises(ep_comm.Error, match="the batch was prepared for experts"):

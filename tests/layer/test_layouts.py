@@ -34,7 +34,7 @@ def test_each_repeated_pick_weighs_its_own_input(backend, transport, layout, ali
     weights = random_weights("float", 4, 128, 64, dtype=torch.float16, device=device, bias=True, activation=on_input)
     with virtual_ranks(CONFIG, 2, transport, device=device) as ranks:
         layers = [
-            MoE(comm, Experts(weights._select(comm.local_experts), backend), layout=layout, alignment=alignment)
+            MoE(comm, Experts(weights.select(comm.local_experts), backend), layout=layout, alignment=alignment)
             for comm in ranks
         ]
         outputs = ranks.run(lambda comm: layers[comm.rank](*tokens(comm)))

@@ -91,7 +91,7 @@ def test_an_id_out_of_range_is_a_fault_with_no_communicator(bad_id, device):
 
 
 def test_a_pick_that_nobody_holds_adds_zero_only_if_num_experts_says_so():
-    weights, tokens = random_weights()._select([2, 0]), routed_tokens(9, HIDDEN, 4)
+    weights, tokens = random_weights().select([2, 0]), routed_tokens(9, HIDDEN, 4)
     with pytest.raises(ep_comm.FaultError, match=r"ids are \[0, 2\]"):
         MoE(None, Experts(weights))(*tokens)
     assert relative_error(MoE(None, Experts(weights), num_experts=4)(*tokens), reference_layer(*tokens, weights)) < 1e-6
@@ -200,7 +200,7 @@ def only_unquantized():
 @pytest.mark.parametrize(
     "make_experts, arguments, phrase",
     [
-        (lambda: Experts(random_weights()._select([1, 0, 2, 3])), {}, r"experts \[1, 0, 2, 3\].*serves \[0, 1, 2, 3\]"),
+        (lambda: Experts(random_weights().select([1, 0, 2, 3])), {}, r"experts \[1, 0, 2, 3\].*serves \[0, 1, 2, 3\]"),
         (lambda: Experts(random_weights(hidden=32)), {}, "hidden size is 32"),
         (lambda: Experts(random_weights(dtype=torch.float16)), {}, "dtype is torch.float16"),
         (lambda: Experts(shard(random_weights(), 1, 2)), {}, "no tp_group.*tp_rank 1 of tp_size 2"),
@@ -249,7 +249,7 @@ def test_weights_are_checked_again_after_the_placement_changes(cpu_comm):
     cpu_comm.set_placement([[3, 2, 1, 0]])
     with pytest.raises(ArgumentError, match=r"serves \[3, 2, 1, 0\]"):
         layer(*tokens)
-    layer.experts = Experts(weights._select(cpu_comm.local_experts))
+    layer.experts = Experts(weights.select(cpu_comm.local_experts))
     assert relative_error(layer(*tokens), before) < 1e-6
 
 
@@ -352,7 +352,7 @@ def test_a_trainable_callable_is_refused_in_grad_mode(transport, part, compiled,
 
 
 def test_a_table_that_leaves_an_expert_out_is_refused_unless_that_is_meant(cpu_comm):
-    weights, tokens = random_weights()._select([0, 1, 3]), routed_tokens(9, HIDDEN, 4)
+    weights, tokens = random_weights().select([0, 1, 3]), routed_tokens(9, HIDDEN, 4)
     whole, partial = MoE(cpu_comm, toy_experts), cpu_comm.place([[0, 1, 3]])
     for build in (
         lambda **options: MoE(cpu_comm, Experts(weights), placement=partial, **options),

@@ -33,7 +33,7 @@ def identity_weights(ids, tp_rank=0, tp_size=1):
     """relu(1 * x)^2 is x where x is 0 or 1."""
     eye = torch.eye(128).expand(4, -1, -1)
     whole = ExpertWeights.from_tensors(None, eye, eye, activation=Activation("relu2"))
-    return shard(whole._select(ids), tp_rank, tp_size)
+    return shard(whole.select(ids), tp_rank, tp_size)
 
 
 def _everything_counts_once():
@@ -55,7 +55,7 @@ def _everything_counts_once():
         biased = shard(
             ExpertWeights.from_tensors(zeros, zeros, zeros, biases=(None, None, torch.ones(4, 128))), tp_rank, 2
         )
-        assert (MoE(comm, Experts(biased._select(comm.local_experts)), tp_group=tp_group)(x, ids, shares) == 1).all()
+        assert (MoE(comm, Experts(biased.select(comm.local_experts)), tp_group=tp_group)(x, ids, shares) == 1).all()
         assert (MoE(None, Experts(biased), tp_group=tp_group)(x, ids, shares) == 1).all()
 
     with ep_comm.connect(config(zero_experts=1), ep_group) as comm, torch.device("meta"):

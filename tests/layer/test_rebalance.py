@@ -34,7 +34,7 @@ def whole(format="float", dtype=torch.float32, **options):
 
 def build(comm, weights, table=BEFORE, backend="torch", **options):
     placed = comm.place(table)
-    return MoE(comm, Experts(weights._select(placed.local_experts), backend), placement=placed, **options)
+    return MoE(comm, Experts(weights.select(placed.local_experts), backend), placement=placed, **options)
 
 
 def tokens_of(comm):
@@ -61,7 +61,7 @@ def test_moved_experts_have_the_bytes_of_a_fresh_load_at_the_old_addresses(backe
         layer = build(comm, weights, backend=backend)
         tensors = layer.experts.link.slot_tensors()
         layer.rebalance(AFTER)
-        fresh = Experts(weights._select(AFTER[comm.rank]), backend)
+        fresh = Experts(weights.select(AFTER[comm.rank]), backend)
         assert layer.placement.table == AFTER and layer.experts.expert_ids == fresh.expert_ids
         for moved, loaded in zip(tensors, fresh.link.slot_tensors(), strict=True):
             assert torch.equal(moved.view(torch.uint8), loaded.view(torch.uint8))
@@ -262,7 +262,7 @@ def test_a_trainer_pushes_weights_between_rollouts():
         layer = build(comm, trained(0, "cpu"))
         for step, table in enumerate((AFTER, BEFORE), 1):
             layer.rebalance(table)
-            layer.experts.update(trained(step, "cpu")._select(layer.placement.local_experts))
+            layer.experts.update(trained(step, "cpu").select(layer.placement.local_experts))
             assert layer.global_scale == 20 * (1 + step)
             assert torch.equal(layer(*tokens_of(comm)), build(comm, trained(step, "cpu"), table)(*tokens_of(comm)))
 
@@ -294,11 +294,11 @@ def test_a_graph_captured_before_follows_moved_and_updated_weights(format):
 
         ranks.run(lambda comm: layers[comm.rank].rebalance(AFTER))
         assert_replays_like_a_fresh_load_of(old)
-        ranks.run(lambda comm: layers[comm.rank].experts.update(new._select(AFTER[comm.rank])))
+        ranks.run(lambda comm: layers[comm.rank].experts.update(new.select(AFTER[comm.rank])))
         assert_replays_like_a_fresh_load_of(new)
 
         sharing = [
-            MoE(comm, Experts(new._select(own.experts.expert_ids)), placement=own.placement)
+            MoE(comm, Experts(new.select(own.experts.expert_ids)), placement=own.placement)
             for comm, own in zip(ranks, layers, strict=True)
         ]
         with pytest.raises(ArgumentError, match="its captured graph would be wrong"):

@@ -50,7 +50,7 @@ def capture(comm, experts, given, layer=None, max_tokens=None):
         routing = copy.copy(layer._local)
         routing._tables, routing._raise_recorded = dict(routing._tables), lambda _: None
         return lambda: routing.run(experts, *given, "none", None)
-    holder = comm._placement._default_holder if layer is None else layer._caller.holder
+    holder = comm._placement.default_holder if layer is None else layer._caller.holder
     caller = Caller(0, copy.copy(holder))
 
     def replay():
@@ -76,7 +76,7 @@ def tokens_on(device, seed=0):
 
 
 def experts_of(ids, device, seed=0):
-    return Experts(random_weights("float", 4, 128, 64, device=device, seed=seed)._select(ids))
+    return Experts(random_weights("float", 4, 128, 64, device=device, seed=seed).select(ids))
 
 
 CHANGES = {

@@ -21,7 +21,7 @@ def identity_experts(ids, device, tp_rank=0, tp_size=1):
     """relu(1 * x)^2 is x where x is 0 or 1."""
     eye = torch.eye(128, dtype=torch.bfloat16).expand(4, -1, -1)
     whole = ep_comm.ExpertWeights.from_tensors(None, eye, eye, activation="relu2")
-    return Experts(shard(whole._select(ids), tp_rank, tp_size).to(device))
+    return Experts(shard(whole.select(ids), tp_rank, tp_size).to(device))
 
 
 def tokens(device):

@@ -133,7 +133,7 @@ def _wrong_contents(
     }
     stray_scales = 0
     if sent.scales is not None and arrived.scales is not None:
-        columns = encoding_of(sent.format).scale_columns(sent._width)
+        columns = encoding_of(sent.format).scale_columns(sent.width)
         expected = _bytes_of(sent.scales)[_scale_bytes((len(sent.values),), columns, encoding_of(sent.format))[origins]]
         offsets = _scale_bytes(arrived.shape, columns, encoding_of(arrived.format))[live].clamp(max=len(arrived.scales))
         flat = torch.nn.functional.pad(arrived.scales, (0, 1))

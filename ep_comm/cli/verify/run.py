@@ -82,7 +82,7 @@ class Run:
             some.link.check_format(format)
             check_format(format, problem.config.padded_size, world.device)
         self.variants = list(itertools.product(options.arrangements, self.formats))
-        if weights[own_group]._activation.router_weight_on_input and not all(way.weighted for way, _ in self.variants):
+        if weights[own_group].activation.router_weight_on_input and not all(way.weighted for way, _ in self.variants):
             raise ArgumentError("this model weights an expert's input, which finalize can't do; leave out --unweighted")
         # A rank with no expert can't tell what the backend does with them.
         self.intermediate = world.gather({format: some.link.intermediate_format(format) for format in self.formats})[0]

@@ -49,8 +49,8 @@ class Shards:
             ids = tuple(self.tp_rank * self.num_experts + expert for expert in part.expert_ids)
             return dataclasses.replace(part, expert_ids=ids, tp_rank=0, tp_size=1)
 
-        parts = [renamed(part) for part in weights._parts]
-        return (ExpertWeights._combine(parts, renamed(weights).expert_ids) if parts else renamed(weights)).to(
+        parts = [renamed(part) for part in weights.parts]
+        return (ExpertWeights.combine(parts, renamed(weights).expert_ids) if parts else renamed(weights)).to(
             self.device
         )
 

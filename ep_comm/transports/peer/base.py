@@ -150,7 +150,7 @@ class PeerTransport(Transport):
 
     def unpack_options(self, step: Step, grouped_slots: int = 0) -> tuple[int, int, int]:
         """The fields of `Unpack`. An arranged batch has dead rows of its own."""
-        return step.placement._load_address, int(step.zero_dead_rows and not step.is_arranged), grouped_slots
+        return step.placement.load_address, int(step.zero_dead_rows and not step.is_arranged), grouped_slots
 
     @torch.inference_mode(False)
     def _batch_views(self, lane: int, encoding: Encoding, count: int) -> tuple[Any, ...]:

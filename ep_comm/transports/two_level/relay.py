@@ -92,7 +92,7 @@ class Relay:
             zero_dead_rows=False,
             extras=extras,
             placement=self._placement,
-            table=self._placement._default_holder.table,
+            table=self._placement.default_holder.table,
             gather=None,
             transit=None,
         )

@@ -72,7 +72,7 @@ def refused_dispatches():
     # A long batch of narrow rows doesn't size the buffers of wider ones.
     dispatch(buffer, x[:, :16], ids, weights, num_worst_tokens=RANKS * 100)
     dispatch(buffer, x[:, :32], ids, weights)
-    capacities = {comm.config.hidden_size: comm.config.max_tokens_per_rank for comm in buffer._channels.communicators()}
+    capacities = {comm.config.hidden_size: comm.config.max_tokens_per_rank for comm in buffer.channels.communicators()}
     assert (capacities[16], capacities[32], capacities[x.shape[1]]) == (128, 64, 64)
 
 
@@ -94,7 +94,7 @@ def fault_that_no_call_raised():
     buffer = new_buffer()
     # A graph's shape, which no later call has.
     buffer.low_latency_dispatch(x[:, :128], ids, CAPACITY, EXPERTS, use_fp8=False)
-    replayed = buffer._channels.communicators()[0]
+    replayed = buffer.channels.communicators()[0]
     rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAPACITY, EXPERTS, use_fp8=False)
     arrived, *_, route, _ = dispatch(buffer, x, ids, weights)
     buffer.check()
