@@ -73,7 +73,8 @@ class LayerLink:
 
     @property
     def is_observed(self) -> bool:
-        return bool(self._comm._observers)
+        """Whether `finalizing` must be shown the partial sums, which costs a fused step one more launch."""
+        return any(getattr(observer, "reads_partials", True) for observer in self._comm._observers)
 
     @named_range("ep_comm.prepare")
     def prepare(self, request: Request) -> Batch:

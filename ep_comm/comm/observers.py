@@ -26,7 +26,10 @@ class Watched(Protocol):
 
 
 class Observer(Protocol):
-    """Tensors are only valid during a call. On a GPU their kernels are enqueued, not finished."""
+    """Tensors are only valid during a call. On a GPU their kernels are enqueued, not finished.
+
+    One whose `reads_partials` is False may be shown a `partial` that was never written.
+    """
 
     def serving(self, comm: Watched, layer: Hashable, experts: object) -> None:
         """`MoE` says which of its layers makes the next `prepare` on `comm`, and for which experts."""

@@ -127,6 +127,10 @@ class Experts:
             for run_as in {layout, "rows"} if self.link.weighs_input else {layout}:
                 self._backend.warm_up(format, padded_size or self.hidden_size, output, run_as)
 
+    def tensors(self) -> list[torch.Tensor]:
+        """The packed weights themselves, each contiguous with the slots first. To move an expert, copy its slot."""
+        return self.link.slot_tensors()
+
     def update(self, weights: ExpertWeights) -> None:
         """Overwrite the weights and the global scale in place, on the current stream, so that captured graphs follow.
 

@@ -79,15 +79,15 @@ def check_update_and_move(backend, old, new):
     before = old.dequantize()
     with torch.inference_mode():
         experts = Experts(old, backend)
-    batch, addresses = random_batch(old, format=old.format), [t.data_ptr() for t in experts.link.slot_tensors()]
+    batch, addresses = random_batch(old, format=old.format), [t.data_ptr() for t in experts.tensors()]
     experts.update(new.select([2, 0, 1]).to("cpu"))
     assert torch.equal(live_result(experts, batch), live_result(Experts(new, backend), batch))
-    assert addresses == [tensor.data_ptr() for tensor in experts.link.slot_tensors()]
+    assert addresses == [tensor.data_ptr() for tensor in experts.tensors()]
 
     other = Experts(old.select([1]), backend)
     assert other.link.storage == experts.link.storage
     with torch.inference_mode():
-        for own, theirs in zip(experts.link.slot_tensors(), other.link.slot_tensors(), strict=True):
+        for own, theirs in zip(experts.tensors(), other.tensors(), strict=True):
             assert own.is_contiguous() and len(own) == 3
             own[0] = theirs[0]
     experts.link.relabel([7, 1, 2])
@@ -123,7 +123,7 @@ def test_update_of_a_mixed_layer():
 def test_a_refused_update_changes_nothing(backend):
     weights = random_weights("int4")
     experts = Experts(weights, backend)
-    before = [tensor.clone() for tensor in experts.link.slot_tensors()]
+    before = [tensor.clone() for tensor in experts.tensors()]
     for other, message in (
         (random_weights("int4", 3), "needs the experts"),
         (random_weights("int4_zeros"), "same shape, quantization"),
@@ -135,7 +135,7 @@ def test_a_refused_update_changes_nothing(backend):
     ):
         with pytest.raises(ArgumentError, match=message):
             experts.update(other)
-    assert all(map(torch.equal, before, experts.link.slot_tensors()))
+    assert all(map(torch.equal, before, experts.tensors()))
 
 
 @pytest.mark.gpu
