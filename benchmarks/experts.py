@@ -38,6 +38,7 @@ from benchmarks.regrouping import regroup, sum_by_row
 from benchmarks.tables import versions_line
 from ep_comm import Config, MoE
 from ep_comm.comm.connecting import connect_group
+from ep_comm.data.route import Route
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts import Experts
 from ep_comm.ranks.group import Group
@@ -53,11 +54,15 @@ class Ours:
 
     def __init__(self, backend: str, model: Model, weights: ExpertWeights, **options: Any) -> None:
         self._experts = Experts(weights, backend, **options)
-        self._experts.link.expect_layer_of(model.experts)
+        self._experts_in_layer = model.experts
 
     def steps(self, case: Case) -> dict[str, Step]:
         # Its own output, so that it can't pass the check on what another contender wrote.
-        batch = dataclasses.replace(case.batch, expert_output=torch.empty_like(case.batch.expert_output))
+        output, route = (
+            torch.empty_like(case.batch.expert_output),
+            Route(case.batch.local_ids.numel() / self._experts_in_layer),
+        )
+        batch = dataclasses.replace(case.batch, expert_output=output, route=route)
         return {self._experts.backend: Step(lambda: self._experts(batch))}
 
 
@@ -76,7 +81,9 @@ class OursIn16Bits(Ours):
 
     def __init__(self, model: Model, weights: ExpertWeights) -> None:
         super().__init__("triton", model, weights)
-        pipeline = self._experts._backend.pipeline("rows", weights.format, model.hidden, weights.dtype, model.hidden)
+        pipeline = self._experts.link.backend.pipeline(
+            "rows", weights.format, model.hidden, weights.dtype, model.hidden
+        )
         pipeline.families = [family for family in pipeline.families if not family.is_variant]
 
 

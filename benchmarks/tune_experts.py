@@ -26,8 +26,9 @@ import torch
 from benchmarks.expected import expected_output, worst_row_error
 from benchmarks.experts_problem import MODELS, make_cases, make_weights
 from ep_comm import Experts
+from ep_comm.experts.triton_backend import rows_call
 from ep_kernels.experts import tile_choice
-from ep_kernels.experts.arguments import Gemm, Picks, RowMemory, Rows
+from ep_kernels.experts.arguments import Gemm, RowMemory, Rows
 from ep_kernels.experts.plain import PlainGemm
 from ep_kernels.experts.plans import Plan
 from ep_kernels.experts.tile_choice import CANDIDATES
@@ -73,7 +74,7 @@ class Layer:
         self.label, model = {"model": model_name, "format": format}, MODELS[model_name]
         weights = make_weights(model, format, device)
         experts = Experts(weights, "triton")
-        self.pipeline = experts._backend.pipeline("rows", weights.format, model.hidden, weights.dtype, model.hidden)
+        self.pipeline = experts.link.backend.pipeline("rows", weights.format, model.hidden, weights.dtype, model.hidden)
         self.kind = tile_choice.kind_of(self.pipeline.gemms[0])
         tokens = {picks: round(picks * model.experts / model.top_k) for picks in PICKS}
         tokens = {picks: count for picks, count in tokens.items() if 8 <= count <= _MOST_TOKENS}
@@ -86,15 +87,11 @@ class Layer:
     def time(self, plan: Plan, picks_per_slot: float) -> Row:
         batch, pipeline = self.batches[picks_per_slot], self.pipeline
         x, ids, output = batch.activations, batch.local_ids, batch.expert_output
-        source = RowMemory(x.values.data_ptr(), address(x.scales))
-        picks = Picks(ids.data_ptr(), batch.topk_weights.data_ptr(), *ids.shape, pipeline.slots)
-
-        def call() -> None:
-            launches = pipeline.multiply_picks(plan, source, picks, None)
-            pipeline.add_picks(launches, picks, picks_per_slot * pipeline.slots / len(ids), output.data_ptr())
+        memory = rows_call(pipeline, batch, RowMemory(x.values.data_ptr(), address(x.scales)), 0, len(ids), output)
+        call = pipeline.launches_on(plan, memory, picks_per_slot)
 
         # So that a tiling can't pass on what the one before it left in the scratch memory.
-        pipeline.multiply_picks(plan, source, picks, None).scratch.fill_(0xFF)
+        call().fill_(torch.nan)
         call()
         error = worst_row_error(output, self._expected[: len(ids)], batch)
         row = self.label | {"picks": picks_per_slot, "counts": ids[ids >= 0].bincount().tolist(), "error": error}

@@ -42,7 +42,6 @@ HOLDERS = {
 """For each private attribute whose class the source doesn't tell, an object that must have it."""
 OF_NO_SUCH_LIBRARY = {
     *("_exit", "_fields", "_replace", "_asdict"),  # Python's
-    *("_body_on_ranks", "_without_ep_comm"),  # our marks on functions
     "_old_forward",  # accelerate's, and only if it is there
 }
 

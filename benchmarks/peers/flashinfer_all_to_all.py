@@ -97,7 +97,7 @@ class FlashInferRank(abc.ABC):
         import tvm_ffi
 
         self._module, self._config, self._rank, self._size, self._memory = module, config, rank, size, memory
-        self._on_current_stream = tvm_ffi.use_torch_stream
+        self.on_current_stream = tvm_ffi.use_torch_stream
 
     def dispatch(self, tokens: Tokens) -> Rows:
         encoding = encoding_of(tokens.format, tokens.x.dtype)
@@ -105,7 +105,7 @@ class FlashInferRank(abc.ABC):
         if not encoding.is_plain:
             sent = quantize(tokens.x, tokens.format.removesuffix("_swizzled"), tokens.global_scale)
             payloads = [tensor.view(torch.uint8) for tensor in (sent.values, sent.scales) if tensor is not None]
-        with self._on_current_stream():
+        with self.on_current_stream():
             values, *scales, ids, weights, expert_output = self._send(payloads, tokens.topk_ids, tokens.topk_weights)
         laid_out = None
         if scales:
@@ -116,7 +116,7 @@ class FlashInferRank(abc.ABC):
         return Rows(activations, ids, weights, expert_output)
 
     def combine(self, partial: torch.Tensor, out: torch.Tensor) -> None:
-        with self._on_current_stream():
+        with self.on_current_stream():
             self._send_back(partial, out)
 
     def check(self) -> None:
@@ -150,7 +150,7 @@ class OneSided(FlashInferRank):
         workspace = new_workspace(team, int(layout[index["WORKSPACE_SIZE_INDEX"]]))
         ranks = {rank: cls(module, config, rank, team.size, workspace, layout) for rank in team.local_ranks}
         for rank, peer in ranks.items():
-            with peer._on_current_stream():
+            with peer.on_current_stream():
                 module.moe_a2a_initialize(workspace, layout, rank, team.size)
         team.gather("initialized")
         return ranks

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from ep_comm.cli.launching import choices
-from ep_comm.comm.requests import check_layout
+from ep_comm.comm.planning import check_layout
 from ep_comm.data.batch import LAYOUTS
 from ep_comm.data.errors import ArgumentError
 

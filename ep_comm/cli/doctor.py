@@ -110,7 +110,7 @@ def _examine(world: World) -> dict[str, Any]:
         with world.connect(config, "auto") as connection:
             comm = connection.comms[0]
             auto = {"transport": comm.transport, "reason": comm.transport_reason}
-            islands: dict[str, Any] = {"islands": comm.islands, "islands_reason": comm._transport.islands.reason}
+            islands: dict[str, Any] = {"islands": comm.islands, "islands_reason": comm.link.transport.islands.reason}
     except Error as error:
         auto = {"transport": "nothing", "reason": str(error)}
         islands = {"islands": None, "islands_reason": "no transport could connect"}

@@ -214,7 +214,7 @@ def launch(
             causes = [error for error in errors if not isinstance(error, FaultError)]
             if causes or len(errors) == count:
                 raise (causes or errors)[0] from None
-            if failure._has_cause:
+            if failure.has_cause:
                 raise
             raise FaultError(str(failure)) from None
 

@@ -1,24 +1,53 @@
 """Batch layouts: from the rows that any transport brought to the batch that the caller asked for."""
 
+import functools
 from typing import Any
 
 import torch
 
-from ep_comm.data.batch import Batch, OnDemand, SourcePicks, with_fields
+from ep_comm.data.batch import Batch, OnDemand
 from ep_comm.data.config import Config
 from ep_comm.data.quantized import Quantized
-from ep_comm.protocol.step import Gather, Step, unpack_extras
-from ep_comm.transports.base import Arrival, Transport
-from ep_kernels.comm.arrange import Arranging, Fields, Groups, Order, Shares, arrange_kernel
+from ep_comm.protocol.step import Step, StepPlan, unpack_extras
+from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Transport
+from ep_kernels.comm.arrange import Arranging, arrange_kernel
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div, round_up
 from ep_kernels.runtime.launch import Bound, address, architecture, load
 
 
-def _fields(rows: Arrival | Quantized, picks: Arrival | Batch, extras: torch.Tensor | None) -> Fields:
-    small = (picks.topk_ids, picks.topk_weights, picks.local_ids, picks.source, extras)
-    return Fields(*map(address, (rows.values, rows.scales, rows.global_scale, *small)))
+def as_it_arrived(step: Step, arrival: Arrival) -> Batch:
+    """The batch in "rows"."""
+    assert arrival.expert_output is not None
+    route, local_ids = step.route, arrival.local_ids
+    if arrival.lists is not None:
+        route.lists, route.positions = arrival.lists, local_ids
+    return Batch(
+        arrival.activations,
+        arrival.topk_ids,
+        arrival.topk_weights,
+        local_ids,
+        arrival.source,
+        arrival.expert_output,
+        {} if step.extras is None else unpack_extras(arrival.extras, step.extras.layout),
+        slot_experts=step.placement.slot_experts,
+        route=route,
+    )
+
+
+def _fields(rows: Arrival | Quantized, picks: Arrival | Batch, extras: torch.Tensor | None) -> tuple[int, ...]:
+    """Those of `Fields`."""
+    return (
+        rows.values.data_ptr(),
+        address(rows.scales),
+        address(rows.global_scale),
+        picks.topk_ids.data_ptr(),
+        picks.topk_weights.data_ptr(),
+        picks.local_ids.data_ptr(),
+        picks.source.data_ptr(),
+        address(extras),
+    )
 
 
 def _count_picks(local_ids: torch.Tensor, slots: int, once_a_row: bool) -> torch.Tensor:
@@ -39,9 +68,9 @@ def _count_picks(local_ids: torch.Tensor, slots: int, once_a_row: bool) -> torch
 class Arranger:
     def __init__(self, config: Config, ranks: int, device: torch.device, sm_count: int) -> None:
         self._config, self._ranks, self._device, self._sm_count = config, ranks, device, sm_count
-        self._picks_per_token = ranks * config.top_k / config.num_experts
         self._lengths = (False, True) if ranks * config.max_tokens_per_rank > MOST_SHORT_ROWS else (False,)
         self._kernels: dict[Encoding, list[tuple[Bound, Arranging]]] = {}
+        self._launch = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_launch)
 
     def kernels(self, encoding: Encoding) -> list[tuple[Bound, Arranging]]:
         """For short batches, and for long ones if there can be any."""
@@ -53,28 +82,33 @@ class Arranger:
             self._kernels[encoding] = [(load(arrange_kernel, num_warps=j.warps, JOB=j, **options), j) for j in jobs]
         return self._kernels[encoding]
 
-    def batch_for(self, step: Step, arrival: Arrival, transport: Transport, early: Batch | None) -> Batch:
+    def _plan_launch(self, plan: StepPlan, arrived: int) -> tuple[Bound, int, tuple[int, int]]:
+        """The kernel, its programs, and the fields of `Shares`."""
+        kernel, job = self.kernels(plan.batch_encoding)[arrived > MOST_SHORT_ROWS]
+        resident = kernel.programs_per_multiprocessor * self._sm_count
+        share = round_up(max(1, ceil_div(arrived, resident)), job.copy_rows)
+        runs = max(1, ceil_div(arrived, share))
+        parts = max(1, min(job.copy_tiles, resident // runs))
+        # Every program takes a part in clearing dead rows, of which there may be many more than live ones.
+        return kernel, resident if plan.zero_dead_rows else runs * parts, (share, parts)
+
+    def arrange(self, step: Step, arrival: Arrival, transport: Transport, early: Batch | None) -> Batch:
         """`early` is the step's `masked_batch`, if one was made ahead."""
-        counts, host_counts, live_rows = None, None, 0
-        if step.exact:
-            counts = _count_picks(arrival.local_ids, len(step.slot_experts), once_a_row=step.layout == "sorted")
+        plan, host_counts = step.plan, None
+        if plan.exact:
+            counts = _count_picks(arrival.local_ids, plan.slots, once_a_row=plan.layout == "sorted")
             transport.synchronize()
             *host_counts, live_rows = counts.tolist()
-        if step.layout == "rows":
-            if counts is not None:
+            if plan.layout == "rows":
                 return self._live_rows(step, arrival, live_rows, counts[:-1], host_counts)
-            extras = {} if step.extras is None else unpack_extras(arrival.extras, step.extras_layout)
-            return with_fields(arrival.batch, extras=extras, **self._labels(step))
-        if step.layout == "masked":
+        if plan.layout == "masked":
             batch = early or self.masked_batch(step)
         else:
-            batch = self._empty_batch(step, (self._sorted_rows(step, len(arrival.source), host_counts),), host_counts)
+            batch = self._empty_batch(
+                step, (self._sorted_rows(step, arrival.source.shape[0], host_counts),), host_counts
+            )
         self._fill(step, arrival, batch)
         return batch
-
-    def _labels(self, step: Step) -> dict[str, Any]:
-        expected_picks = step.max_tokens * self._picks_per_token
-        return {"slot_experts": step.slot_experts, "_expected_picks": expected_picks, "_table": step.table}
 
     def _output(self, *shape: int) -> torch.Tensor:
         return torch.empty((*shape, self._config.output_size), dtype=self._config.dtype, device=self._device)
@@ -92,26 +126,27 @@ class Arranger:
             rows = order[torch.nonzero_static(arrival.source[order, 0] >= 0, size=count)[:, 0]].long()
             positions = arrival.source.new_full((total, 1), -1)
             positions[rows, 0] = torch.arange(count, dtype=torch.int32, device=self._device)
-            step.gather = Gather(positions)
+            step.route.positions = positions
             tensors = [None if tensor is None else _select(tensor, rows) for tensor in tensors]
         values, scales, ids, weights, slots, source, extras = tensors
-        scales = None if scales is None else step.batch_encoding.scale_layout.arrange(scales)
+        scales = None if scales is None else step.plan.batch_encoding.scale_layout.arrange(scales)
         global_scale = None if arrival.global_scale is None else arrival.global_scale.clone()
         return Batch(
-            Quantized(step.format, values, scales, global_scale),
+            Quantized(step.plan.format, values, scales, global_scale),
             ids,
             weights,
             slots,
             source,
-            OnDemand(self._output, count),  # type: ignore[arg-type]
-            {} if extras is None else unpack_extras(extras, step.extras_layout),
+            OnDemand(self._output, count),
+            {} if step.extras is None else unpack_extras(extras, step.extras.layout),
             counts=counts,
             host_counts=host_counts,
-            **self._labels(step),
+            slot_experts=step.placement.slot_experts,
+            route=step.route,
         )
 
     def _sorted_rows(self, step: Step, arrived: int, host_counts: list[int] | None) -> int:
-        slots, alignment = len(step.slot_experts), step.alignment
+        slots, alignment = step.plan.slots, step.plan.alignment
         if host_counts is not None:
             return sum(round_up(count, alignment) for count in host_counts)
         picks = arrived * min(self._config.top_k, slots)
@@ -119,57 +154,52 @@ class Arranger:
 
     def masked_batch(self, step: Step) -> Batch:
         """Not filled yet. Its shape is known before anything arrives."""
-        slot_rows = round_up(self._ranks * step.max_tokens, step.alignment)
-        return self._empty_batch(step, (len(step.slot_experts), slot_rows), None)
+        slot_rows = round_up(self._ranks * step.plan.max_tokens, step.plan.alignment)
+        return self._empty_batch(step, (step.plan.slots, slot_rows), None)
 
     def _empty_batch(self, step: Step, shape: tuple[int, ...], host_counts: list[int] | None) -> Batch:
-        encoding, width, slots = step.batch_encoding, self._config.padded_size, len(step.slot_experts)
-
-        def empty(dtype: torch.dtype, *sizes: int) -> torch.Tensor:
-            return torch.empty(sizes, dtype=dtype, device=self._device)
-
-        values = empty(encoding.value_dtype, *shape, width // encoding.packing)
-        scales = encoding.empty_scales(shape[-1], width, self._device, shape[:-1])
+        plan, width, device = step.plan, self._config.padded_size, self._device
+        encoding, by_row = plan.batch_encoding, (*shape, 1)
+        values = torch.empty((*shape, width // encoding.packing), dtype=encoding.value_dtype, device=device)
+        scales = encoding.empty_scales(shape[-1], width, device, shape[:-1])
+        global_scale = torch.empty(1, dtype=torch.float32, device=device) if encoding.has_global_scale else None
+        ids = torch.empty(by_row, dtype=torch.int32, device=device)
         return Batch(
-            Quantized(step.format, values, scales, empty(torch.float32, 1) if encoding.has_global_scale else None),
-            *(empty(torch.int32, *shape, 1), empty(torch.float32, *shape, 1), empty(torch.int32, *shape, 1)),
-            empty(torch.int32, *shape, 2),
-            OnDemand(self._output, *shape),  # type: ignore[arg-type]
-            layout=step.layout,
-            alignment=step.alignment,
-            counts=empty(torch.int32, slots),
-            offsets=empty(torch.int32, slots + 1) if step.layout == "sorted" else None,
+            Quantized(plan.format, values, scales, global_scale),
+            ids,
+            torch.empty(by_row, dtype=torch.float32, device=device),
+            torch.empty_like(ids),
+            ids.new_empty((*shape, 2)),
+            OnDemand(self._output, *shape),
+            layout=plan.layout,
+            alignment=plan.alignment,
+            counts=ids.new_empty(plan.slots),
+            offsets=ids.new_empty(plan.slots + 1) if plan.layout == "sorted" else None,
             host_counts=host_counts,
-            _picks=SourcePicks(),
-            **self._labels(step),
+            slot_experts=step.placement.slot_experts,
+            route=step.route,
         )
 
     def _fill(self, step: Step, arrival: Arrival, batch: Batch) -> None:
-        arrived, shape = len(arrival.source), batch.source.shape[:-1]
-        kernel, job = self.kernels(step.batch_encoding)[arrived > MOST_SHORT_ROWS]
-        positions = torch.empty((arrived, self._config.top_k), dtype=torch.int32, device=self._device)
+        plan, route, arrived, shape = step.plan, step.route, arrival.source.shape[0], batch.source.shape[:-1]
+        kernel, programs, shares = self._launch(plan, arrived)
+        route.local_ids, route.weights = arrival.local_ids, arrival.topk_weights
+        route.positions = torch.empty_like(arrival.local_ids)
         extras_in = extras = None
         if step.extras is not None:
-            extras_in, extras = arrival.extras.contiguous(), step.extras.new_empty((shape.numel(), 4 * job.extra_words))
-        resident = kernel.programs_per_multiprocessor * self._sm_count
-        share = round_up(max(1, ceil_div(arrived, resident)), job.copy_rows)
-        runs = max(1, ceil_div(arrived, share))
-        parts = max(1, min(job.copy_tiles, resident // runs))
-        tables = address(positions), address(batch.counts), address(batch.offsets)
+            extras_in = arrival.extras.contiguous()
+            extras = extras_in.new_empty((shape.numel(), round_up(self._config.extra_bytes, 16)))
+        tables = route.positions.data_ptr(), address(batch.counts), address(batch.offsets)
         kernel(
-            # Every program takes a part in clearing dead rows, of which there may be many more than live ones.
-            resident if step.zero_dead_rows else runs * parts,
+            programs,
             _fields(arrival, arrival, extras_in),
-            Order(address(arrival.order), arrival.first_row, arrived),
+            (address(arrival.order), arrival.first_row, arrived),
             _fields(batch.activations, batch, extras),
-            Groups(*tables, len(step.slot_experts), step.alignment, shape[-1], int(step.zero_dead_rows)),
-            Shares(share, parts),
+            (*tables, plan.slots, plan.alignment, shape[-1], int(plan.zero_dead_rows)),
+            shares,
         )
-        step.gather, picks = Gather(positions), batch._picks
-        assert picks is not None
-        picks.local_ids, picks.weights, picks.positions = arrival.local_ids, arrival.topk_weights, positions
-        if extras is not None:
-            for name, rows in unpack_extras(extras, step.extras_layout).items():
+        if step.extras is not None and extras is not None:
+            for name, rows in unpack_extras(extras, step.extras.layout).items():
                 batch.extras[name] = rows.view(*shape, *rows.shape[1:])  # type: ignore[index]
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ep_comm.comm.communicator import Communicator
+from ep_comm.comm.link import Link
 from ep_comm.comm.observers import PROCESS_OBSERVERS
 from ep_comm.data import placement as placements
 from ep_comm.data.config import TRANSPORTS, Config, check_ranks
@@ -137,7 +138,7 @@ def _first_available(
             if not built.needs_peer_memory:
                 site.group.sweep("collectives")
             reason = "; ".join(refusals) or reason
-            comm = Communicator(site.config, site.group, built, placement, name, reason, PROCESS_OBSERVERS)
+            comm = Communicator(Link(site.group, built, name, placement, PROCESS_OBSERVERS), reason)
             _announce(comm, site.islands)
             return comm
     raise UnavailableError("; ".join(refusals))

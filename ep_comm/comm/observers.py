@@ -12,17 +12,14 @@ from ep_comm.ranks.group import Group
 
 
 class Watched(Protocol):
-    """What an observer may ask of a communicator."""
+    """What an observer may ask of a communicator's link."""
 
     config: Config
     rank: int
     size: int
     device: torch.device
-    transport: str
-    _group: Group
-
-    @property
-    def local_experts(self) -> list[int]: ...
+    transport_name: str
+    group: Group
 
 
 class Observer(Protocol):

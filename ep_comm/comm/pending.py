@@ -13,7 +13,7 @@ class Pending(Generic[_Result]):
     def __init__(self, finish: Callable[[], _Result], lock: Any = None, early: _Result | None = None) -> None:
         self._finish: Callable[[], _Result] | None = finish
         self._lock = lock or contextlib.nullcontext()
-        self._early = early
+        self.early = early
         """The very masked batch that `wait` will return, not filled yet."""
 
     def wait(self) -> _Result:

@@ -1,7 +1,7 @@
 """Keeps a lane's kernels in order when its calls come on different CUDA streams."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -26,21 +26,23 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
 
 
 class LaneStreams:
-    def __init__(self, lanes: int, device: torch.device) -> None:
+    def __init__(self, lanes: int, device: torch.device, in_transit: Callable[[int], object]) -> None:
+        self._in_transit = in_transit
         self._device, self._gpu = device, device.index if device.type == "cuda" else None
         self._handles: list[int | None] = [None] * lanes
         self._streams: list[torch.cuda.Stream | None] = [None] * lanes
 
     def follow(self, step: Step) -> None:
         """Make the current stream wait for the one that last used the step's lane."""
-        if self._gpu is None or (handle := current_stream_handle(self._gpu)) == self._handles[step.lane]:
+        lane = step.plan.lane
+        if self._gpu is None or (handle := current_stream_handle(self._gpu)) == self._handles[lane]:
             return
-        last, current = self._streams[step.lane], torch.cuda.current_stream(self._device)
-        self._handles[step.lane], self._streams[step.lane] = handle, current
+        last, current = self._streams[lane], torch.cuda.current_stream(self._device)
+        self._handles[lane], self._streams[lane] = handle, current
         # CUDA forbids an edge into or out of a graph. Whoever replays it orders it against other work.
         if last is not None and _is_capturing(last) == torch.cuda.is_current_stream_capturing():
             current.wait_stream(last)
-            for tensor in _tensors(step):
+            for tensor in _tensors((step, self._in_transit(lane))):
                 if tensor.is_cuda:
                     tensor.record_stream(current)
 

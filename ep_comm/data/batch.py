@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 
-from ep_comm.data.device_table import DeviceTable
 from ep_comm.data.quantized import Quantized
+from ep_comm.data.route import Route
 
 LAYOUTS = ("rows", "sorted", "masked")
 OUT_IN_A_BATCH = "out lies in a batch's memory, which the next step may overwrite; pass a tensor of your own, or none"
@@ -19,34 +18,19 @@ class OnDemand(functools.partial[torch.Tensor]):
 
 
 class _Output:
-    def __get__(self, batch: "Batch | None", owner: type) -> "torch.Tensor | _Output":
+    def __get__(self, batch: "Batch | None", owner: type) -> torch.Tensor:
         if batch is None:
-            return self
+            raise AttributeError("expert_output has no default")
         fields = vars(batch)
-        if isinstance(fields["expert_output"], OnDemand):
-            fields["expert_output"] = fields["expert_output"]()
-        return fields["expert_output"]
+        if type(output := fields["expert_output"]) is OnDemand:
+            output = fields["expert_output"] = output()
+        return output
 
-    def __set__(self, batch: "Batch", output: torch.Tensor) -> None:
+    def __set__(self, batch: "Batch", output: torch.Tensor | OnDemand) -> None:
         vars(batch)["expert_output"] = output
 
 
 @dataclasses.dataclass(eq=False)
-class SourcePicks:
-    """The picks from which a sorted or masked batch was made. Copies of the batch share this."""
-
-    local_ids: torch.Tensor = dataclasses.field(init=False)
-    weights: torch.Tensor = dataclasses.field(init=False)
-    positions: torch.Tensor = dataclasses.field(init=False)
-    """All three are [rows that arrived, top_k]. These are the batch's rows for each, then -1."""
-    applied: set[torch.Tensor] = dataclasses.field(default_factory=set)
-    """The router weights with which an `Experts` has run."""
-
-    def were_weighted(self, weights: torch.Tensor) -> bool:
-        return any(used is weights or used.data_ptr() == weights.data_ptr() != 0 for used in self.applied)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class Batch:
     """The rows that arrived on this rank, valid until their `finalize`. All are contiguous but column-major scales.
 
@@ -66,7 +50,7 @@ class Batch:
     """int32 [rows, top_k]: the same picks as slots of this rank."""
     source: torch.Tensor
     """int32 [rows, 2]: each row's rank and token, -1 for a dead row."""
-    expert_output: torch.Tensor
+    expert_output: _Output = _Output()
     """[rows, output_size]: where experts may write their result, which saves `finalize` a copy."""
     extras: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)
     """The tensors given to `prepare(extras=...)`, by row, and zero for a dead row."""
@@ -82,23 +66,7 @@ class Batch:
     """`counts` on the host, with `exact=True`."""
     slot_experts: tuple[int, ...] | None = None
     """The expert in each slot when the batch was prepared."""
-    _expected_picks: float | None = dataclasses.field(default=None, repr=False)
-    """Of one slot, if routing were even. Experts choose their tiles by it."""
-    _grouped: tuple[int, int, int, int] | None = dataclasses.field(default=None, repr=False)
-    """Where the receive has listed the picks by slot, if a layer asked for that: the addresses of the counts, of the
-    order and of some int32 zeros that the experts may borrow, and the number of those."""
-    _table: DeviceTable | None = dataclasses.field(default=None, repr=False)
-    _picks: SourcePicks | None = dataclasses.field(default=None, repr=False)
-
-
-Batch.expert_output = _Output()  # type: ignore[assignment]
-
-
-def with_fields(batch: Batch, **fields: object) -> Batch:
-    """A new batch of the same tensors, in a fifth of the time that `dataclasses.replace` would take of every step."""
-    copy = object.__new__(Batch)
-    vars(copy).update(vars(batch), **fields)
-    return copy
+    route: Route | None = dataclasses.field(default=None, repr=False)
 
 
 def holds(batch: Batch, address: int) -> bool:
@@ -107,10 +75,3 @@ def holds(batch: Batch, address: int) -> bool:
         if not isinstance(tensor, OnDemand) and 0 <= address - tensor.data_ptr() < tensor.nbytes:
             return True
     return False
-
-
-class PickResults(NamedTuple):
-    """A row of results for each of a batch's picks, at row * top_k + k."""
-
-    rows: torch.Tensor
-    weighted: bool

@@ -175,23 +175,27 @@ class Recorder:
 
     def prepared(self, comm: Watched, step: Step, batch: Batch) -> None:
         caller, experts = self._callers.pop(comm, (None, None))
-        if is_muted():
+        if is_muted() or step.x is None:
             return
-        stream = self.stream(self._group_of(comm), comm.rank, comm.size, comm._group.store)
+        stream = self.stream(self._group_of(comm), comm.rank, comm.size, comm.group.store)
         if (take := self.begin(stream, comm.device, step.tag, caller)) is None:
             return
         self._takes[step] = take
-        take.info |= {"transport": comm.transport, "experts": step.slot_experts, "placement": step.placement.table}
         take.info |= {
-            "own_quantizer": not step.is_quantized,
+            "transport": comm.transport_name,
+            "experts": step.placement.slot_experts,
+            "placement": step.placement.table,
+        }
+        take.info |= {
+            "own_quantizer": not step.plan.is_quantized,
             "layout": batch.layout,
             "num_experts": comm.config.num_experts,
         }
-        take.info |= {"format": step.format, "combine_format": comm.config.combine_format}
-        take.info |= self.expectation(take.address.layer, step.format, experts)
-        x, scale = step.x, global_scale_tensor(step.global_scale, step.format, comm.device)
-        if step.is_quantized:
-            x = layouts.decode(x, step.x_scales, scale, step.encoding)[:, : comm.config.hidden_size].to(
+        take.info |= {"format": step.plan.format, "combine_format": comm.config.combine_format}
+        take.info |= self.expectation(take.address.layer, step.plan.format, experts)
+        x, scale = step.x, global_scale_tensor(step.global_scale, step.plan.format, comm.device)
+        if step.plan.is_quantized:
+            x = layouts.decode(x, step.x_scales, scale, step.plan.encoding)[:, : comm.config.hidden_size].to(
                 comm.config.dtype
             )
         take.save("input", x=x, topk_ids=step.topk_ids.cpu().int(), topk_weights=step.topk_weights, global_scale=scale)
@@ -210,7 +214,7 @@ class Recorder:
 
     def finalizing(self, comm: Watched, step: Step, batch: Batch, partial: torch.Tensor) -> None:
         if take := self._takes.get(step):
-            is_unweighted = step.layout != "rows" and step.gather is not None and step.gather.weights is not None
+            is_unweighted = step.plan.layout != "rows" and step.result_weights is not None
             weights = take.live(batches.by_row(batch, batch.topk_weights)) if is_unweighted else None
             take.save("experts", partial=take.live(batches.by_row(batch, partial)), topk_weights=weights)
 
@@ -219,7 +223,7 @@ class Recorder:
             take.save("output", y=output)
 
     def _group_of(self, comm: Watched) -> str:
-        group = comm._group
+        group = comm.group
         if group.process_group is not None:
             return group_name(group.process_group)
         # The ranks of a group inside this process share one `neighbours`. Holding it keeps its identity unique.

@@ -10,7 +10,7 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, UnavailableError
 from ep_comm.data.quantized import describe
 from ep_comm.data.weights import ExpertWeights
-from ep_comm.experts.as_rows import as_rows, with_repeats_apart
+from ep_comm.experts.as_rows import as_rows, may_hide_repeats, with_repeats_apart
 from ep_comm.experts.backend import Backend
 from ep_comm.experts.checks import check_layout
 from ep_comm.experts.link import ExpertsLink
@@ -104,7 +104,7 @@ class Experts:
             batch.expert_output.zero_()
         elif batch.expert_output.numel():
             with _without_autocast(self.device):
-                if self.link.weighs_input and batch._picks is not None and batch._picks.weights.shape[1] > 1:
+                if self.link.weighs_input and may_hide_repeats(batch):
                     self._backend.run(with_repeats_apart(batch))
                 else:
                     self._backend.run(batch if self._backend.reads_groups else as_rows(batch))

@@ -27,7 +27,11 @@ def as_rows(batch: Batch) -> Batch:
     ids, local_ids = batch.topk_ids.masked_fill(dead, -1), torch.where(dead, -1, slots[:, None, None])
     fields = ids, batch.topk_weights.masked_fill(dead, 0), local_ids, batch.source, batch.expert_output
     ids, weights, local_ids, source, output = (field.flatten(0, 1) for field in fields)
-    return Batch(_end_to_end(batch.activations), ids, weights, local_ids, source, output)
+    return Batch(_end_to_end(batch.activations), ids, weights, local_ids, source, output, route=batch.route)
+
+
+def may_hide_repeats(batch: Batch) -> bool:
+    return batch.route is not None and batch.route.weights is not None and batch.route.weights.shape[1] > 1
 
 
 def with_repeats_apart(batch: Batch) -> Batch:
@@ -35,18 +39,18 @@ def with_repeats_apart(batch: Batch) -> Batch:
 
     A sorted or masked batch adds those picks' weights, which only experts that weigh their output can use.
     """
-    rows, picks = as_rows(batch), batch._picks
-    assert picks is not None
+    rows, route = as_rows(batch), batch.route
+    assert route and route.positions is not None and route.local_ids is not None and route.weights is not None
     ids, local_ids, weights = rows.topk_ids, rows.local_ids, rows.topk_weights
-    if len(picks.positions):
-        arrived = torch.arange(len(picks.positions), device=ids.device)[:, None].expand_as(picks.positions)
+    if len(route.positions):
+        arrived = torch.arange(len(route.positions), device=ids.device)[:, None].expand_as(route.positions)
         # The last entry takes the positions of -1.
-        origins = arrived.new_zeros(len(ids) + 1).index_put_((picks.positions.long(),), arrived)[:-1]
-        is_named = (picks.local_ids[origins] == local_ids) & (local_ids >= 0)
-        apart = torch.where(is_named, picks.weights[origins], 0)
+        origins = arrived.new_zeros(len(ids) + 1).index_put_((route.positions.long(),), arrived)[:-1]
+        is_named = (route.local_ids[origins] == local_ids) & (local_ids >= 0)
+        apart = torch.where(is_named, route.weights[origins], 0)
         # The caller may have rescaled the batch's weights.
         total = apart.sum(dim=1, keepdim=True)
         rescaled = torch.where((total == weights) | (total == 0), apart, apart / total * weights)
         weights = torch.where(is_named, torch.where(is_named.sum(dim=1, keepdim=True) == 1, weights, rescaled), 0)
         ids, local_ids = torch.where(is_named, ids, -1), torch.where(is_named, local_ids, -1)
-    return Batch(rows.activations, ids, weights, local_ids, rows.source, rows.expert_output)
+    return Batch(rows.activations, ids, weights, local_ids, rows.source, rows.expert_output, route=route)

@@ -1,13 +1,21 @@
 """What every experts backend provides. A backend's module names its subclass `Implementation`."""
 
 import abc
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
 
-from ep_comm.data.batch import Batch, PickResults
+from ep_comm.data.batch import Batch
 from ep_comm.data.formats import FORMATS
 from ep_comm.data.weights import ExpertWeights
+
+
+def picks_per_slot(batch: Batch, slots: int) -> float:
+    """As expected. It may change speed, never correctness."""
+    if batch.host_counts is not None:
+        return sum(batch.host_counts) / slots
+    return batch.local_ids.numel() / slots if batch.route is None else batch.route.picks_per_slot
 
 
 class Backend(abc.ABC):
@@ -15,8 +23,6 @@ class Backend(abc.ABC):
 
     formats: tuple[str, ...] = FORMATS
     """The activation formats that `run` takes with these weights."""
-    live_share: float = 1.0
-    """The share of a batch's picks that are expected to be this rank's. It may change speed, never correctness."""
     batch_invariant: bool = False
     """A row's bits mustn't depend on the other rows. Set before the first batch, if `can_be_batch_invariant`."""
     can_be_batch_invariant: ClassVar[bool] = False
@@ -44,12 +50,15 @@ class Backend(abc.ABC):
         an output at least as wide as the hidden size. The weights hold at least one expert.
         """
 
-    def leaves_picks_apart(self, output_size: int) -> bool:
-        """Whether `run_by_pick` can serve a layer with such outputs."""
+    def takes_lists(self, output_size: int) -> bool:
+        """Whether `plan_listed` can serve a layer with such outputs."""
         return False
 
-    def run_by_pick(self, batch: Batch, also_sum: bool) -> PickResults:
-        """For a batch that was grouped as it arrived. Only with `also_sum` is `batch.expert_output` written."""
+    def plan_listed(self, batch: Batch, also_sum: bool) -> tuple[Callable[[], torch.Tensor], bool]:
+        """For a batch whose route has `lists`: a call that gives each pick's result, and whether those are weighted.
+
+        It serves every batch in the same memory. Only with `also_sum` does it write `batch.expert_output`.
+        """
         raise NotImplementedError
 
     @abc.abstractmethod

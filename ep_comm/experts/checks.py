@@ -27,20 +27,13 @@ def _check_groups(batch: Batch, slots: int) -> list[torch.Tensor | None]:
     return [tensor for tensor, _ in wanted.values()]
 
 
-def check_batch(
-    batch: Batch, expert_ids: tuple[int, ...], hidden_size: int, dtype: torch.dtype, device: torch.device
-) -> None:
-    if batch.slot_experts is not None and batch.slot_experts != expert_ids:
-        raise ArgumentError(
-            f"the batch was prepared for experts {list(batch.slot_experts)}, but the weights hold {list(expert_ids)}; "
-            "load them with experts=comm.local_experts, and again after the placement changes"
-        )
+def check_batch(batch: Batch, slots: int, hidden_size: int, dtype: torch.dtype, device: torch.device) -> None:
     activations, ids, weights, output = batch.activations, batch.local_ids, batch.topk_weights, batch.expert_output
     rows = activations.values.shape[:-1]
-    if rows[:-1] != ((len(expert_ids),) if batch.layout == "masked" else ()):
+    if rows[:-1] != ((slots,) if batch.layout == "masked" else ()):
         raise ArgumentError(
             f"the activations are {describe(activations.values)}, "
-            f"which doesn't suit {len(expert_ids)} experts and the layout {batch.layout!r}"
+            f"which doesn't suit {slots} experts and the layout {batch.layout!r}"
         )
     if activations.format == "none" and activations.values.dtype != dtype:
         raise ArgumentError(f"the activations are {activations.values.dtype}, but the experts take {dtype}")
@@ -55,7 +48,7 @@ def check_batch(
             f"expert_output must hold {' x '.join(map(str, rows))} rows of at least {hidden_size} floats, "
             f"not {describe(output)}"
         )
-    groups = [] if batch.layout == "rows" else _check_groups(batch, len(expert_ids))
+    groups = [] if batch.layout == "rows" else _check_groups(batch, slots)
     # Scales that run down have the strides of their format, which `Quantized` has seen to.
     strided = activations.scales if activations.encoding.scale_layout.runs_down else None
     for tensor in (activations.values, activations.scales, ids, weights, output, *groups):

@@ -1,10 +1,11 @@
 """What the rest of the package may do with an `Experts`, beyond its public methods. It isn't public itself."""
 
 import weakref
+from collections.abc import Callable
 
 import torch
 
-from ep_comm.data.batch import Batch, PickResults
+from ep_comm.data.batch import Batch
 from ep_comm.data.device_table import DeviceTable, is_capturing
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import encoding_of
@@ -16,7 +17,7 @@ from ep_kernels.runtime.ranges import named_range
 
 class ExpertsLink:
     def __init__(self, name: str, backend: Backend, weights: ExpertWeights) -> None:
-        self._name, self._backend, self._is_mixed = name, backend, bool(weights.parts)
+        self._name, self.backend, self._is_mixed = name, backend, bool(weights.parts)
         self._arithmetic = (
             f"{name}, {weights.dtype}, hidden size {weights.hidden_size}, "
             f"shard {weights.tp_rank} of {weights.tp_size}, {weights.activation}"
@@ -33,7 +34,7 @@ class ExpertsLink:
     @property
     def storage(self) -> str:
         """Equal for two `Experts` if the bytes of a slot mean the same to both, however many slots they have."""
-        return f"{self._arithmetic}, {self._backend.storage}"
+        return f"{self._arithmetic}, {self.backend.storage}"
 
     def slot_tensors(self) -> list[torch.Tensor]:
         """All that an expert owns: contiguous, with the slots first, and shared with nothing else.
@@ -42,7 +43,7 @@ class ExpertsLink:
         """
         if self._is_mixed:
             raise ArgumentError("these experts are stored in different ways, so one can't take another's slot")
-        return list(self._backend.tensors().values())
+        return list(self.backend.tensors().values())
 
     def relabel(self, expert_ids: tuple[int, ...] | list[int]) -> None:
         """Say which experts the slots now hold."""
@@ -53,35 +54,41 @@ class ExpertsLink:
             table.expect_slots(self._token, self.expert_ids)
 
     def check_format(self, format: str) -> None:
-        if format not in (formats := self._backend.formats):
+        if format not in (formats := self.backend.formats):
             encoding_of(format)
             raise ArgumentError(f"backend {self._name!r} takes {', '.join(formats)} with these weights, not {format!r}")
 
     def accept(self, batch: Batch) -> None:
         """Check `batch`, and leave word that these weights have run on it."""
         self.check_format(batch.activations.format)
-        check_batch(batch, self.expert_ids, *self._takes)
-        if batch._picks is not None:
-            batch._picks.applied.add(batch.topk_weights)
-        if is_capturing(self._takes[2]) and (table := batch._table) is not None:
+        self.follow(batch)
+        check_batch(batch, len(self.expert_ids), *self._takes)
+        if (route := batch.route) is not None and route.weights is not None:
+            route.applied += (batch.topk_weights,)
+
+    def follow(self, batch: Batch) -> None:
+        """The slots must hold the experts that `batch` was made for: now, and whenever a graph replays this."""
+        if batch.slot_experts is not None and batch.slot_experts != self.expert_ids:
+            raise ArgumentError(
+                f"the batch was prepared for experts {list(batch.slot_experts)}, "
+                f"but the weights hold {list(self.expert_ids)}; "
+                "load them with experts=comm.local_experts, and again after the placement changes"
+            )
+        if is_capturing(self._takes[2]) and batch.route is not None and (table := batch.route.table) is not None:
             table.expect_slots(self._token, self.expert_ids)
             if weakref.ref(table) not in self._captured_tables:
                 self._captured_tables.append(weakref.ref(table))
 
-    def expect_layer_of(self, num_experts: int) -> None:
-        """Size tiles for batches whose picks spread over `num_experts`, not just over this rank's experts."""
-        self._backend.live_share = len(self.expert_ids) / num_experts
+    def takes_lists(self, output_size: int) -> bool:
+        """Whether the experts are fastest when the dispatch lists their picks, and the return adds them up."""
+        return bool(self.expert_ids) and self.backend.takes_lists(output_size)
 
-    def reads_grouped(self, output_size: int) -> bool:
-        """Whether the experts are fastest when the receive groups their picks, and the return adds them up."""
-        return bool(self.expert_ids) and self._backend.leaves_picks_apart(output_size)
-
-    @named_range("ep_comm.experts")
-    def run_by_pick(self, batch: Batch, also_sum: bool) -> PickResults:
-        """In place of the call, for a batch that came grouped."""
+    def plan_listed(self, batch: Batch, also_sum: bool) -> tuple[Callable[[], torch.Tensor], bool]:
+        """As `Backend.plan_listed`."""
         self.accept(batch)
-        return self._backend.run_by_pick(batch, also_sum)
+        gemms, are_weighted = self.backend.plan_listed(batch, also_sum)
+        return named_range("ep_comm.experts")(gemms), are_weighted
 
     def intermediate_format(self, format: str) -> str:
         """The format that the second GEMM's input is rounded to. "none" is the experts' dtype, or something wider."""
-        return self._backend.intermediate_format(format)
+        return self.backend.intermediate_format(format)

@@ -3,8 +3,9 @@
 import torch
 
 from ep_comm.data.batch import Batch
+from ep_comm.data.route import Route
 from ep_comm.data.weights import ExpertWeights
-from ep_comm.experts.backend import Backend
+from ep_comm.experts.backend import Backend, picks_per_slot
 
 
 class Mixed(Backend):
@@ -20,8 +21,7 @@ class Mixed(Backend):
             table[slots] = torch.arange(len(slots), dtype=torch.int32, device=weights.device)
 
     def _configured(self) -> list[Backend]:
-        for backend, slots in zip(self._backends, self._slots, strict=True):
-            backend.live_share = self.live_share * len(slots) / (self._tables.shape[1] - 1)
+        for backend in self._backends:
             backend.batch_invariant = self.batch_invariant
         return self._backends
 
@@ -43,10 +43,11 @@ class Mixed(Backend):
 
     def run(self, batch: Batch) -> None:
         columns = batch.local_ids.clamp(-1, self._tables.shape[1] - 1)
+        route = Route(picks_per_slot(batch, self._tables.shape[1] - 1))
         total = torch.zeros_like(batch.expert_output, dtype=torch.float32)
         for backend, table in zip(self._configured(), self._tables, strict=True):
             ids, partial = table[columns], torch.zeros_like(total)
             shares = batch.topk_weights.masked_fill(ids < 0, 0)
-            backend.run(Batch(batch.activations, batch.topk_ids, shares, ids, batch.source, partial))
+            backend.run(Batch(batch.activations, batch.topk_ids, shares, ids, batch.source, partial, route=route))
             total += partial
         batch.expert_output.copy_(total)

@@ -1,16 +1,18 @@
 """The fused Triton experts. They never read the routing on the host, and run on the CPU under the interpreter."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 
-from ep_comm.data.batch import Batch, PickResults
+from ep_comm.data.batch import Batch
 from ep_comm.data.formats import OLDEST_ARCHITECTURE, encoding_of
 from ep_comm.data.weights import ExpertWeights
-from ep_comm.experts.backend import Backend
+from ep_comm.experts.backend import Backend, picks_per_slot
 from ep_comm.experts.triton_packing import can_interleave, pack
 from ep_kernels.experts.arguments import Groups, Picks, RowMemory, Rows
 from ep_kernels.experts.families import describe
+from ep_kernels.experts.launches import Call
 from ep_kernels.experts.pipeline import Pipeline
 from ep_kernels.experts.problem import Problem, use_fp8_cores
 from ep_kernels.numerics.quantize import aligned
@@ -91,55 +93,53 @@ class Implementation(Backend):
             source = source._replace(slot_scale_bytes=scales.stride(0) * scales.element_size())
         return pipeline, source, (values, scales)
 
-    def leaves_picks_apart(self, output_size: int) -> bool:
+    def takes_lists(self, output_size: int) -> bool:
         return self._packed[-1].layout.channels == self._packed[0].layout.inputs == output_size
 
-    def run_by_pick(self, batch: Batch, also_sum: bool) -> PickResults:
-        assert batch._grouped is not None
-        pipeline, source, _copies = self._source(batch)
-        ids, expected = batch.local_ids, self._picks_per_slot(batch, pipeline.slots)
-        plan = pipeline.plan_for(expected, is_grouped=True)
-        picks = Picks(ids.data_ptr(), batch.topk_weights.data_ptr(), len(ids), ids.shape[1], pipeline.slots)
-        launches = pipeline.multiply_picks(plan, source, picks, batch._grouped)
-        if also_sum:
-            pipeline.add_picks(launches, picks, expected * pipeline.slots / len(ids), batch.expert_output.data_ptr())
-        return PickResults(launches.part("shared").view(self._dtype), weighted=not pipeline.leaves_router_weights)
+    def plan_listed(self, batch: Batch, also_sum: bool) -> tuple[Callable[[], torch.Tensor], bool]:
+        assert batch.route is not None
+        pipeline, source, _ = self._source(batch)
+        call = rows_call(pipeline, batch, source, 0, len(batch.local_ids), batch.expert_output if also_sum else None)
+        launches = pipeline.launches(call, batch.route.picks_per_slot, batch.route.lists)
+        return launches, not pipeline.leaves_router_weights
 
     def run(self, batch: Batch) -> None:
         (pipeline, source, _copies), output = self._source(batch), aligned(batch.expert_output)
         if batch.layout == "rows":
-            self._run_rows(pipeline, batch, source, output)
+            _run_rows(pipeline, batch, source, output)
         else:
-            self._run_groups(pipeline, batch, source, output)
+            _run_groups(pipeline, batch, source, output)
         if output is not batch.expert_output:
             batch.expert_output.copy_(output)
 
-    def _run_rows(self, pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
-        (all_rows, top_k), expected = batch.local_ids.shape, self._picks_per_slot(batch, pipeline.slots)
-        for first in range(0, all_rows, MOST_ROWS):
-            rows, own = min(all_rows - first, MOST_ROWS), source
-            if first:
-                encoding, width = batch.activations.encoding, batch.activations.width
-                skipped = encoding.scale_layout.start_of(first, encoding.scale_columns(width))
-                own = source._replace(
-                    elements=source.elements + first * encoding.value_bytes(width),
-                    scales=source.scales + skipped * encoding.scale_dtype.itemsize,
-                )
-            ids, router_weights = _row_address(batch.local_ids, first), _row_address(batch.topk_weights, first)
-            picks = Picks(ids, router_weights, rows, top_k, pipeline.slots)
-            plan = pipeline.plan_for(expected * rows / all_rows)
-            launches = pipeline.multiply_picks(plan, own, picks, None)
-            pipeline.add_picks(launches, picks, expected * pipeline.slots / all_rows, _row_address(output, first))
 
-    def _run_groups(self, pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
-        counts, router_weights = address(batch.counts), batch.topk_weights.data_ptr()
-        groups = Groups(counts, pipeline.slots, router_weights, 0, 1, address(batch.offsets), output.shape[-2])
-        plan = pipeline.plan_for(self._picks_per_slot(batch, pipeline.slots))
-        pipeline.run_groups(plan, source, groups, batch.local_ids.numel(), output.data_ptr())
-        if output.shape[-1] > (hidden_size := pipeline.gemms[-1].stored_channels):
-            output[..., hidden_size:] = 0
+def rows_call(
+    pipeline: Pipeline, batch: Batch, source: RowMemory, first: int, rows: int, output: torch.Tensor | None
+) -> Call:
+    if first:
+        encoding, width = batch.activations.encoding, batch.activations.width
+        skipped = encoding.scale_layout.start_of(first, encoding.scale_columns(width))
+        source = source._replace(
+            elements=source.elements + first * encoding.value_bytes(width),
+            scales=source.scales + skipped * encoding.scale_dtype.itemsize,
+        )
+    top_k, router_weights = batch.local_ids.shape[1], _row_address(batch.topk_weights, first)
+    picks = Picks(_row_address(batch.local_ids, first), router_weights, rows, top_k, pipeline.slots)
+    groups = Groups(0, pipeline.slots, router_weights, 0, top_k, 0, 0, rows * top_k - 1)
+    return Call(source, rows, groups, 0 if output is None else _row_address(output, first), picks)
 
-    def _picks_per_slot(self, batch: Batch, slots: int) -> float:
-        if batch.host_counts is not None:
-            return sum(batch.host_counts) / slots
-        return batch._expected_picks or batch.local_ids.numel() * self.live_share / slots
+
+def _run_rows(pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
+    all_rows, expected = batch.local_ids.shape[0], picks_per_slot(batch, pipeline.slots)
+    for first in range(0, all_rows, MOST_ROWS):
+        rows = min(all_rows - first, MOST_ROWS)
+        pipeline.launches(rows_call(pipeline, batch, source, first, rows, output), expected * rows / all_rows)()
+
+
+def _run_groups(pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
+    counts, router_weights = address(batch.counts), batch.topk_weights.data_ptr()
+    groups = Groups(counts, pipeline.slots, router_weights, 0, 1, address(batch.offsets), output.shape[-2])
+    call = Call(source, batch.local_ids.numel(), groups, output.data_ptr())
+    pipeline.launches(call, picks_per_slot(batch, pipeline.slots))()
+    if output.shape[-1] > (hidden_size := pipeline.gemms[-1].stored_channels):
+        output[..., hidden_size:] = 0

@@ -4,15 +4,12 @@ import math
 import numbers
 from collections.abc import Sequence
 
-import torch
-
 from ep_comm.comm.communicator import Communicator
-from ep_comm.comm.link import LayerLink
-from ep_comm.comm.requests import check_layout
+from ep_comm.comm.planning import check_layout
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.quantized import describe
 from ep_comm.experts import Experts
-from ep_comm.layer.local_routing import MOST_EXPERTS
+from ep_comm.layer.local_runner import MOST_EXPERTS
 from ep_comm.layer.rebalancing import TORN
 
 
@@ -48,9 +45,7 @@ def check_counts(
 
 def check_batch_options(comm: Communicator | None, placement: object, layout: object, alignment: object) -> None:
     check_layout(layout, alignment)
-    if comm is not None:
-        LayerLink(comm).placement(placement)
-    elif placement is not None or layout != "rows":
+    if comm is None and (placement is not None or layout != "rows"):
         raise ArgumentError("placement and layout go to a communicator's prepare, but comm is None")
 
 
@@ -75,13 +70,3 @@ def check_against(comm: Communicator, served: list[int], experts: Experts) -> No
         raise ArgumentError(f"the experts' dtype is {experts.dtype}, but the communicator's is {config.dtype}")
     if experts.device != comm.device:
         raise ArgumentError(f"the experts are on {experts.device}, but the communicator is on {comm.device}")
-
-
-def check_tokens(x: object, experts: object) -> None:
-    """For a layer with no communicator, whose `prepare` would do this."""
-    if isinstance(experts, Experts) and isinstance(x, torch.Tensor):
-        if (x.shape[1:], x.dtype, x.device) != ((experts.hidden_size,), experts.dtype, experts.device):
-            raise ArgumentError(
-                f"x must be {experts.dtype} [tokens, {experts.hidden_size}] on {experts.device}, "
-                f"not {describe(x)} on {x.device}"
-            )

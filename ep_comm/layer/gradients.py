@@ -1,13 +1,16 @@
 """A layer passes no gradients on, so it refuses a callable whose result would need them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
-from ep_comm.data.batch import Batch, with_fields
+from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError
+from ep_comm.experts import Experts
+from ep_comm.layer.runners import AnyExperts, SharedExpert
 
 _Input = TypeVar("_Input", Batch, torch.Tensor)
 
@@ -24,10 +27,10 @@ def _detached(given: _Input) -> _Input:
     if not isinstance(given, Batch):
         return given.detach()
     activations = dataclasses.replace(given.activations, values=given.activations.values.detach())
-    return with_fields(given, activations=activations, expert_output=given.expert_output.detach())
+    return dataclasses.replace(given, activations=activations, expert_output=given.expert_output.detach())
 
 
-def call_in_grad_mode(function: Callable[[_Input], torch.Tensor], given: _Input, whose: str) -> torch.Tensor:
+def _call_in_grad_mode(function: Callable[[_Input], torch.Tensor], given: _Input, whose: str) -> torch.Tensor:
     """Only running it shows what it has closed over."""
     # Leaving inference mode also brings autograd back inside a custom operator.
     with torch.inference_mode(False), torch.enable_grad():
@@ -35,3 +38,11 @@ def call_in_grad_mode(function: Callable[[_Input], torch.Tensor], given: _Input,
     if getattr(result, "requires_grad", False):
         raise refusal(f"the result of {whose}")
     return result
+
+
+def watched(experts: AnyExperts, shared: SharedExpert | None) -> tuple[AnyExperts, SharedExpert | None]:
+    if type(experts) is not Experts:
+        experts = functools.partial(_call_in_grad_mode, experts, whose="the experts")
+    if shared is not None:
+        shared = functools.partial(_call_in_grad_mode, shared, whose="the shared expert")
+    return experts, shared

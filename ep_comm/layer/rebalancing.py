@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ep_comm.comm.communicator import Communicator
-from ep_comm.comm.link import LayerLink
 from ep_comm.data import placement as placements
 from ep_comm.data.device_table import is_capturing
 from ep_comm.data.errors import ArgumentError, Error, FaultError, MismatchError, UnavailableError
@@ -80,7 +79,7 @@ class Rebalancing:
 
     def __init__(self, comm: Communicator, placement: Placement, layer: str, tensor_parallel: TensorParallel) -> None:
         """`layer` names the layer, alike on all ranks of the communicator."""
-        self._comm, self._link, self._placement = comm, LayerLink(comm), placement
+        self._comm, self._link, self._placement = comm, comm.link, placement
         self._layer, self._tensor_parallel = layer, tensor_parallel
 
     @torch.inference_mode()
@@ -92,7 +91,8 @@ class Rebalancing:
         with contextlib.ExitStack() as stack:
             if self._comm.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self._comm.device))
-            steps = self._link.steps_so_far()
+            # Where the device can't be asked, the offer is about to be refused.
+            steps = 0 if self._link.is_closed or is_capturing(self._comm.device) else self._comm.stats().steps
             tp_ranks = self._tensor_parallel.meet("rebalance", steps)
 
             def plan() -> tuple[str, int]:
@@ -142,7 +142,8 @@ class Rebalancing:
             )
         if is_capturing(comm.device):
             raise ArgumentError("rebalance can't be captured in a graph; call it between replays")
-        self._link.check_between_steps()
+        if not self._link.is_between_steps:
+            raise ArgumentError("this must be done between steps, but a batch is open")
         comm.check()
         if comm.device.type == "cuda":
             torch.cuda.synchronize()  # steps and updates on other streams use the slots too
@@ -202,5 +203,7 @@ class Rebalancing:
                 torch.cuda.current_stream().synchronize()
         except BaseException as error:
             # A graph's replay checks no ids, so the communicator has to go too.
-            self._link.abort(ArgumentError(f"rebalance was cut short while it wrote the weights: {error!r}"))
+            if self._link.is_alive:
+                cause = ArgumentError(f"rebalance was cut short while it wrote the weights: {error!r}")
+                self._link.abort(cause, between_halves=True)
             raise

@@ -106,9 +106,9 @@ class TensorParallel:
             self._sums_on(self._group, device).skip(self._group, f"{type(error).__name__}: {error}")
 
     def sum(self, result: torch.Tensor, tokens: Tokens, table: DeviceTable | None) -> torch.Tensor:
-        """The sum over the ranks, in fp32 if there are several. May overwrite `result`, which came from `tokens`."""
-        if (group := self._group) is None:
-            return result
+        """The sum over several ranks, in fp32. May overwrite `result`, which came from `tokens`."""
+        group = self._group
+        assert group is not None
         total, sums = result.float().contiguous(), self._sums_on(group, result.device)
         try:
             if isinstance(sums, DeviceSums):

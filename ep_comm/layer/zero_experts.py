@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from ep_comm.protocol.step import _ID_DTYPES, _WEIGHT_DTYPES
+from ep_comm.protocol.step import ID_DTYPES, WEIGHT_DTYPES
 
 
 class ZeroExperts(NamedTuple):
@@ -35,6 +35,6 @@ def _is_routing(ids: object, weights: object) -> bool:
         and isinstance(weights, torch.Tensor)
         and (ids.dim(), ids.layout, weights.layout) == (2, torch.strided, torch.strided)
         and (ids.shape, ids.device) == (weights.shape, weights.device)
-        and ids.dtype in _ID_DTYPES
-        and weights.dtype in _WEIGHT_DTYPES
+        and ids.dtype in ID_DTYPES
+        and weights.dtype in WEIGHT_DTYPES
     )

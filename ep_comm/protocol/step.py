@@ -1,4 +1,4 @@
-"""One round trip's arguments, checked and in the form that transports take."""
+"""One round trip in the form that transports take, and the checks of its tensors."""
 
 import dataclasses
 import math
@@ -13,82 +13,78 @@ from ep_comm.data.device_table import DeviceTable
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.placement import Placement, fingerprint
 from ep_comm.data.quantized import GlobalScale, describe
+from ep_comm.data.route import Route
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import round_up
 
 Tag = int | str | None
 ExtrasLayout = tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]
 
-_ID_DTYPES = (torch.int32, torch.int64, torch.uint32)
-_WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+ID_DTYPES = (torch.int32, torch.int64, torch.uint32)
+WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NO_TAG = -(2**63)
 FORMAT_BITS = 8
 # The largest prime that fits beside a format's code in an int32.
 HISTORY_MODULUS = 2**23 - 15
 
 
-class Gather(NamedTuple):
-    """How the results of an arranged batch add up to one partial sum for each row that arrived."""
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class StepPlan:
+    """What all steps of one shape have in common. It is checked once, and transports keep their launches by it."""
 
-    positions: torch.Tensor
-    """int32 [rows that arrived, picks]: where each row's results are, then -1."""
-    weights: torch.Tensor | None = None
-    """fp32, one for each result, if the results lack them."""
-    by_pick: bool = False
-    """`positions` are the batch's local ids, and there is a result for each pick."""
+    lane: int
+    token_count: int
+    max_tokens: int
+    is_bounded: bool
+    """The caller gave `max_tokens`."""
+    slots: int
+    picks_per_slot: float
+    """If routing were even."""
+    format: str
+    format_code: int
+    encoding: Encoding
+    """What the transport delivers: `batch_encoding`, but with row-major scales if the rows will be arranged."""
+    batch_encoding: Encoding
+    is_quantized: bool
+    """`x` and its row-major scales are in `encoding` already, and `padded_size` wide."""
+    layout: str
+    alignment: int
+    exact: bool
+    is_arranged: bool
+    """The batch is made from what the transport delivers, and is not that itself."""
+    zero_dead_rows: bool
+    lists_picks: bool
+    """The dispatch lists the picks by slot, and the return adds up a result for each."""
+
+
+class Extras(NamedTuple):
+    rows: torch.Tensor
+    """One padded row of bytes for each token."""
+    layout: ExtrasLayout
+    code: int
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Step:
-    lane: int
-    format: str
-    format_code: int
-    history: int
-    encoding: Encoding
-    """What the transport delivers: `batch_encoding`, but with row-major scales if the rows will be arranged."""
-    batch_encoding: Encoding
-    x: torch.Tensor
-    x_scales: torch.Tensor | None
-    is_quantized: bool
-    """`x` and the row-major `x_scales` are in `encoding` already, and `padded_size` wide."""
+    """One round trip: its plan, its route, and the call's tensors, which are checked, contiguous and aligned."""
+
+    plan: StepPlan
+    route: Route
+    placement: Placement
+    table: DeviceTable
+    x: torch.Tensor | None
+    """Without it, only the picks travel."""
     topk_ids: torch.Tensor
     topk_weights: torch.Tensor
-    global_scale: GlobalScale
     tag: Tag
     tag_code: int
-    token_count: int
-    max_tokens: int
-    bounded: bool
-    """The caller gave `max_tokens`."""
-    zero_dead_rows: bool
-    extras: torch.Tensor | None
-    extras_layout: ExtrasLayout
-    extras_code: int
-    placement: Placement
-    slot_experts: tuple[int, ...]
-    table: DeviceTable
-    layout: str = "rows"
-    alignment: int = 1
-    exact: bool = False
-    wants_groups: bool = False
-    """If the transport can, it is to list the picks by slot, and will be given `PickResults`."""
-    gather: Gather | None = None
-    transit: Any = None
-    """Whatever the transport keeps between its halves."""
-
-    @property
-    def is_arranged(self) -> bool:
-        """The batch is made from what the transport delivers, and is not that itself."""
-        return self.exact or self.layout != "rows"
-
-    @property
-    def gathered_picks(self) -> int:
-        return 0 if self.gather is None else self.gather.positions.shape[1]
-
-    @property
-    def format_field(self) -> int:
-        """The header's format field, which also carries the hash of the calls that led up to this step."""
-        return self.history << FORMAT_BITS | self.format_code
+    format_field: int
+    """Of the header. It also carries the hash of the calls that led up to this step."""
+    x_scales: torch.Tensor | None = None
+    global_scale: GlobalScale = None
+    extras: Extras | None = None
+    result_weights: torch.Tensor | None = None
+    """For the return: fp32, one for each result, if the results lack them."""
 
 
 def check_tensor(
@@ -123,8 +119,8 @@ def check_inputs(
     tokens = x.shape[0]
     if not is_quantized:
         check_tensor("x", x, (tokens, config.hidden_size), (config.dtype,), device)
-    check_tensor("topk_ids", topk_ids, (tokens, config.top_k), _ID_DTYPES, device)
-    check_tensor("topk_weights", topk_weights, (tokens, config.top_k), _WEIGHT_DTYPES, device)
+    check_tensor("topk_ids", topk_ids, (tokens, config.top_k), ID_DTYPES, device)
+    check_tensor("topk_weights", topk_weights, (tokens, config.top_k), WEIGHT_DTYPES, device)
     if tokens > config.max_tokens_per_rank:
         raise ArgumentError(
             f"x has {tokens} tokens, over the capacity max_tokens_per_rank={config.max_tokens_per_rank}"
@@ -149,6 +145,8 @@ def encode_tag(tag: Tag) -> int:
     """An int64 for the header. Integers stand for themselves; strings are hashed below them."""
     if tag is None:
         return _NO_TAG
+    if type(tag) is int and 0 <= tag < 2**63:
+        return tag
     if isinstance(tag, str):
         return _NO_TAG + max(fingerprint(tag), 1)
     if not isinstance(tag, numbers.Integral) or not -(2**62) <= int(tag) < 2**63:
@@ -163,10 +161,7 @@ def decode_tag(code: int, known: Mapping[str, int]) -> str:
     return names.get(code, "a string that this rank has not used, or that of a MoE with no tag")
 
 
-def pack_extras(
-    config: Config, device: torch.device, extras: Mapping[str, torch.Tensor], tokens: int
-) -> tuple[torch.Tensor, ExtrasLayout]:
-    """One padded row of bytes per token, and how to read it."""
+def pack_extras(config: Config, device: torch.device, extras: Mapping[str, torch.Tensor], tokens: int) -> Extras:
     if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
         raise ArgumentError(f"extras must map names to tensors, not {describe(extras)}")
     columns, layout = [], []
@@ -179,7 +174,7 @@ def pack_extras(
     if size > config.extra_bytes:
         raise ArgumentError(f"extras take {size} bytes a token, but Config.extra_bytes is {config.extra_bytes}")
     padding = columns[0].new_zeros((tokens, round_up(config.extra_bytes, 16) - size))
-    return torch.cat((*columns, padding), dim=1), tuple(layout)
+    return Extras(torch.cat((*columns, padding), dim=1), tuple(layout), fingerprint(tuple(layout)))
 
 
 def unpack_extras(rows: torch.Tensor, layout: ExtrasLayout) -> dict[str, torch.Tensor]:

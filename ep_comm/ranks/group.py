@@ -38,7 +38,7 @@ class Group:
         self.store, self.subject = store, "connect"
         self.number = 0
         """Tells the call that made this group from the others of the same ranks, alike on all of them."""
-        self._process, self._exchanges = os.getpid(), 0
+        self._process, self.exchanges = os.getpid(), 0
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None, timeout_s: float, subject: str = "set-up") -> "Group":
@@ -68,14 +68,14 @@ class Group:
             seconds = min(seconds, max(seconds / 2, SHORTEST_SETUP_TIMEOUT_S))
         met, opening = copy.copy(self), Opening(self.store, self.rank, self.size, self._timeout_s)
         met.number, met.store = opening.join(subject, seconds, after_steps)
-        met.subject, met._exchanges = subject, 0
+        met.subject, met.exchanges = subject, 0
         return met
 
     def part(self, members: Sequence[int]) -> "Group":
         """The group of `members`, one of which is this rank. Talks to nobody."""
         part = copy.copy(self)
         part.rank, part.size, part.members = members.index(self.rank), len(members), members
-        part.store, part.process_group = dist.PrefixStore(f"part/{self._exchanges}/{members[0]}", self.store), None
+        part.store, part.process_group = dist.PrefixStore(f"part/{self.exchanges}/{members[0]}", self.store), None
         if part.size == 1:
             part.neighbours = {}
         return part
@@ -97,8 +97,8 @@ class Group:
         return None if self.is_inherited else tell(call)
 
     def _come(self, value: Any, subject: str) -> Meeting:
-        self._exchanges += 1
-        meeting = Meeting(self.store, str(self._exchanges), self.rank, self.size, self._timeout_s)
+        self.exchanges += 1
+        meeting = Meeting(self.store, str(self.exchanges), self.rank, self.size, self._timeout_s)
         meeting.come([subject, value])
         return meeting
 

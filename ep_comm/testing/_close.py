@@ -74,7 +74,7 @@ def _judge(actual: Any, expected: Any, rtol: float | None, atol: float | None, f
 
 def _gather(verdict: list[str], group: dist.ProcessGroup | Communicator | None) -> list[Any]:
     if isinstance(group, Communicator):
-        return group._group.meet("a comparison of outputs").exchange(verdict)
+        return group.link.group.meet("a comparison of outputs").exchange(verdict)
     if group is None and not dist.is_initialized():
         return [verdict]
     verdicts: list[Any] = [None] * dist.get_world_size(group)

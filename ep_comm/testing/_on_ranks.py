@@ -36,7 +36,7 @@ def on_ranks(
             if reasons := [reason for reason in skips if reason is not None]:
                 sys.modules["pytest"].skip(reasons[0])
 
-        run._body_on_ranks = test  # type: ignore[attr-defined]
+        run.body_on_ranks = test  # type: ignore[attr-defined]
         return run
 
     return decorate
@@ -46,7 +46,7 @@ def _run_body(module: str, name: str, args: tuple[Any, ...], kwargs: dict[str, A
     """Returns the reason for a skip."""
     test = functools.reduce(getattr, name.split("."), importlib.import_module(module))
     try:
-        test._body_on_ranks(*args, **kwargs)
+        test.body_on_ranks(*args, **kwargs)
     except BaseException as error:
         if "pytest" in sys.modules and isinstance(error, sys.modules["pytest"].skip.Exception):
             return str(error)

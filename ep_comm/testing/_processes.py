@@ -34,7 +34,7 @@ class RankError(Error):
     """A rank started by `run_ranks` raised, died or hung."""
 
     _has_lines = True
-    _has_cause = False
+    has_cause = False
     """A rank died, or raised something other than a `FaultError`."""
 
 
@@ -154,6 +154,6 @@ def _collect(pipes: list[Any], processes: list[Any], timeout_s: float, may_die: 
     if failures:
         # Causes first, then the faults that they caused on other ranks.
         error = RankError("\n".join(text for _, text in sorted(failures)))
-        error._has_cause = not all(is_echo for is_echo, _ in failures)
+        error.has_cause = not all(is_echo for is_echo, _ in failures)
         raise error
     return results

@@ -45,7 +45,7 @@ class VirtualRanks(Sequence[Communicator]):
 
         self._comms = self._in_threads(join, count, lambda: None)
         if self._streams:
-            keep_islands_in_step([comm._transport for comm in self])
+            keep_islands_in_step([comm.link.transport for comm in self])
 
     @overload
     def __getitem__(self, rank: int) -> Communicator: ...
@@ -65,25 +65,25 @@ class VirtualRanks(Sequence[Communicator]):
 
     def run(self, function: Callable[..., _Result], *args: Any) -> list[_Result]:
         """Call `function(comm, *args)` on all ranks at once, a thread each, and return the results in rank order."""
-        transports, barrier = [comm._transport for comm in self], threading.Barrier(len(self))
+        transports, barrier = [comm.link.transport for comm in self], threading.Barrier(len(self))
         if self._streams and transports[0].needs_peer_memory:
             for comm in self:
-                comm._transport = Lockstep(comm._transport, barrier)  # type: ignore[assignment]
+                comm.link.transport = Lockstep(comm.link.transport, barrier)  # type: ignore[assignment]
 
         def run_rank(rank: int) -> _Result:
             comm = self[rank]
             try:
                 return function(comm, *args)
             except BaseException as error:
-                if comm._death is None and not comm._closed:
-                    comm._abort(error, None)
+                if comm.link.is_alive:
+                    comm.link.abort(error)
                 raise
 
         try:
             return self._in_threads(run_rank, len(self), barrier.abort)
         finally:
             for comm, transport in zip(self, transports, strict=True):
-                comm._transport = transport
+                comm.link.transport = transport
 
     def _in_threads(self, function: Callable[[int], _Result], count: int, leave: Callable[[], None]) -> list[_Result]:
         grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()

@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-from ep_comm.data.batch import Batch
+from ep_comm.data.batch import OnDemand
 from ep_comm.data.config import Config, plan_rows
 from ep_comm.data.islands import Islands
 from ep_comm.data.quantized import Quantized
@@ -14,9 +14,12 @@ from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault
 from ep_comm.protocol.step import Step
 from ep_comm.ranks.group import Group
-from ep_kernels.comm.arguments import Partials
+from ep_kernels.comm.partials import PartialKind, partial_kind
+from ep_kernels.experts.arguments import PickLists
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.runtime.launch import address
+
+MOST_CACHED_SHAPES = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +41,14 @@ class Arrival:
     format: str
     values: torch.Tensor
     scales: torch.Tensor | None
-    """As `step.encoding` lays them out."""
+    """As the plan's `encoding` lays them out."""
     global_scale: torch.Tensor | None
     topk_ids: torch.Tensor
     topk_weights: torch.Tensor
     local_ids: torch.Tensor
     source: torch.Tensor
     extras: torch.Tensor
-    expert_output: torch.Tensor | None
+    expert_output: torch.Tensor | OnDemand | None
     """None will do if the step is arranged."""
     first_row: int = 0
     """Read from here to the end and on from the start, live rows are in order of source rank and then token."""
@@ -53,16 +56,25 @@ class Arrival:
     """int32 [rows]: all the rows in that order, where no `first_row` gives it."""
     is_exact: bool = False
     """No row is dead, the rows are in order, and no later step touches these tensors."""
-    grouped: tuple[int, int, int, int] | None = None
-    """For `Batch._grouped`."""
+    lists: PickLists | None = None
 
     @functools.cached_property
-    def batch(self) -> Batch:
-        """The rows as they are, with no extras and no labels."""
-        assert self.expert_output is not None
-        activations = Quantized(self.format, self.values, self.scales, self.global_scale)
-        picks = self.topk_ids, self.topk_weights, self.local_ids, self.source
-        return Batch(activations, *picks, self.expert_output, _grouped=self.grouped)
+    def activations(self) -> Quantized:
+        return Quantized(self.format, self.values, self.scales, self.global_scale)
+
+
+def gathered_picks(step: Step) -> int:
+    """How many results a row that arrived may have, or 0 if it has its partial sum."""
+    return 0 if step.route.positions is None else step.route.positions.shape[1]
+
+
+def kind_of(step: Step, partial: torch.Tensor) -> PartialKind:
+    return partial_kind(partial.dtype, gathered_picks(step), step.route.lists is not None)
+
+
+def partials(step: Step, partial: torch.Tensor) -> tuple[int, int, int]:
+    """The fields of `Partials`."""
+    return partial.data_ptr(), address(step.route.positions), address(step.result_weights)
 
 
 class Transport(abc.ABC):
@@ -88,7 +100,11 @@ class Transport(abc.ABC):
 
     def warm_up_step(self, step: Step) -> None:
         """Load at least the kernels that the halves of `step` need."""
-        self.warm_up(step.encoding, step.is_quantized, step.gathered_picks)
+        self.warm_up(step.plan.encoding, step.plan.is_quantized, gathered_picks(step))
+
+    def most_listed_tokens(self, slots: int) -> int:
+        """The largest `max_tokens` of a step whose plan may ask to list the picks of so many slots."""
+        return 0
 
     @abc.abstractmethod
     def send(self, step: Step) -> None: ...
@@ -98,7 +114,7 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
-        """`partial` has a row for each that arrived, unless `step.gather` says how its rows add up to those."""
+        """`partial` has a row for each that arrived, unless the route says how its rows add up to those."""
 
     @abc.abstractmethod
     def wait_back(self, step: Step, out: torch.Tensor) -> None: ...
@@ -116,6 +132,10 @@ class Transport(abc.ABC):
 
     def check_output(self, out: torch.Tensor) -> None:  # noqa: B027
         """Refuse an output in the transport's own buffers, such as those of an earlier batch."""
+
+    def in_transit(self, lane: int) -> object:
+        """Holds the tensors that the transport keeps between the halves of a lane's step."""
+        return None
 
     def buffers(self) -> object:
         """Keeps alive the memory that `close` would release."""
@@ -150,9 +170,5 @@ class Transport(abc.ABC):
     def capturing(self) -> bool:
         return self._is_on_gpu and torch.cuda.is_current_stream_capturing()
 
-    def partials(self, step: Step, partial: torch.Tensor) -> Partials:
-        positions, weights, _ = step.gather or (None, None, False)
-        return Partials(partial.data_ptr(), address(positions), address(weights))
-
     def new_partial(self, rows: int) -> torch.Tensor:
-        return torch.empty((rows, self.config.output_size), dtype=self.config.dtype, device=self.device)
+        return torch.empty(rows, self.config.output_size, dtype=self.config.dtype, device=self.device)

@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from ep_comm import TRANSPORTS, Communicator, Experts
+from ep_comm import TRANSPORTS, Experts
+from ep_comm.comm.link import Link
 from ep_comm.testing import run_ranks
 from ep_comm.transports import OneSided, TwoSided
 from ep_kernels.numerics.scale_layout import SWIZZLED, ColumnMajor, Swizzled
@@ -75,20 +76,20 @@ def test_deep_gemm_scales_in_the_wrong_order_fail_and_are_named(monkeypatch, for
         right.as_strided(scales.shape, (scales.shape[1], 1)).copy_(scales)
         return right
 
-    prepare = Communicator._prepare
+    prepare = Link.prepare
 
     def preparing_wrongly(*args, **keywords):
         with mock.patch.object(ColumnMajor, "arrange", misarrange):
             return prepare(*args, **keywords)
 
-    monkeypatch.setattr(Communicator, "_prepare", preparing_wrongly)
+    monkeypatch.setattr(Link, "prepare", preparing_wrongly)
     (case,) = invoke_json(QUICK, f"--ranks 1 --format {format} --intermediate 32 --tokens 18", exit_code=1)["cases"]
     assert "wrong scales" in first_problems(case)[0]["message"] and case["diagnosis"]["first"]["cause"] == cause
 
 
 def tamper_with_batches(monkeypatch, change):
     """Call `change(batch, row)` on rank 1's batches, with a live row."""
-    prepare = Communicator._prepare
+    prepare = Link.prepare
 
     def tampering(comm, *args, **keywords):
         batch = prepare(comm, *args, **keywords)
@@ -96,7 +97,7 @@ def tamper_with_batches(monkeypatch, change):
             change(batch, (batch.topk_ids >= 0).any(dim=1).nonzero()[0, 0])
         return batch
 
-    monkeypatch.setattr(Communicator, "_prepare", tampering)
+    monkeypatch.setattr(Link, "prepare", tampering)
 
 
 def first_problems(case):
@@ -169,9 +170,9 @@ def swap_two_rows(batch):
     ],
 )
 def test_any_change_to_an_arranged_batch_fails(monkeypatch, flags, change, message):
-    prepare = Communicator._prepare
+    prepare = Link.prepare
     monkeypatch.setattr(
-        Communicator, "_prepare", lambda *args, **keywords: (change(batch := prepare(*args, **keywords)), batch)[1]
+        Link, "prepare", lambda *args, **keywords: (change(batch := prepare(*args, **keywords)), batch)[1]
     )
     small = "--ranks 1 --format none --hidden 32 --intermediate 32 --experts 2 --tokens 8"
     (case,) = invoke_json(QUICK, small, flags, exit_code=1)["cases"]
@@ -180,7 +181,7 @@ def test_any_change_to_an_arranged_batch_fails(monkeypatch, flags, change, messa
 
 @pytest.mark.parametrize(("row", "value"), [(0, torch.nan), (2, 1e-20)], ids=["a NaN", "a padding token isn't zero"])
 def test_a_wrong_output_fails_on_its_own_rank(monkeypatch, row, value):
-    finalize = Communicator.finalize
+    finalize = Link.finalize
 
     def spoiling(comm, partial, batch):
         output = finalize(comm, partial, batch)
@@ -188,7 +189,7 @@ def test_a_wrong_output_fails_on_its_own_rank(monkeypatch, row, value):
             output[row, 0] = value
         return output
 
-    monkeypatch.setattr(Communicator, "finalize", spoiling)
+    monkeypatch.setattr(Link, "finalize", spoiling)
     (case,) = invoke_json(QUICK, "--format none --intermediate 32 --tokens 20", exit_code=1)["cases"]
     assert first_problems(case) == [
         None,
@@ -197,12 +198,12 @@ def test_a_wrong_output_fails_on_its_own_rank(monkeypatch, row, value):
 
 
 def test_a_fault_between_ranks_is_reported_and_the_next_transport_still_runs(monkeypatch):
-    prepare = Communicator._prepare
+    prepare = Link.prepare
 
     def out_of_step(comm, request):
-        return prepare(comm, request._replace(tag=comm.rank * (comm.transport == "all_to_all")))
+        return prepare(comm, request._replace(tag=comm.rank * (comm.transport_name == "all_to_all")))
 
-    monkeypatch.setattr(Communicator, "_prepare", out_of_step)
+    monkeypatch.setattr(Link, "prepare", out_of_step)
     result = invoke(QUICK, "--transport naive --format none,mxfp8 --tokens 8")
     assert result.exit_code == 1 and "FAILED: 1 of 3" in result.stdout
     assert "rank 0, step 0, fault:" in result.stdout and "Not run: all_to_all with mxfp8" in result.stdout

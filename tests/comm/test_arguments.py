@@ -114,7 +114,7 @@ def test_two_sided_maps_at_most_32_mib(tokens, in_flight, hidden, dtype):
 def test_the_memory_told_is_the_memory_taken(device, transport):
     config = small(max_in_flight=2)
     with virtual_ranks(config, 2, transport, device=device) as ranks:
-        taken, told = ranks[0]._transport, config.memory(transport, 2)
+        taken, told = ranks[0].link.transport, config.memory(transport, 2)
         assert taken._memory.buffer.nbytes <= told.peer
         assert device.type == "cpu" or taken._memory.buffer.nbytes == told.peer
         assert sum(lane.private.nbytes for lane in taken.lanes) == told.local

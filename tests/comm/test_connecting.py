@@ -105,7 +105,7 @@ def a_forked_child_leaves_the_block(rank, patch):
                 sys.exit(0)
             os.waitpid(child, 0)
             checked_round_trip(comm, [3, 2, 1])
-            assert comm._group.read_note(rank) is None
+            assert comm.link.group.read_note(rank) is None
     finally:
         if os.getpid() != parent:
             os._exit(0)
@@ -114,7 +114,7 @@ def a_forked_child_leaves_the_block(rank, patch):
 def shared_memory_is_private_and_nameless(rank, patch):
     if torch.cuda.is_available():
         return
-    seen, real_map = [], memory.shared.map
+    seen, real_map = [], memory.shared._map
     patch.setattr(memory.shared, "_map", lambda descriptor: seen.append(os.fstat(descriptor)) or real_map(descriptor))
     ep_comm.connect(SMALL, transport="one_sided").close()
     assert {(status.st_mode & 0o777, status.st_nlink) for status in seen} == {(0o600, 0)}

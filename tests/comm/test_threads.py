@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
+from ep_comm.comm.planning import Planner
 from ep_comm.testing import run_ranks
 from tests.transports.common import (
     SMALL,
@@ -28,9 +29,9 @@ from tests.transports.common import (
 @pytest.mark.parametrize(("transport", "steps"), [("naive", 30), ("one_sided", 4)])
 @pytest.mark.parametrize("max_in_flight", [1, 2])
 def test_a_thread_gets_its_own_tokens_or_an_error(device, transport, steps, max_in_flight, monkeypatch):
-    check_inputs = ep_comm.protocol.step.check_inputs
+    plan_step = Planner.step
     # Lets the other thread in between the look for a free lane and its claim.
-    monkeypatch.setattr(ep_comm.protocol.step, "check_inputs", lambda *a: (time.sleep(1e-3), check_inputs(*a))[1])
+    monkeypatch.setattr(Planner, "step", lambda *a: (time.sleep(1e-3), plan_step(*a))[1])
 
     def work(thread):
         done = 0

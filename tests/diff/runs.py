@@ -150,7 +150,7 @@ class Run:
         return folder
 
     def serve(self, comm):
-        transport, history, place = comm._transport, {}, None
+        transport, history, place = comm.link.transport, {}, None
         arrive, go_back = transport.send_and_wait, transport.send_back_and_wait
 
         def tamper(name, value, kept=None):
@@ -174,8 +174,8 @@ class Run:
                 if self.on_batch and place == FAULTY:
                     self.on_batch(batch)
 
-        observers, placements = comm._observers, [comm.place(table) for table in self.tables]
-        comm._observers = [Tamperer(), *observers]
+        observers, placements = comm.link.observers, [comm.place(table) for table in self.tables]
+        comm.link.observers = [Tamperer(), *observers]
         transport.send_and_wait, transport.send_back_and_wait = send_and_wait, send_back_and_wait
         for step in range(self.steps):
             for layer in range(self.layers):
@@ -194,7 +194,7 @@ class Run:
                 ones = torch.ones_like(batch.topk_weights)
                 partial = experts(batch if self.weighted else dataclasses.replace(batch, topk_weights=ones), local)
                 comm.finalize(tamper("on_partial", partial), batch, weighted=self.weighted)
-        comm._observers = observers
+        comm.link.observers = observers
         del transport.send_and_wait, transport.send_back_and_wait
 
 

@@ -5,6 +5,7 @@ import torch
 
 from benchmarks.random_experts import random_weights
 from ep_comm import Experts
+from ep_comm.data.route import Route
 from ep_kernels.experts.arguments import Groups, Picks
 from ep_kernels.experts.routing import group_kernel
 from ep_kernels.runtime.launch import load
@@ -27,8 +28,7 @@ def test_every_pick_is_listed_once_however_many_tiles_they_fill(device, rows):
 def test_rows_with_more_picks_than_expected_get_the_same_sums(device):
     weights = random_weights(experts=4, device=device)
     batch, sums = random_batch(weights, rows=9, top_k=11), []
-    for experts_in_layer in (4, 400):
-        experts = Experts(weights, "triton", batch_invariant=True)
-        experts.link.expect_layer_of(experts_in_layer)
+    for picks_per_slot in (25, 0.25):
+        experts, batch.route = Experts(weights, "triton", batch_invariant=True), Route(picks_per_slot)
         sums.append(assert_matches(weights, batch, experts).nan_to_num().clone())
     assert (batch.local_ids >= 0).sum(1).max() > 4 and torch.equal(*sums)

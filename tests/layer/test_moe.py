@@ -260,7 +260,7 @@ def test_the_shared_expert_runs_while_the_tokens_travel(cpu_comm, monkeypatch):
         return lambda *arguments: (events.append(name), function(*arguments))[1]
 
     for half in ("send", "wait"):
-        monkeypatch.setattr(cpu_comm._transport, half, noting(half, getattr(cpu_comm._transport, half)))
+        monkeypatch.setattr(cpu_comm.link.transport, half, noting(half, getattr(cpu_comm.link.transport, half)))
     layer = MoE(cpu_comm, noting("experts", toy_experts), shared_expert=noting("shared", torch.neg))
     layer(*routed_tokens(3, HIDDEN, 4))
     assert events == ["send", "shared", "wait", "experts"]

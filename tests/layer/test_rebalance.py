@@ -12,7 +12,6 @@ from ep_comm import ArgumentError, Experts, ExpertWeights, FaultError, MoE
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.cli.bench.timing import Team
 from ep_comm.comm.carrier import Carrier
-from ep_comm.comm.link import LayerLink
 from ep_comm.diff.reference import reference_layer
 from ep_comm.layer.transfer import Transfer, plan_moves
 from ep_comm.testing import run_ranks, virtual_ranks
@@ -212,7 +211,7 @@ def _between_processes(tp_size, backend, tolerance):
                 raise RuntimeError("no route")
             pass_on(carrier, *messages)
 
-        pass_on, carrier = Carrier.pass_on, LayerLink(comm).carrier
+        pass_on, carrier = Carrier.pass_on, comm.link.carrier
         with mock.patch.object(Carrier, "pass_on", never_send), pytest.raises(FaultError, match="old placement stays"):
             with mock.patch.object(carrier._engine, "_poll", give_up_soon(carrier._engine._poll)):
                 layer.rebalance(BEFORE)
@@ -228,7 +227,7 @@ def _aborted_in_silence():
     with ep_comm.connect(config(), transport="naive") as comm:
         layer = build(comm, weights := whole())
         layer.rebalance(AFTER)
-        with mock.patch.object(LayerLink(comm).carrier._engine, "_start", return_value=lambda: None):
+        with mock.patch.object(comm.link.carrier._engine, "_start", return_value=lambda: None):
             with pytest.raises(FaultError, match="old placement stays.*aborted"):
                 layer.rebalance(BEFORE)
         assert layer.placement.table == AFTER

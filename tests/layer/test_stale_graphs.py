@@ -12,7 +12,7 @@ import torch
 import ep_comm
 from benchmarks.random_experts import random_weights
 from ep_comm import Experts, FaultError, MoE
-from ep_comm.comm.requests import Caller, Request
+from ep_comm.comm.planning import Caller, Request
 from ep_comm.testing import run_ranks
 from tests.checkpoints.writers import routed_tokens
 from tests.layer.test_moe import toy_experts
@@ -54,9 +54,9 @@ def capture(comm, experts, given, layer=None, max_tokens=None):
     caller = Caller(0, copy.copy(holder))
 
     def replay():
-        options = max_tokens, False, None, layer and layer.placement, "rows", None, False, False, caller
-        with mock.patch.multiple(comm._transport, fault=lambda: None, capturing=lambda: True):
-            batch = comm._prepare(Request(*given, "none", None, None, *options))
+        request = Request(*given, max_tokens=max_tokens, placement=layer and layer.placement, caller=caller)
+        with mock.patch.multiple(comm.link.transport, fault=lambda: None, capturing=lambda: True):
+            batch = comm.link.prepare(request)
             if not isinstance(experts, Experts):
                 return comm.finalize(experts(batch), batch)
             experts._backend.run(batch)
@@ -154,7 +154,7 @@ def test_a_callable_follows_any_table_that_serves_all_experts(device):
 @pytest.mark.parametrize("captured", [True, False])
 def test_the_buffers_of_a_graph_last_as_long_as_their_communicator(transport, captured, device):
     comm = ep_comm.connect(CONFIG, transport=transport, device=device)
-    peer = comm._transport._relay.transport if transport == "two_level" else comm._transport
+    peer = comm.link.transport._relay.transport if transport == "two_level" else comm.link.transport
     buffers = [weakref.ref(peer.lanes[0].private), weakref.ref(peer.lanes[0].shared)]
     if captured:
         capture(comm, toy_experts, tokens_on(device))
@@ -170,7 +170,7 @@ def test_the_buffers_of_a_graph_last_as_long_as_their_communicator(transport, ca
 @pytest.mark.parametrize("transport", ["one_sided", "two_sided"])
 def test_a_replay_after_close_harms_no_other_tensor(transport):
     with ep_comm.connect(CONFIG, transport=transport, device="cuda") as comm:
-        given, size = tokens_on(comm.device), len(comm._transport.lanes[0].private)
+        given, size = tokens_on(comm.device), len(comm.link.transport.lanes[0].private)
         replay = capture(comm, toy_experts, given)
         expected = replay().clone()
     others = [torch.full((size,), 7, dtype=torch.uint8, device="cuda") for _ in range(8)]

@@ -166,14 +166,14 @@ def assert_batch(comm, batch, counts, format, seed=0):
 def meet(comm):
     """A host barrier, after which no rank has work in flight."""
     comm.check()
-    comm._group.exchange(None)
+    comm.link.group.exchange(None)
 
 
 def poison(comm):
     """Fill every data buffer with 0xFF, which reads as NaN in each float type."""
     meet(comm)
     if comm.transport in (*PEER_TRANSPORTS, "two_level"):
-        peers = comm._transport._relay.transport if comm.transport == "two_level" else comm._transport
+        peers = comm.link.transport._relay.transport if comm.transport == "two_level" else comm.link.transport
         layout = peers.layout
         for lane in peers.lanes:
             lane.shared[layout.side :] = 0xFF

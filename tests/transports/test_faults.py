@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
-from ep_comm.comm import communicator
+from ep_comm.comm import link
 from ep_comm.testing import run_ranks
 from tests.transports.common import (
     PEER_TRANSPORTS,
@@ -123,7 +123,7 @@ def out_of_memory(comm):
 
     with pytest.MonkeyPatch.context() as patch:
         if comm.rank == 1:
-            patch.setattr(communicator, "aligned", fail)
+            patch.setattr(link, "aligned", fail)
         assert_faults(comm, "no room for a copy", [ep_comm.FaultError, torch.OutOfMemoryError][comm.rank])
 
 
@@ -188,7 +188,7 @@ def opposite_finalizes_unread(islands):
     os.environ["EP_COMM_ISLAND"] = str(dist.get_rank() % islands)
     config = small(max_in_flight=2, timeout_s=60)
     with ep_comm.connect(config, transport="two_level") as comm, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(comm._transport.engine), "can_be_captured", True)
+        patch.setattr(type(comm.link.transport.engine), "can_be_captured", True)
         # Loading a kernel would wait for the one that waits for the peer, until the timeout.
         checked_round_trip(comm, [3, 3], max_tokens=3)
         batches, y = [comm.prepare(*inputs(comm, 3, seed), max_tokens=3) for seed in range(2)], None
@@ -316,7 +316,7 @@ def test_an_exception_on_one_rank_reaches_the_others_in_words(device, transport)
 def take_garbled_headers(transport, garbage):
     """What NCCL may leave behind when it aborts: anything, with no error of its own."""
     comm = warm(transport, 4)
-    headers = comm._transport._headers
+    headers = comm.link.transport._headers
     gather = headers.gather
 
     def garbled(message):

@@ -7,9 +7,7 @@ import pytest
 import torch
 
 import ep_comm
-from ep_comm.comm.link import LayerLink
-from ep_comm.comm.requests import Request
-from ep_comm.data.batch import PickResults
+from ep_comm.comm.planning import Options, Request
 from ep_comm.data.config import plan_rows
 from ep_comm.data.formats import encoding_of
 from ep_comm.testing import virtual_ranks
@@ -22,8 +20,8 @@ HIDDEN, SLOTS = 128, 3
 
 def listed(comm, batch):
     """Each slot's picks, as indices into the flattened ids."""
-    memory = comm._transport.lanes[0].private
-    counts, order = (memory[address - memory.data_ptr() :].cpu().view(torch.int32) for address in batch._grouped[:2])
+    memory = comm.link.transport.lanes[0].private
+    counts, order = (memory[address - memory.data_ptr() :].cpu().view(torch.int32) for address in batch.route.lists[:2])
     return [picks.tolist() for picks in order[: counts[:SLOTS].sum()].split(counts[:SLOTS].tolist())]
 
 
@@ -48,16 +46,15 @@ def test_every_pick_is_listed_and_added_once(monkeypatch, device, format, counts
         ids[torch.rand(count, top_k, **on).argsort(dim=1) >= most_picks] = -1
         shares = torch.randint(1, 3, (count, top_k), **on).float()
         x = torch.ones(count, HIDDEN, dtype=config.dtype, device=device)
-        options = None, None, max(counts), False, None, None, "rows", 1, False
-        request = Request(x, ids.to(device), shares.to(device), format, *options, wants_groups=True)
-        batch = LayerLink(comm).prepare(request)
+        options = Options(format, lists_picks=True)
+        batch = comm.link.prepare(Request(x, ids.to(device), shares.to(device), options, max(counts)))
         slots = batch.local_ids.flatten()
         lists = listed(comm, batch)
         assert list(map(sorted, lists)) == [(slots == slot).nonzero().flatten().tolist() for slot in range(SLOTS)]
 
         # Whole numbers this small add up exactly.
         results = torch.where(slots < 0, torch.nan, batch.topk_ids.flatten() + 1).to(config.dtype)
-        y = LayerLink(comm).finalize_picks(PickResults(results[:, None].repeat(1, HIDDEN), weighted=False), batch)
+        y = comm.link.finalize(results[:, None].repeat(1, HIDDEN), batch, weighted=False)
         assert torch.equal(y.cpu().float(), ((ids + 1) * shares).sum(1, keepdim=True).expand(-1, HIDDEN))
 
     with virtual_ranks(config, len(counts), "one_sided", device=device) as ranks:

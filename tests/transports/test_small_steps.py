@@ -76,15 +76,15 @@ def test_a_word_from_an_earlier_period_is_never_taken(device, monkeypatch):
     def body(comm):
         for seed, counts in enumerate([(2, 2), (1, 0), (5, 3), (2, 2), (0, 1), (2, 2)]):
             checked_round_trip(comm, counts, seed=seed, max_tokens=max(counts))
-            comm._group.exchange(None)
-            lane, sizes = comm._transport.lanes[0], comm._transport.layout
+            comm.link.group.exchange(None)
+            lane, sizes = comm.link.transport.lanes[0], comm.link.transport.layout
             flags = lane.shared[sizes.small_headers : sizes.side].view(torch.int32)[1::2].cpu()
             records, sums = flags.tensor_split([(sizes.small_sums - sizes.small_headers) // 8])
             if seed in (1, 4):
                 assert not records.any()
             elif seed in (3, 5):
                 assert set(sums.tolist()) == {0, 1}
-            comm._group.exchange(None)
+            comm.link.group.exchange(None)
 
     with virtual_ranks(small(), 2, "one_sided", device=device) as ranks:
         ranks.run(body)
@@ -158,7 +158,7 @@ def test_a_rank_that_dies_between_its_flag_and_its_words_is_named(device, half):
     with virtual_ranks(small(timeout_s=1), 2, "one_sided", device=device) as ranks:
         for comm in ranks:
             comm.warm_up()
-        steps = ranks[1]._transport._small
+        steps = ranks[1].link.transport._small
         table = steps._dispatchers if half == "dispatch" else steps._returners
         for key, entry in table.items():
             table[key] = entry._replace(kernel=lambda _, *args, kernel=entry.kernel: kernel(1, *args))

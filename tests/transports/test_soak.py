@@ -147,6 +147,6 @@ def soak_ranks(transport, first_step, steps, draw_counts):
             torch.cuda.synchronize()
     ranks.run(ep_comm.Communicator.check)
     assert wrong.tolist() == [0] * 8 and torch.cuda.memory_allocated() == allocated
-    done = ranks[0]._transport.lanes[0].private[:8].view(torch.int64).item() - first_step
+    done = ranks[0].link.transport.lanes[0].private[:8].view(torch.int64).item() - first_step
     assert done == steps + graphs_per_rank * steps_per_graph
     ranks.close()

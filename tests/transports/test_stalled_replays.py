@@ -19,7 +19,7 @@ CAPTURABLE = ("naive", "two_level")
 @contextlib.contextmanager
 def as_in_a_replay(comm):
     """On the CPU, the steps that a graph would hold run at once."""
-    with mock.patch.multiple(comm._transport, capturing=lambda: True, check_capture=lambda: None):
+    with mock.patch.multiple(comm.link.transport, capturing=lambda: True, check_capture=lambda: None):
         yield
 
 
@@ -45,7 +45,7 @@ def device_stays_in_a_step():
         look_twice(comm, 100)
         dist.barrier()
         if comm.rank == 0:
-            engine = comm._transport.engine
+            engine = comm.link.transport.engine
             with mock.patch.object(engine, "close") as close, mock.patch("ep_comm.ranks.group._ROLL_CALL_S", 0):
                 with pytest.raises(ep_comm.FaultError, match="over 600 s late: no word came from rank 1") as raised:
                     look_twice(comm, 601)

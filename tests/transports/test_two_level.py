@@ -118,7 +118,7 @@ def test_odd_widths_and_quantized_sums(device, path):
 def test_in_lockstep_as_on_a_gpu_an_island_launches_each_half_apart(path):
     changes, options = PATHS[path]
     with islands_of("2 and 2", "cpu", **changes) as ranks, launched_kernels() as names:
-        keep_islands_in_step([comm._transport for comm in ranks])
+        keep_islands_in_step([comm.link.transport for comm in ranks])
         ranks.run(inspected_step, "none", options)
     assert names.count("dispatch_kernel") == 2 * names.count("ready_kernel") == 2 * names.count("combine_kernel") > 0
 
@@ -186,6 +186,6 @@ def test_what_auto_picks(islands, capturable, chosen):
 
 def test_the_memory_told_is_the_memory_taken():
     with islands_of("2 and 2", "cpu", island_bytes=2**15, max_in_flight=2) as ranks:
-        taken, told = ranks[0]._transport._relay.transport, ranks[0].config.memory("two_level", 4, islands=2)
+        taken, told = ranks[0].link.transport._relay.transport, ranks[0].config.memory("two_level", 4, islands=2)
         assert taken._memory.buffer.nbytes == told.peer
         assert sum(lane.private.nbytes for lane in taken.lanes) == told.local

@@ -178,8 +178,8 @@ class Run:
         layer = MoE(*parts, tag=tag) if arrangement == Arrangement() else ArrangedLayer(*parts, tag, arrangement)
         result: Result = {"rank": comm.rank * self.options.tp + self.tp_rank, "rows": 0, "rows_exact": True}
         result |= {"experts_error": 0.0, "output_error": 0.0, "problems": []}
-        watcher, observers = _Watcher(), comm._observers
-        comm._observers = [*observers, watcher]
+        watcher, observers = _Watcher(), comm.link.observers
+        comm.link.observers = [*observers, watcher]
         try:
             for number, step in enumerate(self.problem.steps):
                 if step.only_on not in (None, comm.transport):
@@ -194,7 +194,7 @@ class Run:
                 found = self._judge(result, comm, arrangement, format, step, watcher.arrived, output.cpu(), limit)
                 result["problems"] += [{"step": number, "stage": stage, "message": text} for stage, text in found]
         finally:
-            comm._observers = observers
+            comm.link.observers = observers
         return result
 
     def _judge(

@@ -26,7 +26,7 @@ class Settings:
         return self.get(key) is not None
 
     def get(self, key: str) -> Any:
-        return self._source(key).values.get(key)
+        return self.source_of(key).values.get(key)
 
     def over(self, defaults: "Settings") -> "Settings":
         return dataclasses.replace(self, defaults=self.defaults.over(defaults) if self.defaults else defaults)
@@ -36,7 +36,7 @@ class Settings:
         return Settings(self.file, values, self.prefix, self)
 
     def error(self, key: str, problem: str) -> CheckpointError:
-        source = self._source(key)
+        source = self.source_of(key)
         return CheckpointError(f"{source.file}: {source.prefix}{key} {problem}")
 
     def refuse(self, key: str, what: str) -> None:
@@ -44,9 +44,9 @@ class Settings:
         if self.get(key):
             raise self.error(key, f"is set, and {what} are not supported")
 
-    def _source(self, key: str) -> "Settings":
+    def source_of(self, key: str) -> "Settings":
         if self.values.get(key) is None and self.defaults is not None and key in self.defaults:
-            return self.defaults._source(key)
+            return self.defaults.source_of(key)
         return self
 
     def _lookup(self, keys: tuple[str, ...], default: Any) -> tuple[str, Any]:
@@ -100,7 +100,7 @@ class Settings:
         _, value = self._lookup((key,), {})
         if not isinstance(value, dict):
             raise self.error(key, f"must be an object, not {value!r}")
-        source = self._source(key)
+        source = self.source_of(key)
         return Settings(source.file, value, f"{source.prefix}{key}.")
 
     def sections(self, key: str) -> list["Settings"]:
@@ -112,7 +112,7 @@ class Settings:
 
     def entry(self, key: str, index: int) -> "Settings":
         """Settings in which `key`, a list, stands for one of its entries. Past the end it is absent."""
-        entries, source = self.get(key), self._source(key)
+        entries, source = self.get(key), self.source_of(key)
         if not isinstance(entries, list):
             raise self.error(key, f"must be a list, not {entries!r}")
         return Settings(source.file, {key: entries[index] if index < len(entries) else None}, source.prefix)

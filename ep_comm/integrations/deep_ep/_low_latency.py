@@ -101,7 +101,7 @@ def dispatch(
     x, topk_idx = x.detach(), topk_idx.clone(memory_format=torch.contiguous_format)
     if with_hook:
         trip, arriving = channel.start(x, topk_idx, _unset_weights(topk_idx), format, **_MASKED)
-        batch = arriving._early
+        batch = arriving.early
         assert batch is not None
     else:
         trip = channel.prepare(x, topk_idx, _unset_weights(topk_idx), format, **_MASKED)

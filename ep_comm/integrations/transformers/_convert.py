@@ -105,7 +105,7 @@ def expert_parallel(
         parallel = ExpertParallel(comm, ranks, layers, shards)
         for index, layer in enumerate(layers):
             layer.module.drop_weights()
-            layer.module.take_over(functools.partial(parallel._forward, index))
+            layer.module.take_over(functools.partial(parallel.run_layer, index))
             layer.follow(host)
         if device is not None:
             model.to(where)

@@ -58,7 +58,7 @@ class Lockstep:
         self._layers = ()
 
     def _begin_pass(self, ours: int) -> int:
-        self._comm._check_usable()
+        self._comm.link.check_usable()
         if self._failure is not None:
             raise FaultError(f"the model is unusable after an earlier fault: {self._failure}", self._failure.rank)
         self._serve_until(len(self._layers))

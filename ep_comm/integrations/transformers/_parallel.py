@@ -7,7 +7,6 @@ from types import TracebackType
 import torch
 
 from ep_comm.comm.communicator import Communicator
-from ep_comm.comm.link import LayerLink
 from ep_comm.data.errors import ArgumentError, FaultError
 from ep_comm.data.placement import Placement
 from ep_comm.integrations.transformers._layer import Layer
@@ -37,12 +36,12 @@ class ExpertParallel:
     @property
     def placements(self) -> list[Placement]:
         """Of each MoE layer. Without `spare_slots` they are all the communicator's."""
-        return [LayerLink(self.comm).placement(layer.moe.placement) for layer in self._layers]
+        return [self.comm.link.planner.placement(layer.moe.placement) for layer in self._layers]
 
     def rebalance(self) -> None:
         """Move each layer's experts to suit its load since the last call. Collective; it begins with `serve`."""
         placements, shards = self.placements, self._shards
-        if placements[0] is LayerLink(self.comm).placement(None):
+        if placements[0] is self.comm.link.planner.placement(None):
             raise ArgumentError("rebalance needs a placement for each layer; pass spare_slots to expert_parallel")
         self.serve()
         # Each of an expert's shards gets all its picks, so the first one's load is the expert's.
@@ -89,7 +88,7 @@ class ExpertParallel:
 
     # Passes are agreed on the host, which no graph can hold.
     @torch.compiler.disable
-    def _forward(self, index: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def run_layer(self, index: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         self._check_open()
         if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
             raise ArgumentError("an expert-parallel model is for inference only; call it under torch.no_grad()")

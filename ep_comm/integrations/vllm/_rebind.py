@@ -8,13 +8,13 @@ from typing import Any
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Route calls through `around(original, ...)`. A plugin may be loaded twice, so this replaces its own wrapper."""
     current = getattr(owner, name)
-    original = getattr(current, "_without_ep_comm", current)
+    original = getattr(current, "without_ep_comm", current)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    wrapper._without_ep_comm = original  # type: ignore[attr-defined]
+    wrapper.without_ep_comm = original  # type: ignore[attr-defined]
     setattr(owner, name, staticmethod(wrapper) if _is_static(owner, name) else wrapper)
 
 

@@ -11,14 +11,14 @@ from ep_comm.transports.collective.base import CollectiveTransport
 from ep_comm.transports.collective.headers import ROW_COUNTS
 
 
-class _Plan(NamedTuple):
+class _Traffic(NamedTuple):
     tokens: torch.Tensor
     """The token of each row sent, by destination and then by token."""
     outgoing: list[int]
     incoming: list[int]
 
 
-class AllToAll(CollectiveTransport):
+class AllToAll(CollectiveTransport[_Traffic]):
     counts_in_header = 1
 
     def check_capture(self) -> None:
@@ -29,22 +29,25 @@ class AllToAll(CollectiveTransport):
 
     def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
         assert headers is not None
-        counts = step.transit.header[:, ROW_COUNTS]
+        transit = self.transit(step)
+        counts = transit.header[:, ROW_COUNTS]
         outgoing, incoming = counts.tolist(), [header[ROW_COUNTS] for header in headers]
         tokens = torch.nonzero_static(hits, size=sum(outgoing))[:, 1]
         self.count_traffic(counts, rows.shape[1], self.sum_bytes)
-        step.transit.plan = _Plan(tokens, outgoing, incoming)
-        step.transit.received = rows.new_empty((sum(incoming), rows.shape[1]))
-        step.transit.work = self.engine.all_to_all(step.transit.received, rows[tokens], incoming, outgoing)
+        transit.traffic = _Traffic(tokens, outgoing, incoming)
+        transit.received = rows.new_empty((sum(incoming), rows.shape[1]))
+        transit.work = self.engine.all_to_all(transit.received, rows[tokens], incoming, outgoing)
 
     def wait(self, step: Step) -> Arrival:
         front, scales, values = self.receive(step)
         return self.unpack(step, front, scales, from_bytes(values, torch.uint8), has_dead_rows=False)
 
     def start_sums(self, step: Step, partial: torch.Tensor) -> None:
-        plan, sums = step.transit.plan, self.to_wire(partial)
-        step.transit.received = sums.new_empty((len(plan.tokens), sums.shape[1]))
-        step.transit.work = self.engine.all_to_all(step.transit.received, sums, plan.outgoing, plan.incoming)
+        transit = self.transit(step)
+        traffic, sums = transit.traffic, self.to_wire(partial)
+        transit.received = sums.new_empty((len(traffic.tokens), sums.shape[1]))
+        transit.work = self.engine.all_to_all(transit.received, sums, traffic.outgoing, traffic.incoming)
 
     def add_sums(self, step: Step) -> torch.Tensor:
-        return self.add_by_token(step, step.transit.plan.tokens, step.transit.plan.outgoing)
+        traffic = self.transit(step).traffic
+        return self.add_by_token(step, traffic.tokens, traffic.outgoing)

@@ -4,15 +4,16 @@ import abc
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
 
+from ep_comm.data.batch import OnDemand
 from ep_comm.data.quantized import encode, global_scale_tensor
 from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind, StepFailed
 from ep_comm.protocol.step import Step, as_bytes, from_bytes
-from ep_comm.transports.base import Arrival, Site, Transport
+from ep_comm.transports.base import Arrival, Site, Transport, gathered_picks, partials
 from ep_comm.transports.collective.engine import CollectiveFailed, Engine, Work
 from ep_comm.transports.collective.headers import Headers
 from ep_comm.transports.collective.stalls import ReplayTimer
@@ -23,9 +24,11 @@ from ep_kernels.numerics.dequantize import dequantize_torch
 from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
 from ep_kernels.runtime.launch import Bound, architecture, load
 
+_Traffic = TypeVar("_Traffic")
+
 
 @dataclasses.dataclass
-class Transit:
+class Transit(Generic[_Traffic]):
     """One step on its way."""
 
     header: torch.Tensor
@@ -34,7 +37,7 @@ class Transit:
     """The bytes of each column of a row: source, places, weights, extras, scales, values."""
     is_blind: bool
     """The host reads none of the step's headers."""
-    plan: Any = None
+    traffic: _Traffic = dataclasses.field(init=False)
     """The transport's own account of which rows went where."""
     received: torch.Tensor = dataclasses.field(init=False)
     work: Work = dataclasses.field(init=False)
@@ -43,7 +46,7 @@ class Transit:
     status_work: Work = dataclasses.field(init=False)
 
 
-class CollectiveTransport(Transport):
+class CollectiveTransport(Transport, Generic[_Traffic]):
     counts_in_header = 0
     """How many numbers of its own a header brings each rank."""
 
@@ -53,6 +56,7 @@ class CollectiveTransport(Transport):
         self._replays = ReplayTimer(site, self.engine)
         self._headers = Headers(site, self.engine, self.counts_in_header)
         self._last_words: list[Work] = []
+        self._transits: dict[int, Transit[_Traffic]] = {}
         self._counters = torch.zeros((3, self.size), dtype=torch.int64, device=self.device)
         # If ranks return different batches, gloo ends the process, and NCCL hangs or mixes them up.
         self._asks_before_sums = self.config.max_in_flight > 1 and self.size > 1
@@ -60,6 +64,12 @@ class CollectiveTransport(Transport):
     @property
     def sum_bytes(self) -> int:
         return self.rows.returned.value_bytes(self.rows.output) + self.rows.returned.scale_bytes(self.rows.output)
+
+    def transit(self, step: Step) -> Transit[_Traffic]:
+        return self._transits[step.plan.lane]
+
+    def in_transit(self, lane: int) -> object:
+        return self._transits.get(lane)
 
     def is_fixed(self, step: Step) -> bool:
         """Whether this rank sizes the step by `max_tokens`. On NCCL it then reads no header on the host."""
@@ -103,12 +113,12 @@ class CollectiveTransport(Transport):
 
     def row_sums(self, step: Step, partial: torch.Tensor) -> torch.Tensor:
         """One partial sum for each row that arrived."""
-        if step.gather is None:
+        if step.route.positions is None:
             return partial
-        kernel, tile, dtype = self._adder(partial.dtype, step.gathered_picks)
-        sums = partial.new_empty((len(step.gather.positions), self.rows.output), dtype=dtype)
+        kernel, tile, dtype = self._adder(partial.dtype, gathered_picks(step))
+        sums = partial.new_empty((len(step.route.positions), self.rows.output), dtype=dtype)
         if len(sums):
-            kernel(tile.count(*sums.shape), self.partials(step, partial), sums.data_ptr(), len(sums))
+            kernel(tile.count(*sums.shape), partials(step, partial), sums.data_ptr(), len(sums))
         return sums
 
     def count_traffic(self, rows: torch.Tensor | int, row_bytes: int, sum_bytes: int) -> None:
@@ -136,10 +146,13 @@ class CollectiveTransport(Transport):
         return [as_bytes(values[:, :0] if scales is None else scales), as_bytes(values)]
 
     def _token_bytes(self, step: Step, scale: torch.Tensor | None) -> list[torch.Tensor]:
-        if step.is_quantized:
+        assert step.x is not None
+        if step.plan.is_quantized:
             return [as_bytes(step.x[:, :0] if step.x_scales is None else step.x_scales), as_bytes(step.x)]
         padding = self.rows.padded - self.rows.hidden
-        return self._encode(torch.nn.functional.pad(step.x, (0, padding)) if padding else step.x, scale, step.encoding)
+        return self._encode(
+            torch.nn.functional.pad(step.x, (0, padding)) if padding else step.x, scale, step.plan.encoding
+        )
 
     def _route(self, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
         """The place of each pick, and one bad id or else -1."""
@@ -154,7 +167,7 @@ class CollectiveTransport(Transport):
         self.engine.was_captured |= self.capturing()
         is_fixed = self.is_fixed(step)
         is_blind = is_fixed and self.engine.can_be_captured
-        scale = global_scale_tensor(step.global_scale, step.format, self.device)
+        scale = global_scale_tensor(step.global_scale, step.plan.format, self.device)
         places, bad_id = self._route(step)
         ranks = torch.arange(self.size, device=self.device)
         hits = ((places >> self.rows.rank_shift)[None] == ranks[:, None, None]).any(dim=2)
@@ -162,14 +175,14 @@ class CollectiveTransport(Transport):
         hits, counts = self.route(hits)
         header = self._headers.build(step, scale, bad_id, counts, is_fixed)
         if self.capturing():
-            self._replays.enter(step.lane, self._headers.step_number(header))
+            self._replays.enter(step.plan.lane, self._headers.step_number(header))
 
-        tokens = torch.arange(step.token_count, dtype=torch.int32, device=self.device)
+        tokens = torch.arange(step.plan.token_count, dtype=torch.int32, device=self.device)
         source = torch.stack((torch.full_like(tokens, self.rank), tokens), dim=1)
         columns = [as_bytes(source), as_bytes(places), as_bytes(step.topk_weights)]
-        columns += [columns[0][:, :0] if step.extras is None else step.extras, *self._token_bytes(step, scale)]
+        columns += [columns[0][:, :0] if step.extras is None else step.extras.rows, *self._token_bytes(step, scale)]
         widths = [part.shape[1] for part in columns]
-        step.transit = Transit(header, scale if scale is None else scale.clone(), widths, is_blind)
+        self._transits[step.plan.lane] = Transit(header, scale if scale is None else scale.clone(), widths, is_blind)
         with self.collectives(returning=False):
             messages, work = self._headers.gather(header)
             rows = torch.cat(columns, dim=1)
@@ -180,7 +193,7 @@ class CollectiveTransport(Transport):
 
     def receive(self, step: Step) -> tuple[torch.Tensor, ...]:
         """The bytes that arrived, as three sets of columns: the *front* of the rows, their scales and their values."""
-        transit = step.transit
+        transit = self.transit(step)
         with self.collectives(returning=False):
             transit.work()
         columns = transit.received.split([sum(transit.widths[:-2]), *transit.widths[-2:]], dim=1)
@@ -194,10 +207,11 @@ class CollectiveTransport(Transport):
         scale_bytes: torch.Tensor,
         values: torch.Tensor,
         has_dead_rows: bool,
-        expert_output: torch.Tensor | None = None,
+        expert_output: torch.Tensor | OnDemand | None = None,
     ) -> Arrival:
         """`values` becomes the batch's own, so it must be contiguous."""
-        transit, encoding, widths = step.transit, step.encoding, step.transit.widths[:-2]
+        transit, encoding = self.transit(step), step.plan.encoding
+        widths = transit.widths[:-2]
         source, places, weights, extras = front[:, : sum(widths)].split(widths, dim=1)
         places, source = from_bytes(places, torch.int32), from_bytes(source, torch.int32)
         # An aborted NCCL collective leaves garbage, which nothing may use as an index.
@@ -206,18 +220,18 @@ class CollectiveTransport(Transport):
         transit.live = live = served.any(dim=1, keepdim=True)
         if has_dead_rows:
             source, extras, scale_bytes = source.masked_fill(~live, -1), extras * live, scale_bytes * live
-            if step.zero_dead_rows and not step.is_arranged:
+            if step.plan.zero_dead_rows and not step.plan.is_arranged:
                 values.masked_fill_(~live, 0)
         scales = None
         if encoding.has_scales:
             scales = encoding.scale_layout.arrange(from_bytes(scale_bytes, encoding.scale_dtype))
         ids = (places & ID_MASK.value) * served
         step.placement.load.index_add_(0, ids.view(-1), served.view(-1).long())
-        if expert_output is None and not step.is_arranged:
+        if expert_output is None and not step.plan.is_arranged:
             expert_output = self.new_partial(len(places))
         values = values.view(-1).view(encoding.value_dtype).view(len(values), self.rows.padded // encoding.packing)
         return Arrival(
-            *(step.format, values, scales, transit.global_scale),
+            *(step.plan.format, values, scales, transit.global_scale),
             ids.masked_fill(~served, -1),
             from_bytes(weights, torch.float32).masked_fill(~served, 0),
             (places >> SLOT_SHIFT.value & self.rows.slot_mask).masked_fill(~served, -1),
@@ -242,15 +256,15 @@ class CollectiveTransport(Transport):
 
     def add_by_token(self, step: Step, tokens: torch.Tensor, parts: list[int]) -> torch.Tensor:
         """`add_sums` for rows that came back in `parts`, in each of which the `tokens` are distinct."""
-        total = torch.zeros((step.token_count, self.rows.output), dtype=torch.float32, device=self.device)
+        total = torch.zeros((step.plan.token_count, self.rows.output), dtype=torch.float32, device=self.device)
         # Part by part, and with no atomic add, which on a GPU flushes subnormals.
-        for some_tokens, rows in zip(tokens.split(parts), step.transit.received.split(parts), strict=True):
+        for some_tokens, rows in zip(tokens.split(parts), self.transit(step).received.split(parts), strict=True):
             if len(some_tokens):
                 total[some_tokens] += self.from_wire(rows)
         return total
 
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
-        transit = step.transit
+        transit = self.transit(step)
         with self.collectives(returning=True):
             if self._asks_before_sums:
                 messages, work = self._headers.gather(transit.header)
@@ -264,13 +278,15 @@ class CollectiveTransport(Transport):
             transit.statuses, transit.status_work = self._headers.gather(transit.header)
 
     def wait_back(self, step: Step, out: torch.Tensor) -> None:
+        transit = self.transit(step)
         with self.collectives(returning=True):
-            step.transit.work()
-            step.transit.status_work()
-        self._replays.leave(step.lane)
-        del step.transit.work  # it holds the sums that were sent
-        failed = self._headers.watch(step.transit.statuses, returning=True)
+            transit.work()
+            transit.status_work()
+        self._replays.leave(step.plan.lane)
+        del transit.work  # it holds the sums that were sent
+        failed = self._headers.watch(transit.statuses, returning=True)
         out.copy_(self.add_sums(step).masked_fill_(failed, float("nan")))
+        del self._transits[step.plan.lane]
 
     def fault(self) -> Fault | None:
         return self._replays.fault() or self._headers.recorded_fault()
@@ -287,11 +303,11 @@ class CollectiveTransport(Transport):
             return
         with contextlib.suppress(CollectiveFailed):
             # Peers that don't stop to read a header start the sums' collective, which only ends if this rank joins it.
-            if step is not None and (step.transit.is_blind or not self._asks_before_sums):
+            if step is not None and (self.transit(step).is_blind or not self._asks_before_sums):
                 if self._asks_before_sums:
                     self._last_words.append(self._headers.gather(self._headers.abort_message(fault))[1])
-                self.start_sums(step, self.new_partial(len(step.transit.live)).zero_())
-                self._last_words.append(step.transit.work)
+                self.start_sums(step, self.new_partial(len(self.transit(step).live)).zero_())
+                self._last_words.append(self.transit(step).work)
             self._last_words.append(self._headers.gather(self._headers.abort_message(fault))[1])
 
     def abandon(self, fault: Fault) -> None:

@@ -51,11 +51,11 @@ class Headers:
             0,
             step.format_field,
             _bits(1.0),
-            step.max_tokens,
+            step.plan.max_tokens,
             step.tag_code,
-            step.extras_code,
+            step.extras.code if step.extras else 0,
             0,
-            step.token_count,
+            step.plan.token_count,
         )
         message = self._constants(is_fixed, *fields, 0, 0, -1, is_fixed, 0)
         message[_STEP : _STEP + 1] = self._step.add_(1)

@@ -10,35 +10,27 @@ from typing import Any
 
 import torch
 
-from ep_comm.data.batch import OUT_IN_A_BATCH
+from ep_comm.data.batch import OUT_IN_A_BATCH, OnDemand
 from ep_comm.data.config import plan_layout
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind
-from ep_comm.protocol.step import Step
-from ep_comm.transports.base import Arrival, Site, Transport
+from ep_comm.protocol.step import Step, StepPlan
+from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Site, Transport, kind_of, partials
 from ep_comm.transports.peer import memory
 from ep_comm.transports.polling import poll
 from ep_kernels.comm import layout as words
 from ep_kernels.comm.arguments import Lane
 from ep_kernels.comm.combine import combine_kernel
 from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel
-from ep_kernels.comm.partials import PartialKind, partial_kind, stage_kernel
+from ep_kernels.comm.partials import PartialKind, stage_kernel
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, stage_tile
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.runtime.launch import Bound, architecture, load
 
-MOST_CACHED_SHAPES = 256
-
 
 def typed_view(buffer: torch.Tensor, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return buffer[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-
-
-def kind_of(step: Step, partial: torch.Tensor) -> PartialKind:
-    if step.gather is None:
-        return partial_kind(partial.dtype)
-    return partial_kind(partial.dtype, step.gathered_picks, step.gather.by_pick)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,25 +124,29 @@ class PeerTransport(Transport):
 
     def dispatch_arguments(self, step: Step) -> tuple[Lane, tuple[Any, ...], tuple[int, ...]]:
         """The leading arguments of the dispatch kernels: the lane, and the fields of `Inputs` and of `Header`."""
-        scale, ids, x_scales, extras = step.global_scale, step.topk_ids, step.x_scales, step.extras
-        scale_address, scale_value = (scale.data_ptr(), 1.0) if isinstance(scale, torch.Tensor) else (0, scale or 1.0)
+        plan, x, x_scales, ids, extras = step.plan, step.x, step.x_scales, step.topk_ids, step.extras
+        scale = step.global_scale
         inputs = (
-            step.x.data_ptr(),
+            0 if x is None else x.data_ptr(),
             0 if x_scales is None else x_scales.data_ptr(),
             ids.data_ptr(),
             ids.itemsize,
             step.topk_weights.data_ptr(),
-            0 if extras is None else extras.data_ptr(),
+            0 if extras is None else extras.rows.data_ptr(),
             step.table.address,
-            scale_address,
-            scale_value,
+            *((0, 1.0) if scale is None else (0, scale) if isinstance(scale, float) else (scale.data_ptr(), 1.0)),
         )
-        header = step.format_field, step.tag_code, step.extras_code, step.token_count, step.max_tokens
-        return self.lanes[step.lane].addresses, inputs, header
+        header = step.format_field, step.tag_code, extras.code if extras else 0, plan.token_count, plan.max_tokens
+        return self.lanes[plan.lane].addresses, inputs, header
 
-    def unpack_options(self, step: Step, grouped_slots: int = 0) -> tuple[int, int, int]:
+    def unpack_options(self, step: Step) -> tuple[int, int, int]:
         """The fields of `Unpack`. An arranged batch has dead rows of its own."""
-        return step.placement.load_address, int(step.zero_dead_rows and not step.is_arranged), grouped_slots
+        plan = step.plan
+        return (
+            step.placement.load_address,
+            int(plan.zero_dead_rows and not plan.is_arranged),
+            plan.slots * plan.lists_picks,
+        )
 
     @torch.inference_mode(False)
     def _batch_views(self, lane: int, encoding: Encoding, count: int) -> tuple[Any, ...]:
@@ -171,19 +167,20 @@ class PeerTransport(Transport):
             typed_view(private, layout.extras, (count, self.rows.side_scales - self.rows.side_extras), torch.uint8),
         )
 
-    def arrival(self, step: Step, value_rows: torch.Tensor, expert_output: torch.Tensor | None) -> Arrival:
+    def arrival(self, plan: StepPlan, value_rows: torch.Tensor, output: torch.Tensor | OnDemand | None) -> Arrival:
         """`value_rows` is the received values as uint8 [rows, stride]. They are copied only if rows are padded."""
-        encoding = step.encoding
+        encoding = plan.encoding
         scales, global_scale, ids, weights, slots, source, extras = self.batch_views(
-            step.lane, encoding, value_rows.shape[0]
+            plan.lane, encoding, value_rows.shape[0]
         )
         values, width = value_rows.view(encoding.value_dtype), self.rows.padded // encoding.packing
         if values.shape[1] != width:
             values = values[:, :width].contiguous()
         # A rank's own tokens come first, so rank 0's are as many runs from the end as this rank's number.
-        first_row = -self.rank % self.size * step.max_tokens
-        picks = (ids, weights, slots, source)
-        return Arrival(step.format, values, scales, global_scale, *picks, extras, expert_output, first_row)
+        first_row = -self.rank % self.size * plan.max_tokens
+        return Arrival(
+            plan.format, values, scales, global_scale, ids, weights, slots, source, extras, output, first_row
+        )
 
     def stage_kernel(self, kind: PartialKind) -> Tiled:
         if kind not in self._stages:
@@ -193,9 +190,9 @@ class PeerTransport(Transport):
 
     def stage(self, step: Step, partial: torch.Tensor, outbox: int) -> None:
         """Put the live rows' partial sums at `outbox`, in their wire form."""
-        stage, rows = self.stage_kernel(kind_of(step, partial)), self.size * step.max_tokens
-        local = self.lanes[step.lane].addresses.local
-        stage.kernel(stage.programs(rows, self.rows.output), local, self.partials(step, partial), outbox, rows)
+        stage, rows = self.stage_kernel(kind_of(step, partial)), self.size * step.plan.max_tokens
+        local = self.lanes[step.plan.lane].addresses.local
+        stage.kernel(stage.programs(rows, self.rows.output), local, partials(step, partial), outbox, rows)
 
     def _combiner(self, tokens: int) -> tuple[Bound, int]:
         """The kernel that sums `tokens`, and its programs."""

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from ep_comm.protocol.step import Step
+from ep_comm.protocol.step import StepPlan
 from ep_comm.transports.peer.base import PeerTransport
-from ep_kernels.comm.arguments import Partials
 from ep_kernels.comm.partials import PartialKind
 from ep_kernels.comm.small_dispatch import FRONT_SENDERS, small_dispatch_kernel
 from ep_kernels.comm.small_return import small_return_kernel
@@ -57,23 +56,17 @@ class SmallSteps:
             returner = self._returners[kind] = _Returner(*self._load(small_return_kernel, job), job)
         return returner
 
-    def dispatch_programs(self, step: Step, grouped_slots: int) -> tuple[Bound, int, int]:
+    def dispatch_programs(self, plan: StepPlan) -> tuple[Bound, int, int]:
         """The kernel, its senders and its waiters."""
-        (kernel, most_waiters, job), rows = self.dispatcher(step.encoding, step.is_quantized), self._layout.rows
-        count, words = rows.ranks * step.max_tokens, rows.value_stride(step.encoding) // 4
-        items = 1 + job.unpacking.count(step.encoding, count) + grouped_slots
+        (kernel, most_waiters, job), rows = self.dispatcher(plan.encoding, plan.is_quantized), self._layout.rows
+        count, words = rows.ranks * plan.max_tokens, rows.value_stride(plan.encoding) // 4
+        items = 1 + job.unpacking.count(plan.encoding, count) + plan.slots * plan.lists_picks
         items += ceil_div(count, job.taken_rows) * ceil_div(words, job.taken_words)
-        senders = FRONT_SENDERS.value + step.token_count * ceil_div(rows.padded, job.columns)
+        senders = FRONT_SENDERS.value + plan.token_count * ceil_div(rows.padded, job.columns)
         return kernel, senders, min(items, most_waiters)
 
-    def give_back(
-        self, step: Step, lane: tuple[int, ...], kind: PartialKind, sums: Partials | None, out: int | None
-    ) -> None:
-        """The send half if there are `sums`, and the wait half if there is an `out`."""
+    def return_programs(self, plan: StepPlan, kind: PartialKind) -> tuple[Bound, int, int]:
+        """The same of the return."""
         (kernel, most_waiters, job), rows = self.returner(kind), self._layout.rows
-        senders = waiters = 0
-        if sums is not None:
-            senders = 1 + ceil_div(rows.ranks * step.max_tokens, job.rows) * ceil_div(rows.output, job.pushed_columns)
-        if out is not None:
-            waiters = min(1 + step.token_count * ceil_div(rows.output, job.added_columns), most_waiters)
-        kernel(senders + waiters, lane, sums or (0, 0, 0), out or 0, step.token_count, step.max_tokens, senders)
+        senders = 1 + ceil_div(rows.ranks * plan.max_tokens, job.rows) * ceil_div(rows.output, job.pushed_columns)
+        return kernel, senders, min(1 + plan.token_count * ceil_div(rows.output, job.added_columns), most_waiters)

@@ -2,15 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ep_comm.data.batch import OnDemand
-from ep_comm.protocol.step import Step
-from ep_comm.transports.base import Arrival, Site
-from ep_comm.transports.peer.base import MOST_CACHED_SHAPES, PeerTransport, kind_of, typed_view
-from ep_kernels.comm.arguments import Returned
+from ep_comm.protocol.step import Step, StepPlan
+from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Site, kind_of, partials
+from ep_comm.transports.peer.base import PeerTransport, typed_view
 from ep_kernels.comm.layout import MOST_KEPT_ROWS
 from ep_kernels.comm.partials import PartialKind, partial_kind
 from ep_kernels.comm.ring import ADDED_LATER, Schedule, ring_dispatch_kernel, ring_return_kernel
@@ -59,7 +58,8 @@ class TwoSided(PeerTransport):
         self._dispatchers: dict[tuple[Encoding, bool], _Ring] = {}
         self._returns: dict[PartialKind | None, _Ring] = {}
         self._copying_return = self._return_ring(None)
-        self._receipts: dict[tuple[int, ...], _Receipt] = {}
+        self._outbound: dict[int, _Outbound] = {}
+        self._receipt = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_receipt)
         self._chunks = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_chunks)
 
     def _ring(self, job: RingJob) -> _Ring:
@@ -94,14 +94,14 @@ class TwoSided(PeerTransport):
 
     def _saves_launches(self, step: Step) -> bool:
         """Programs that wait for each other cost the GPU a microsecond more than a launch, and the host far less."""
-        return self.size * step.max_tokens <= MOST_KEPT_ROWS and not self.capturing()
+        return self.size * step.plan.max_tokens <= MOST_KEPT_ROWS and not self.capturing()
 
     def _new_rows(self, run_rows: int, stride: int) -> torch.Tensor:
         return torch.empty((self.size * run_rows, stride), dtype=torch.uint8, device=self.device)
 
     def send(self, step: Step) -> None:
-        ring = self.dispatch_kernels(step.encoding, step.is_quantized)
-        programs, chunks = self._chunks(ring, step.max_tokens)
+        ring = self.dispatch_kernels(step.plan.encoding, step.plan.is_quantized)
+        programs, chunks = self._chunks(ring, step.plan.max_tokens)
         ring.kernel(
             programs, *self.dispatch_arguments(step), 0, 0, self.unpack_options(step), 0, Schedule(*chunks, 1, 0, 0)
         )
@@ -113,57 +113,52 @@ class TwoSided(PeerTransport):
         return self._receive(step, send=True)
 
     @torch.inference_mode(False)
-    def _new_receipt(self, step: Step) -> _Receipt:
-        ring, layout = self.dispatch_kernels(step.encoding, step.is_quantized), self.layout
-        rows, stride, kept = self.size * step.max_tokens, self.rows.value_stride(step.encoding), None
-        if rows <= MOST_KEPT_ROWS and stride == step.encoding.value_bytes(self.rows.padded):
-            lane = self.lanes[step.lane]
+    def _plan_receipt(self, plan: StepPlan) -> _Receipt:
+        ring, layout = self.dispatch_kernels(plan.encoding, plan.is_quantized), self.layout
+        rows, stride, kept = self.size * plan.max_tokens, self.rows.value_stride(plan.encoding), None
+        if rows <= MOST_KEPT_ROWS and stride == plan.encoding.value_bytes(self.rows.padded):
+            lane = self.lanes[plan.lane]
             values = typed_view(lane.private, layout.kept_values, (rows, stride), torch.uint8)
-            partial: Any = OnDemand(self.new_partial, rows)
-            local = lane.addresses.local
-            kept = local + layout.kept_side, local + layout.kept_values, self.arrival(step, values, partial)
+            local, arrival = lane.addresses.local, self.arrival(plan, values, OnDemand(self.new_partial, rows))
+            kept = local + layout.kept_side, local + layout.kept_values, arrival
         assert ring.job.unpacking is not None
-        unpackers = max(1, min(ring.job.unpacking.count(step.encoding, rows), ring.resident))
-        return _Receipt(ring.kernel, *self._chunks(ring, step.max_tokens), unpackers, kept)
+        unpackers = max(1, min(ring.job.unpacking.count(plan.encoding, rows), ring.resident))
+        return _Receipt(ring.kernel, *self._chunks(ring, plan.max_tokens), unpackers, kept)
 
     def _receive(self, step: Step, send: bool) -> Arrival:
-        key = step.lane, step.format_code, step.is_arranged, step.is_quantized, step.max_tokens
-        if (receipt := self._receipts.get(key)) is None:
-            if len(self._receipts) >= MOST_CACHED_SHAPES:
-                self._receipts.clear()
-            receipt = self._receipts[key] = self._new_receipt(step)
-        ring, programs, chunks, unpackers, kept = receipt
+        ring, programs, chunks, unpackers, kept = self._receipt(plan := step.plan)
         if not (at_once := self._saves_launches(step)):
             kept = None
         if kept:
             side_address, values_address, arrival = kept
         else:
-            side = self._new_rows(step.max_tokens, self.rows.side_stride)
-            values = self._new_rows(step.max_tokens, self.rows.value_stride(step.encoding))
+            side = self._new_rows(plan.max_tokens, self.rows.side_stride)
+            values = self._new_rows(plan.max_tokens, self.rows.value_stride(plan.encoding))
             side_address, values_address = side.data_ptr(), values.data_ptr()
         arguments = *self.dispatch_arguments(step), side_address, values_address, self.unpack_options(step)
         ring(programs, *arguments, int(at_once), (*chunks, int(send), 0, _ALL_ROUNDS))
         if not at_once:
             ring(unpackers, *arguments, 1, (*chunks, 0, 0, 0))
-        return (
-            arrival if kept else self.arrival(step, values, None if step.is_arranged else self.new_partial(len(values)))
-        )
+        if kept:
+            return arrival
+        return self.arrival(plan, values, None if plan.is_arranged else self.new_partial(len(values)))
 
     def _take_sums(self, step: Step, partial: torch.Tensor) -> None:
-        if step.gather is not None:
+        if step.route.positions is not None:
             ring = self._return_ring(kind_of(step, partial))
-            step.transit = _Outbound(ring, self.partials(step, partial), partial)
+            self._outbound[step.plan.lane] = _Outbound(ring, partials(step, partial), partial)
             return
         if partial.dtype != self.config.dtype or not self.is_wire_form:
-            staged = self._new_rows(step.max_tokens, self.rows.return_stride)
+            staged = self._new_rows(step.plan.max_tokens, self.rows.return_stride)
             self.stage(step, partial, staged.data_ptr())
             partial = staged
-        step.transit = _Outbound(self._copying_return, (partial.data_ptr(), 0, 0), partial)
+        self._outbound[step.plan.lane] = _Outbound(self._copying_return, (partial.data_ptr(), 0, 0), partial)
 
     def _collect(self, step: Step, out: torch.Tensor, send: bool) -> None:
-        (ring, partials, memory), lane, stride = step.transit, self.lanes[step.lane].addresses, self.rows.return_stride
-        programs, (chunk_tokens, pairs) = self._chunks(ring, step.max_tokens)
-        rounds, window, target = _ALL_ROUNDS, step.max_tokens, out
+        plan, stride = step.plan, self.rows.return_stride
+        (ring, sent, memory), lane = self._outbound.pop(plan.lane), self.lanes[plan.lane].addresses
+        programs, (chunk_tokens, pairs) = self._chunks(ring, plan.max_tokens)
+        rounds, window, target = _ALL_ROUNDS, plan.max_tokens, out
         if self.size * window * stride > 2 * WINDOW_BYTES:
             round_tokens = self.layout.channels * chunk_tokens
             rounds = max(1, WINDOW_BYTES // (self.size * round_tokens * stride))
@@ -171,18 +166,18 @@ class TwoSided(PeerTransport):
             # An early window's sums must not land on rows that a later one has yet to send.
             if -out.nbytes < out.data_ptr() - memory.data_ptr() < memory.nbytes:
                 target = torch.empty_like(out)
-        at_once = self._saves_launches(step) and window == step.max_tokens
+        at_once = self._saves_launches(step) and window == plan.max_tokens
         if self.size * window <= MOST_KEPT_ROWS:
             start = lane.local + self.layout.kept_returns
         else:
             rows = self._new_rows(window, stride)
             start = rows.data_ptr()
-        for index, first in enumerate(range(0, step.max_tokens or 1, window or 1)):
-            end = max(first, min(first + window, step.token_count))
+        for index, first in enumerate(range(0, plan.max_tokens or 1, window or 1)):
+            end = max(first, min(first + window, plan.token_count))
             returned = start - first * stride, window, first, end
             schedule = chunk_tokens, pairs, int(send and not index), index * rounds, (index + 1) * rounds
             sums = target.data_ptr() if at_once else ADDED_LATER.value
-            ring.kernel(programs, lane, partials, returned, sums, step.token_count, step.max_tokens, schedule)
+            ring.kernel(programs, lane, sent, returned, sums, plan.token_count, plan.max_tokens, schedule)
             if not at_once:
                 combine, adders = self.combiner(end - first)
                 combine(adders, lane, returned, target.data_ptr(), 0)
@@ -191,19 +186,11 @@ class TwoSided(PeerTransport):
 
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
         self._take_sums(step, partial)
-        (ring, partials, _), lane = step.transit, self.lanes[step.lane].addresses
-        programs, chunks = self._chunks(ring, step.max_tokens)
-        schedule = Schedule(*chunks, 1, 0, 0)
-        ring.kernel(
-            programs,
-            lane,
-            partials,
-            Returned(0, 0, 0, 0),
-            ADDED_LATER.value,
-            step.token_count,
-            step.max_tokens,
-            schedule,
-        )
+        plan = step.plan
+        (ring, sent, _), lane = self._outbound[plan.lane], self.lanes[plan.lane].addresses
+        programs, chunks = self._chunks(ring, plan.max_tokens)
+        nowhere = (0, 0, 0, 0), ADDED_LATER.value
+        ring.kernel(programs, lane, sent, *nowhere, plan.token_count, plan.max_tokens, Schedule(*chunks, 1, 0, 0))
 
     def wait_back(self, step: Step, out: torch.Tensor) -> None:
         self._collect(step, out, send=False)
@@ -212,6 +199,10 @@ class TwoSided(PeerTransport):
         self._take_sums(step, partial)
         self._collect(step, out, send=True)
 
+    def in_transit(self, lane: int) -> object:
+        return self._outbound.get(lane)
+
     def close(self, healthy: bool) -> None:
-        self._receipts.clear()
+        self._receipt.cache_clear()
+        self._outbound.clear()
         super().close(healthy)

@@ -9,15 +9,18 @@ no sums. On the way back the round is a second step, which sends only the picks.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import torch
 
+from ep_comm.data.batch import OnDemand
 from ep_comm.data.config import island_config
 from ep_comm.data.islands import Islands
 from ep_comm.data.placement import Placement, PlacementSite
-from ep_comm.protocol.step import Gather, Step, as_bytes, from_bytes
-from ep_comm.transports.base import Arrival, Site
+from ep_comm.data.route import Route
+from ep_comm.protocol.step import Extras, Step, StepPlan, as_bytes, from_bytes
+from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Site
 from ep_comm.transports.peer.one_sided import OneSided
 from ep_kernels.comm.layout import rank_shift
 from ep_kernels.comm.scatter import Scatter, scatter_kernel
@@ -69,7 +72,7 @@ class Relay:
             self.transport.warm_up(encoding.row_major, not encoding.is_plain, picks)
 
     def _dispatch(self, step: Step, rows: Columns, max_tokens: int) -> tuple[Step, Arrival]:
-        encoding, top_k = step.encoding.row_major, self.transport.config.top_k
+        encoding, top_k = step.plan.encoding.row_major, self.transport.config.top_k
         if encoding not in self._warm:
             # Otherwise the first step of the other plan would compile.
             self.warm_up(encoding, 0)
@@ -78,32 +81,29 @@ class Relay:
         ids = self._positions[(places >> rank_shift(self._ranks)).clamp(-1, self._ranks)]
         extras = rows.front.new_zeros((len(ids), self.transport.config.extra_bytes))
         extras[:, : rows.front.shape[1]] = rows.front
-        inner = dataclasses.replace(
-            step,
-            encoding=encoding,
-            x=from_bytes(rows.values, encoding.value_dtype),
+        placement, packed = self._placement, Extras(extras, (), step.extras.code if step.extras else 0)
+        inner = Step(
+            _inner_plan(step.plan, len(ids), max_tokens),
+            Route(0),
+            placement,
+            placement.default_holder.table,
+            from_bytes(rows.values, encoding.value_dtype),
+            ids,
+            ids.view(torch.float32),  # never read: the real weights are in the front
+            *(step.tag, step.tag_code, step.format_field),
             x_scales=from_bytes(rows.scales, encoding.scale_dtype) if encoding.has_scales else None,
-            is_quantized=not encoding.is_plain,
-            topk_ids=ids,
-            topk_weights=ids.view(torch.float32),  # never read: the real ones are in the front
-            global_scale=None,
-            token_count=len(ids),
-            max_tokens=max_tokens,
-            zero_dead_rows=False,
-            extras=extras,
-            placement=self._placement,
-            table=self._placement.default_holder.table,
-            gather=None,
-            transit=None,
+            extras=packed,
         )
         arrival = self.transport.send_and_wait(inner)
-        return dataclasses.replace(inner, x=self.transport.new_partial(0), x_scales=None, extras=None), arrival
+        return dataclasses.replace(inner, x=None, x_scales=None, extras=None), arrival
 
     def _columns(self, arrival: Arrival) -> Columns:
         scales = arrival.extras[:, :0] if arrival.scales is None else as_bytes(arrival.scales)
         return Columns(arrival.extras, scales, as_bytes(arrival.values))
 
-    def forward_whole(self, step: Step, rows: Columns) -> tuple[Columns, tuple[Round, ...], torch.Tensor | None]:
+    def forward_whole(
+        self, step: Step, rows: Columns
+    ) -> tuple[Columns, tuple[Round, ...], torch.Tensor | OnDemand | None]:
         """Every gateway has equally many `rows`, which fit. Also returns the place for the experts' output."""
         inner, arrival = self._dispatch(step, rows, len(rows.front))
         arrived = self._columns(arrival)
@@ -125,11 +125,11 @@ class Relay:
         for first in range(0, most_rows, self.capacity):
             part = Columns(*(column[first : first + self.capacity] for column in rows))
             inner, arrival = self._dispatch(step, part, min(self.capacity, most_rows - first))
-            positions = self._place(arrival, step.max_tokens, batch_rows, starts)
+            positions = self._place(arrival, step.plan.max_tokens, batch_rows, starts)
             for source, target in zip(self._columns(arrival), batch, strict=True):
                 self._scatter(source, target, positions)
             # With no sums, this only frees the inboxes.
-            self.transport.pull(dataclasses.replace(inner, token_count=0), self.transport.new_partial(0))
+            self.transport.pull(inner, self.transport.new_partial(0))
             rounds.append(Round(inner, positions))
         return batch, tuple(rounds)
 
@@ -156,22 +156,29 @@ class Relay:
             job = Scatter(source.data_ptr(), target.data_ptr(), positions.data_ptr(), rows, width // unit)
             self._scatters[unit](ceil_div(rows, self._scatter_rows), job)
 
-    def backward(self, rounds: tuple[Round, ...], partial: torch.Tensor, gather: Gather | None) -> torch.Tensor:
+    def backward(self, rounds: tuple[Round, ...], step: Step, partial: torch.Tensor) -> torch.Tensor:
         """For each row that this gateway took in, the sum over the island's ranks."""
-        sums, first = self.transport.new_partial(sum(each.step.token_count for each in rounds)), 0
+        sums, first = self.transport.new_partial(sum(each.step.plan.token_count for each in rounds)), 0
         for inner, positions in rounds:
-            inner.gather = gather
+            inner.route.positions, inner.result_weights = step.route.positions, step.result_weights
             if positions is not None:
-                inner.gather = _through(positions, gather)
+                inner.route.positions = _through(positions, step.route.positions)
                 self.transport.send_and_wait(inner)
             self.transport.fill_outbox(inner, partial)
-            self.transport.pull(inner, sums[first : first + inner.token_count])
-            first += inner.token_count
+            self.transport.pull(inner, sums[first : first + inner.plan.token_count])
+            first += inner.plan.token_count
         return sums
 
 
-def _through(positions: torch.Tensor, gather: Gather | None) -> Gather:
-    """Where the results of an inbox's rows are, from their `positions` in the batch."""
-    if gather is None or not len(gather.positions):
-        return Gather(positions[:, None])
-    return gather._replace(positions=gather.positions[positions].masked_fill_(positions[:, None] < 0, -1))
+@functools.lru_cache(maxsize=MOST_CACHED_SHAPES)
+def _inner_plan(plan: StepPlan, rows: int, most_rows: int) -> StepPlan:
+    encoding = plan.encoding.row_major
+    changes = {"encoding": encoding, "is_quantized": not encoding.is_plain, "zero_dead_rows": False}
+    return dataclasses.replace(plan, token_count=rows, max_tokens=most_rows, **changes)  # type: ignore[arg-type]
+
+
+def _through(rows: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
+    """Where the results of an inbox's rows are, from their `rows` in the batch."""
+    if positions is None or not len(positions):
+        return rows[:, None]
+    return positions[rows].masked_fill_(rows[:, None] < 0, -1)

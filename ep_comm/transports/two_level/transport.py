@@ -34,7 +34,7 @@ _ISLAND_ROWS, _OWN_ROWS = ROW_COUNTS, ROW_COUNTS + 1
 
 
 @dataclasses.dataclass
-class _Plan:
+class _Traffic:
     outgoing: list[int]
     incoming: list[int]
     most_rows: int
@@ -47,7 +47,7 @@ class _Plan:
     rounds: tuple[Round, ...] = ()
 
 
-class TwoLevel(CollectiveTransport):
+class TwoLevel(CollectiveTransport[_Traffic]):
     counts_in_header = 2
 
     def __init__(self, site: Site) -> None:
@@ -83,7 +83,9 @@ class TwoLevel(CollectiveTransport):
             raise ArgumentError("two_level runs on gloo between virtual ranks, which a CUDA graph can't capture")
 
     def is_fixed(self, step: Step) -> bool:
-        return self.capturing() or (step.bounded and not step.exact and step.max_tokens <= MOST_FIXED_TOKENS)
+        return self.capturing() or (
+            step.plan.is_bounded and not step.plan.exact and step.plan.max_tokens <= MOST_FIXED_TOKENS
+        )
 
     def route(self, hits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         by_island = hits.new_zeros((len(self._gateways), hits.shape[1]), dtype=torch.int32)
@@ -91,48 +93,48 @@ class TwoLevel(CollectiveTransport):
         return by_island, torch.stack((by_island.sum(dim=1)[self._turn_of], hits.sum(dim=1)), dim=1)
 
     def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
-        transit = step.transit
+        transit = self.transit(step)
         if headers is None or any(header[FIXED] for header in headers):
-            plan, counts = self._fixed_plan(step.max_tokens), self._is_gateway * step.max_tokens
+            traffic, counts = self._fixed_traffic(step.plan.max_tokens), self._is_gateway * step.plan.max_tokens
             # 0xFF makes every place of a padding row -1.
-            padded = torch.nn.functional.pad(rows, (0, 0, 0, step.max_tokens - len(rows)), value=0xFF)
+            padded = torch.nn.functional.pad(rows, (0, 0, 0, step.plan.max_tokens - len(rows)), value=0xFF)
             sent = padded.repeat(len(self._gateways), 1)
         else:
             counts = self._is_gateway * transit.header[:, _ISLAND_ROWS]
-            plan = self._sized_plan(counts.tolist(), headers, hits)
-            sent = rows[plan.tokens]
+            traffic = self._sized_traffic(counts.tolist(), headers, hits)
+            sent = rows[traffic.tokens]
         self.count_traffic(counts, rows.shape[1], self.sum_bytes)
-        transit.plan, transit.received = plan, rows.new_empty((sum(plan.incoming), rows.shape[1]))
-        transit.work = self.engine.all_to_all(transit.received, sent, plan.incoming, plan.outgoing)
+        transit.traffic, transit.received = traffic, rows.new_empty((sum(traffic.incoming), rows.shape[1]))
+        transit.work = self.engine.all_to_all(transit.received, sent, traffic.incoming, traffic.outgoing)
 
-    def _fixed_plan(self, max_tokens: int) -> _Plan:
+    def _fixed_traffic(self, max_tokens: int) -> _Traffic:
         outgoing, incoming = [0] * self.size, [max_tokens * (entry == self.rank) for entry in self._entries]
         for gateway in self._gateways:
             outgoing[gateway] = max_tokens
-        return _Plan(outgoing, incoming, self._most_clients * max_tokens, self.size * max_tokens)
+        return _Traffic(outgoing, incoming, self._most_clients * max_tokens, self.size * max_tokens)
 
-    def _sized_plan(self, outgoing: list[int], headers: list[list[int]], hits: torch.Tensor) -> _Plan:
+    def _sized_traffic(self, outgoing: list[int], headers: list[list[int]], hits: torch.Tensor) -> _Traffic:
         taken_in, incoming = dict.fromkeys(self._relay.members, 0), []
         for entry, header in zip(self._entries, headers, strict=True):
             taken_in[entry] += header[_ISLAND_ROWS]
             incoming.append(header[_ISLAND_ROWS] * (entry == self.rank))
         *starts, batch_rows = itertools.accumulate((header[_OWN_ROWS] for header in headers), initial=0)
         tokens = torch.nonzero_static(hits, size=sum(outgoing))[:, 1]
-        return _Plan(
+        return _Traffic(
             outgoing, incoming, max(taken_in.values()), batch_rows, tokens, torch.tensor(starts, device=self.device)
         )
 
     def wait(self, step: Step) -> Arrival:
-        plan, rows = step.transit.plan, Columns(*self.receive(step))
-        is_fixed, expert_output, order = plan.tokens is None, None, None
-        if is_fixed and self._is_even and plan.most_rows <= self._relay.capacity:
-            arrived, plan.rounds, expert_output = self._relay.forward_whole(step, rows)
-            if step.is_arranged:
-                tokens = torch.arange(step.max_tokens, dtype=torch.int32, device=self.device)
-                order = (self._run_of[:, None] * step.max_tokens + tokens).view(-1)
+        traffic, rows = self.transit(step).traffic, Columns(*self.receive(step))
+        is_fixed, expert_output, order = traffic.tokens is None, None, None
+        if is_fixed and self._is_even and traffic.most_rows <= self._relay.capacity:
+            arrived, traffic.rounds, expert_output = self._relay.forward_whole(step, rows)
+            if step.plan.is_arranged:
+                tokens = torch.arange(step.plan.max_tokens, dtype=torch.int32, device=self.device)
+                order = (self._run_of[:, None] * step.plan.max_tokens + tokens).view(-1)
         else:
-            arrived, plan.rounds = self._relay.forward_in_rounds(
-                step, rows, plan.most_rows, plan.batch_rows, plan.starts
+            arrived, traffic.rounds = self._relay.forward_in_rounds(
+                step, rows, traffic.most_rows, traffic.batch_rows, traffic.starts
             )
         del rows
         arrival = self.unpack(step, *arrived, is_fixed, expert_output)
@@ -144,24 +146,24 @@ class TwoLevel(CollectiveTransport):
         return partial
 
     def start_sums(self, step: Step, partial: torch.Tensor) -> None:
-        transit, plan = step.transit, step.transit.plan
-        sums = self.to_wire(self._relay.backward(plan.rounds, partial, step.gather))
+        traffic = (transit := self.transit(step)).traffic
+        sums = self.to_wire(self._relay.backward(traffic.rounds, step, partial))
         if (fault := self._island_fault()) and fault.kind == Kind.TIMED_OUT:
             # The rank that kept the island waiting would keep the collective waiting just as long.
             raise StepFailed(fault)
         # Without it, other islands would take this one's NaN for a result.
-        transit.header[:, ISLAND_FAULT] = self._relay.transport.fault_word(step.lane)
-        transit.received = sums.new_empty((sum(plan.outgoing), sums.shape[1]))
-        transit.work = self.engine.all_to_all(transit.received, sums, plan.outgoing, plan.incoming)
+        transit.header[:, ISLAND_FAULT] = self._relay.transport.fault_word(step.plan.lane)
+        transit.received = sums.new_empty((sum(traffic.outgoing), sums.shape[1]))
+        transit.work = self.engine.all_to_all(transit.received, sums, traffic.outgoing, traffic.incoming)
 
     def add_sums(self, step: Step) -> torch.Tensor:
-        plan, received = step.transit.plan, step.transit.received
-        if plan.tokens is not None:
-            return self.add_by_token(step, plan.tokens, plan.outgoing)
-        total = torch.zeros((step.token_count, self.rows.output), dtype=torch.float32, device=self.device)
+        traffic, received = self.transit(step).traffic, self.transit(step).received
+        if traffic.tokens is not None:
+            return self.add_by_token(step, traffic.tokens, traffic.outgoing)
+        total = torch.zeros((step.plan.token_count, self.rows.output), dtype=torch.float32, device=self.device)
         # An island that a token didn't need returns zeros, so both kinds of step give the same bits.
         for rows in received.tensor_split(len(self._gateways)):
-            total += self.from_wire(rows[: step.token_count])
+            total += self.from_wire(rows[: step.plan.token_count])
         return total
 
     def check_output(self, out: torch.Tensor) -> None:
@@ -226,7 +228,7 @@ class TwoLevel(CollectiveTransport):
         self._relay.transport.abandon(self._in_island(fault))
         self._group.answer_roll()
         if step is not None:
-            step.gather = None
+            step.route.positions = step.result_weights = None
         with contextlib.suppress(StepFailed):
             super().refuse(fault, step)
 

@@ -40,7 +40,7 @@ class Order(NamedTuple):
     row_count: tl.int32
 
 
-class Groups(NamedTuple):
+class Arrangement(NamedTuple):
     positions: tl.int64
     counts: tl.int64
     offsets: tl.int64
@@ -158,7 +158,7 @@ def _count(
 def _place(
     arrived: Fields,
     batch: Fields,
-    groups: Groups,
+    arrangement: Arrangement,
     rows: tl.tensor,
     exists: tl.tensor,
     first_slot: tl.tensor,
@@ -190,44 +190,44 @@ def _place(
     earlier = tl.cumsum(kept.to(tl.int32), axis=1) - kept.to(tl.int32)
     columns = tl.where(kept, earlier, JOB.top_k - 1 - (picks[None, :] - earlier))
     unplaced = ~kept & exists[:, None] & (picks[None, :] < JOB.top_k) & (first_slot == 0)
-    listed = pointer(groups.positions, tl.int32) + rows[:, None] * JOB.top_k + columns
+    listed = pointer(arrangement.positions, tl.int32) + rows[:, None] * JOB.top_k + columns
     tl.store(listed, tl.where(kept, positions, -1), now | unplaced)
     return cursors + tl.sum(hits, axis=0)
 
 
 @triton.jit
 def _scale_pointers(
-    batch: Fields, groups: Groups, group: tl.tensor, rows: tl.tensor, columns: tl.tensor, JOB: tl.constexpr
+    batch: Fields, arrangement: Arrangement, group: tl.tensor, rows: tl.tensor, columns: tl.tensor, JOB: tl.constexpr
 ) -> tl.tensor:
     """Of the scales at `rows` of `group`, which are [n, 1], and `columns`."""
     MULTIPLE: tl.constexpr = JOB.encoding.scale_layout.row_multiple
-    size = ((groups.group_rows + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE).to(tl.int64) * JOB.stored_columns
-    offsets = JOB.encoding.scale_layout.offsets(rows.to(tl.int64), columns, groups.group_rows, JOB.scale_columns)
+    size = ((arrangement.group_rows + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE).to(tl.int64) * JOB.stored_columns
+    offsets = JOB.encoding.scale_layout.offsets(rows.to(tl.int64), columns, arrangement.group_rows, JOB.scale_columns)
     return pointer(batch.scales, JOB.encoding.scale_type) + group * size + offsets
 
 
 @triton.jit
 def _first_positions(
-    order: Order, groups: Groups, start: tl.tensor, end: tl.tensor, JOB: tl.constexpr
+    order: Order, arrangement: Arrangement, start: tl.tensor, end: tl.tensor, JOB: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The rows from `start` on, and the first position of each, which is -1 for a dead one."""
     indices = start + tl.arange(0, JOB.copy_rows)
     rows = _arrived_rows(order, indices, indices < end)
-    return rows, tl.load(pointer(groups.positions, tl.int32) + rows * JOB.top_k, indices < end, other=-1)
+    return rows, tl.load(pointer(arrangement.positions, tl.int32) + rows * JOB.top_k, indices < end, other=-1)
 
 
 @triton.jit
 def _copy(
     arrived: Fields,
     batch: Fields,
-    groups: Groups,
+    arrangement: Arrangement,
     rows: tl.tensor,
     positions: tl.tensor,
     tile: tl.tensor,
     JOB: tl.constexpr,
 ) -> None:
     """Copy one tile of each live row to `positions`, and then to its further ones. Tile 0 takes the rest along."""
-    listed, exists = pointer(groups.positions, tl.int32) + rows * JOB.top_k, positions >= 0
+    listed, exists = pointer(arrangement.positions, tl.int32) + rows * JOB.top_k, positions >= 0
     live = exists[:, None]
     EVICTION: tl.constexpr = "evict_first" if JOB.is_long else ""
     columns = (tile * JOB.copy_bytes + tl.arange(0, JOB.copy_bytes))[None, :]
@@ -246,14 +246,14 @@ def _copy(
         tl.store(targets, values, wanted & (columns < JOB.value_bytes), eviction_policy=EVICTION)
         wanted = wanted & (tile == 0)
         if JOB.scale_columns > 0:
-            group = (here.to(tl.uint32) // groups.group_rows.to(tl.uint32)).to(tl.int32)
-            row = here - group * groups.group_rows
-            front = _scale_pointers(batch, groups, group, row, scale_columns, JOB)
+            group = (here.to(tl.uint32) // arrangement.group_rows.to(tl.uint32)).to(tl.int32)
+            row = here - group * arrangement.group_rows
+            front = _scale_pointers(batch, arrangement, group, row, scale_columns, JOB)
             tl.store(front, scales, wanted & (scale_columns < JOB.stored_columns))
             for first in range(JOB.scale_tile, JOB.stored_columns, JOB.scale_tile):
                 further = first + scale_columns
                 rest = tl.load(scale_rows + further, wanted & (further < JOB.scale_columns), other=0)
-                back = _scale_pointers(batch, groups, group, row, further, JOB)
+                back = _scale_pointers(batch, arrangement, group, row, further, JOB)
                 tl.store(back, rest, wanted & (further < JOB.stored_columns))
         if JOB.extra_words > 0:
             words = tl.arange(0, padded(JOB.extra_words))[None, :]
@@ -265,7 +265,7 @@ def _copy(
 @triton.jit
 def _kill(
     batch: Fields,
-    groups: Groups,
+    arrangement: Arrangement,
     group: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
@@ -275,20 +275,20 @@ def _kill(
     """Make dead rows of every `step`-th tile from `first` to `end`. Rows past the group's own only have scales."""
     while first < end:
         rows = first + tl.arange(0, JOB.fill_rows)
-        positions = group.to(tl.int64) * groups.group_rows + rows
-        exists = (rows < end) & (rows < groups.group_rows)
+        positions = group.to(tl.int64) * arrangement.group_rows + rows
+        exists = (rows < end) & (rows < arrangement.group_rows)
         tl.store(pointer(batch.topk_ids, tl.int32) + positions, -1, exists)
         tl.store(pointer(batch.local_ids, tl.int32) + positions, -1, exists)
         tl.store(pointer(batch.topk_weights, tl.float32) + positions, 0.0, exists)
         tl.store(pointer(batch.source, tl.int64) + positions, -1, exists)
         columns = tl.arange(0, 4)[None, :]
         for column in range(0, JOB.stored_columns, 4):
-            scales = _scale_pointers(batch, groups, group, rows[:, None], column + columns, JOB)
+            scales = _scale_pointers(batch, arrangement, group, rows[:, None], column + columns, JOB)
             tl.store(scales, 0, (rows < end)[:, None] & (column + columns < JOB.stored_columns))
         for word in range(0, JOB.extra_words, 4):
             extras = pointer(batch.extras, tl.int32) + positions[:, None] * JOB.extra_words + word + columns
             tl.store(extras, 0, exists[:, None] & (batch.extras != 0))
-        if groups.zero_dead_rows != 0:
+        if arrangement.zero_dead_rows != 0:
             offsets = tl.arange(0, 64)[None, :]
             for byte in range(0, JOB.value_bytes, 64):
                 values = pointer(batch.value_rows, tl.uint8) + positions[:, None] * JOB.value_bytes + byte + offsets
@@ -297,31 +297,33 @@ def _kill(
 
 
 @triton.jit
-def _kill_spare_rows(batch: Fields, groups: Groups, used: tl.tensor, JOB: tl.constexpr) -> None:
+def _kill_spare_rows(batch: Fields, arrangement: Arrangement, used: tl.tensor, JOB: tl.constexpr) -> None:
     """Each slot's spare rows are one *gap*. A sorted batch has a last one past the `used` rows, for all to share."""
     MULTIPLE: tl.constexpr = JOB.encoding.scale_layout.row_multiple
-    padded_rows, is_sorted = (groups.group_rows + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE, groups.offsets != 0
+    padded_rows, is_sorted = (arrangement.group_rows + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE, arrangement.offsets != 0
     program, programs = tl.program_id(0), tl.num_programs(0)
-    helpers = tl.maximum(programs // tl.maximum(groups.slots, 1), 1)
-    item = tl.where(is_sorted & (groups.alignment == 1), groups.slots * helpers + program, program)
-    while item < groups.slots * helpers + tl.where(is_sorted, programs, 0):
-        is_last = item >= groups.slots * helpers
-        slot, turn = item // helpers, tl.where(is_last, item - groups.slots * helpers, item % helpers)
-        count = tl.load(pointer(groups.counts, tl.int32) + slot, ~is_last, other=0)
-        start = tl.load(pointer(groups.offsets, tl.int32) + slot, is_sorted & ~is_last, other=0)
-        end = tl.where(is_sorted & ~is_last, start + tl.cdiv(count, groups.alignment) * groups.alignment, padded_rows)
+    helpers = tl.maximum(programs // tl.maximum(arrangement.slots, 1), 1)
+    item = tl.where(is_sorted & (arrangement.alignment == 1), arrangement.slots * helpers + program, program)
+    while item < arrangement.slots * helpers + tl.where(is_sorted, programs, 0):
+        is_last = item >= arrangement.slots * helpers
+        slot, turn = item // helpers, tl.where(is_last, item - arrangement.slots * helpers, item % helpers)
+        count = tl.load(pointer(arrangement.counts, tl.int32) + slot, ~is_last, other=0)
+        start = tl.load(pointer(arrangement.offsets, tl.int32) + slot, is_sorted & ~is_last, other=0)
+        end = tl.where(
+            is_sorted & ~is_last, start + tl.cdiv(count, arrangement.alignment) * arrangement.alignment, padded_rows
+        )
         first = tl.where(is_last, used, start + count) + turn * JOB.fill_rows
-        _kill(batch, groups, tl.where(is_sorted, 0, slot), first, end, tl.where(is_last, programs, helpers), JOB)
+        _kill(batch, arrangement, tl.where(is_sorted, 0, slot), first, end, tl.where(is_last, programs, helpers), JOB)
         item += programs
 
 
 @triton.jit
 def arrange_kernel(
-    arrived: Fields, order: Order, batch: Fields, groups: Groups, shares: Shares, JOB: tl.constexpr
+    arrived: Fields, order: Order, batch: Fields, arrangement: Arrangement, shares: Shares, JOB: tl.constexpr
 ) -> None:
     """Programs that share a run of rows write the same numbers to the same places, and so do all for the counts."""
     follow_previous_kernel()
-    is_sorted = groups.offsets != 0
+    is_sorted = arrangement.offsets != 0
     start = tl.minimum(tl.program_id(0) // shares.parts * shares.rows, order.row_count)
     end = tl.minimum(start + shares.rows, order.row_count)
     if JOB.encoding.has_global_scale:
@@ -329,35 +331,35 @@ def arrange_kernel(
         tl.store(pointer(batch.global_scale, tl.float32), scale, tl.program_id(0) == 0)
 
     first_slot, used = 0, 0
-    while first_slot < tl.maximum(groups.slots, 1):
+    while first_slot < tl.maximum(arrangement.slots, 1):
         slots = first_slot + tl.arange(0, SLOTS_AT_ONCE)
         before, counts = _count(arrived, order, first_slot, start, JOB)
-        tl.store(pointer(groups.counts, tl.int32) + slots, counts, slots < groups.slots)
-        starts = slots * groups.group_rows
+        tl.store(pointer(arrangement.counts, tl.int32) + slots, counts, slots < arrangement.slots)
+        starts = slots * arrangement.group_rows
         if is_sorted:
-            sizes = tl.cdiv(counts, groups.alignment) * groups.alignment
+            sizes = tl.cdiv(counts, arrangement.alignment) * arrangement.alignment
             starts = used + tl.cumsum(sizes, axis=0) - sizes
             used += tl.sum(sizes, axis=0)
-            tl.store(pointer(groups.offsets, tl.int32) + slots, starts, slots < groups.slots)
+            tl.store(pointer(arrangement.offsets, tl.int32) + slots, starts, slots < arrangement.slots)
         cursors, first = starts + before, start
         while first < end:
             indices = first + tl.arange(0, JOB.place_rows)
             rows = _arrived_rows(order, indices, indices < end)
-            cursors = _place(arrived, batch, groups, rows, indices < end, first_slot, cursors, JOB)
+            cursors = _place(arrived, batch, arrangement, rows, indices < end, first_slot, cursors, JOB)
             first += JOB.place_rows
         first_slot += SLOTS_AT_ONCE
-    tl.store(pointer(groups.offsets, tl.int32) + groups.slots, used, is_sorted)
+    tl.store(pointer(arrangement.offsets, tl.int32) + arrangement.slots, used, is_sorted)
     # From here on a thread reads what others of its program have written.
     tl.debug_barrier()
 
     # Positions are fetched one turn ahead, so that the values needn't wait for them.
-    next_rows, next_positions = _first_positions(order, groups, start, end, JOB)
+    next_rows, next_positions = _first_positions(order, arrangement, start, end, JOB)
     while start < end:
         copied, positions, tile = next_rows, next_positions, tl.program_id(0) % shares.parts
         start += JOB.copy_rows
-        next_rows, next_positions = _first_positions(order, groups, start, end, JOB)
+        next_rows, next_positions = _first_positions(order, arrangement, start, end, JOB)
         while tile < JOB.copy_tiles:
-            _copy(arrived, batch, groups, copied, positions, tile, JOB)
+            _copy(arrived, batch, arrangement, copied, positions, tile, JOB)
             tile += shares.parts
-    if is_sorted | (groups.zero_dead_rows != 0):
-        _kill_spare_rows(batch, groups, used, JOB)
+    if is_sorted | (arrangement.zero_dead_rows != 0):
+        _kill_spare_rows(batch, arrangement, used, JOB)

@@ -20,13 +20,13 @@ class PartialKind:
     dtype: tl.dtype
     picks: int = 0
     """The columns of `Partials.positions`, or 0 if the results are the partial sums already."""
-    by_pick: bool = False
+    is_listed: bool = False
     """There is a result for every pick of every row, of which those with a local id count."""
 
 
 @functools.cache
-def partial_kind(dtype: torch.dtype, picks: int = 0, by_pick: bool = False) -> PartialKind:
-    return PartialKind(TRITON_TYPES[dtype], picks, by_pick)
+def partial_kind(dtype: torch.dtype, picks: int = 0, is_listed: bool = False) -> PartialKind:
+    return PartialKind(TRITON_TYPES[dtype], picks, is_listed)
 
 
 @triton.jit
@@ -54,7 +54,7 @@ def _results(
 
 
 @triton.jit
-def _add_by_pick(
+def _add_listed(
     partials: Partials,
     rows: tl.tensor,
     mask: tl.tensor,
@@ -100,8 +100,8 @@ def load_sums(
     WIRE: tl.constexpr = SHAPES.returned
     if KIND.picks == 0:
         total = load_tile(partials.rows, rows, mask, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
-    elif KIND.by_pick:
-        total = _add_by_pick(partials, rows, mask, tile, KIND, SHAPES, COLUMNS)
+    elif KIND.is_listed:
+        total = _add_listed(partials, rows, mask, tile, KIND, SHAPES, COLUMNS)
     else:
         # Most rows have one or two picks on a rank, so two at a time wastes little and seldom takes another turn.
         first, second = _positions(partials, rows, mask, 0, KIND), _positions(partials, rows, mask, 1, KIND)

@@ -111,6 +111,15 @@ class Groups(NamedTuple):
     """For "rows". After a fault, an `order` that was made as the rows arrived may hold an earlier batch's picks."""
 
 
+class PickLists(NamedTuple):
+    """The `counts` and the `order` of `Groups`, made by a dispatch, and some int32 zeros that the GEMMs may borrow."""
+
+    counts: int
+    order: int
+    zeros: int
+    zero_count: int
+
+
 class Operands(NamedTuple):
     """All that a GEMM is launched with."""
 

@@ -3,14 +3,13 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
-from ep_kernels.experts.arguments import Groups, Picks, RowMemory, Rows
+from ep_kernels.experts.arguments import PickLists, Rows
 from ep_kernels.experts.families import families_for
-from ep_kernels.experts.launches import Launches
+from ep_kernels.experts.launches import Around, Call, Launches
 from ep_kernels.experts.output_norm import Norm, OutputNorm
-from ep_kernels.experts.plans import COLUMNS, Plan, rows_per_program
+from ep_kernels.experts.plans import COLUMNS, Grid, Plan, rows_per_program
 from ep_kernels.experts.problem import Problem
 from ep_kernels.experts.routing import group_kernel, sum_kernel
 from ep_kernels.experts.tile_model import Demand
@@ -19,6 +18,7 @@ from ep_kernels.numerics.sizes import ceil_div
 from ep_kernels.runtime.launch import load, load_together, multiprocessors
 
 _FEW_PICKS = 2048
+_MOST_CALLS = 64
 _SUMS: tuple[dict[str, Any], ...] = (
     {"AT_ONCE": 2, "COLUMNS": 2 * COLUMNS},
     {"AT_ONCE": 8, "COLUMNS": COLUMNS, "maxnreg": 128},
@@ -45,6 +45,7 @@ class Pipeline:
             norm = Norm(up.inputs, eps, activation.gain_after_norm, applies_router_weights)
             self._norm = OutputNorm(self.gemms[-1], norm, problem.projections[-1].tensors["output_gains"])
         self._plans: dict[tuple[float, bool], Plan] = {}
+        self._launches: dict[tuple[Call, float, PickLists | None], Launches] = {}
 
         if problem.batch_layout == "rows":
             kernel = functools.partial(load, device=self.device, overlap=True)
@@ -67,31 +68,25 @@ class Pipeline:
         cases = itertools.product((False, True) if self.problem.batch_layout == "rows" else (False,), SIZES)
         load_together([functools.partial(self.plan_for, size, is_grouped) for is_grouped, size in cases], self.device)
 
-    def multiply_picks(self, plan: Plan, source: RowMemory, picks: Picks, grouped: Sequence[int] | None) -> Launches:
-        """For "rows": leaves each pick's result in the scratch memory's "shared". `grouped` is `Batch._grouped`."""
-        launches, pick_count = Launches(plan, picks, picks.rows, self.device), picks.rows * picks.top_k
-        at = launches.addresses
-        counts, order, tickets, most_tickets = grouped or (0, 0, 0, -1)
-        if must_group := most_tickets < plan.ticket_count:
-            counts, order, tickets = at["counts"], at["order"], at["tickets"]
-        groups = Groups(counts, picks.slots, picks.router_weights, order, picks.top_k, 0, 0, pick_count - 1)
-        if must_group:
-            self._group[pick_count > _FEW_PICKS](self.slots, picks, groups, tickets, plan.ticket_count)
-        launches.multiply(launches.decode(source, groups), self._weights, groups, tickets, at["shared"])
-        if self._norm:
-            self._norm(at["shared"], groups)
+    def launches(self, call: Call, picks_per_slot: float, lists: PickLists | None = None) -> Launches:
+        """`lists` are those of a dispatch. With them, a call with no `output` leaves its picks' results apart."""
+        if (launches := self._launches.get(key := (call, picks_per_slot, lists))) is None:
+            if len(self._launches) >= _MOST_CALLS:
+                self._launches.clear()
+            plan = self.plan_for(picks_per_slot, is_grouped=lists is not None)
+            launches = self._launches[key] = self.launches_on(plan, call, picks_per_slot, lists)
         return launches
 
-    def add_picks(self, launches: Launches, picks: Picks, picks_per_row: float, output: int) -> None:
-        has_many, width = picks_per_row > _SUMS[0]["AT_ONCE"], self.problem.output.width
-        programs = ceil_div(picks.rows, self._sum_rows) * ceil_div(width, _SUMS[has_many]["COLUMNS"])
-        self._sums[has_many](programs, launches.addresses["shared"], picks, output)
-
-    def run_groups(self, plan: Plan, source: RowMemory, groups: Groups, rows: int, output: int) -> None:
-        launches = Launches(plan, None, rows, self.device)
-        if plan.ticket_count:
-            launches.part("tickets").zero_()
-        source = launches.decode(source, groups)
-        launches.multiply(source, self._weights, groups, launches.addresses["tickets"], output)
-        if self._norm:
-            self._norm(output, groups)
+    def launches_on(self, plan: Plan, call: Call, picks_per_slot: float, lists: PickLists | None = None) -> Launches:
+        group = add = None
+        if picks := call.picks:
+            if lists and lists.zero_count >= plan.ticket_count:
+                groups = call.groups._replace(counts=lists.counts, order=lists.order)
+                call = call._replace(groups=groups, tickets=lists.zeros)
+            else:
+                group = self._group[picks.rows * picks.top_k > _FEW_PICKS]
+            if call.output:
+                has_many = picks_per_slot * self.slots / picks.rows > _SUMS[0]["AT_ONCE"]
+                columns = ceil_div(self.problem.output.width, _SUMS[has_many]["COLUMNS"])
+                add = Grid(self._sums[has_many], ceil_div(picks.rows, self._sum_rows) * columns)
+        return Launches(plan, Around(group, self._norm, add), self._weights, call, self.device)

@@ -26,16 +26,17 @@ class LoadedGemm(Protocol):
     def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int) -> None: ...
 
 
-class Persistent(NamedTuple):
-    """A kernel whose programs all run at once, and loop over the work."""
+class Grid(NamedTuple):
+    """A kernel, and the programs to launch."""
 
     kernel: Bound
     programs: int
 
 
-def load_persistent(kernel: triton.JITFunction, device: torch.device, **options: Any) -> Persistent:
+def load_persistent(kernel: triton.JITFunction, device: torch.device, **options: Any) -> Grid:
+    """For a kernel whose programs all run at once, and loop over the work."""
     bound = load(kernel, device, overlap=True, **options)
-    return Persistent(bound, multiprocessors(device) * bound.programs_per_multiprocessor)
+    return Grid(bound, multiprocessors(device) * bound.programs_per_multiprocessor)
 
 
 def rows_per_program(device: torch.device) -> int:

@@ -15,10 +15,12 @@ from triton.runtime.jit import JITFunction
 
 from ep_kernels.runtime import interpreter
 from ep_kernels.runtime.compiling import compile_kernel
+from ep_kernels.runtime.driver import call, driver
 
 INTERPRETER = 0
 """The `architecture` of the CPU."""
 _MOST_COMPILERS = 6
+_MOST_RESIDENT = 16
 
 _dry_run: contextvars.ContextVar[tuple[int, list[CompiledKernel], dict[Any, Any]] | None] = contextvars.ContextVar(
     "dry_run", default=None
@@ -111,9 +113,12 @@ class Bound:
         if device.type == "cuda":
             with torch.cuda.device(device):
                 self._compiled._init_handles()
+                sizes = 32 * self._compiled.metadata.num_warps, self._compiled.metadata.shared
+                function = driver().CUfunction(self._compiled.function)
+                fitting = call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, *sizes)
             self._run = self._compiled.run
             self._handles = self._compiled.function, self._compiled.packed_metadata, None, None, None
-            self.programs_per_multiprocessor = _occupancy(self._compiled, num_warps, _properties(device))
+            self.programs_per_multiprocessor = min(fitting, _MOST_RESIDENT)
 
     def __call__(self, programs: int, *args: Any) -> None:
         if (index := self._gpu) is None:
@@ -154,17 +159,3 @@ def load_together(tasks: Iterable[Callable[[], object]], device: torch.device) -
     with concurrent.futures.ThreadPoolExecutor(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
         for running in [pool.submit(contextvars.copy_context().run, task) for task in tasks]:
             running.result()
-
-
-def _occupancy(compiled: CompiledKernel, num_warps: int, properties: Any) -> int:
-    """How many programs fit on one multiprocessor at once."""
-    threads = 32 * num_warps
-    # Each of the four schedulers has its own registers, for whole warps.
-    warps_that_fit = 4 * (properties.regs_per_multiprocessor // 4 // (32 * -(-compiled.n_regs // 8) * 8))
-    reserved_shared = 1024
-    return min(
-        16,
-        properties.max_threads_per_multi_processor // threads,
-        warps_that_fit // num_warps,
-        properties.shared_memory_per_multiprocessor // (compiled.metadata.shared + reserved_shared),
-    )

@@ -98,7 +98,7 @@ def fault_that_no_call_raised():
     rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAPACITY, EXPERTS, use_fp8=False)
     arrived, *_, route, _ = dispatch(buffer, x, ids, weights)
     buffer.check()
-    with mock.patch.object(replayed._transport, "fault", return_value=Fault(Kind.BAD_ID, 0, 0, theirs=50)):
+    with mock.patch.object(replayed.link.transport, "fault", return_value=Fault(Kind.BAD_ID, 0, 0, theirs=50)):
         for call in calls:
             with pytest.raises(ep_comm.FaultError, match="expert id 50"):
                 call()

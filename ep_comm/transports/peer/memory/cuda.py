@@ -19,6 +19,7 @@ import torch
 from ep_comm.transports.peer.memory.base import PeerMemory
 from ep_comm.transports.peer.memory.descriptors import Offer, fetch
 from ep_kernels.numerics.sizes import round_up
+from ep_kernels.runtime.driver import call, driver
 
 _FABRIC_HANDLE_BYTES = 64
 _unused: list[tuple[torch.device, int, int]] = []
@@ -26,26 +27,13 @@ _unused: list[tuple[torch.device, int, int]] = []
 _unused_lock = threading.RLock()
 
 
-def _driver() -> Any:
-    from cuda.bindings import driver
-
-    return driver
-
-
-def _call(name: str, *args: Any) -> Any:
-    status, *values = getattr(_driver(), name)(*args)
-    if int(status):
-        raise RuntimeError(f"{name} failed with {status.name}")
-    return values[0] if values else None
-
-
 def _handle_type(fabric: bool) -> Any:
-    types = _driver().CUmemAllocationHandleType
+    types = driver().CUmemAllocationHandleType
     return types.CU_MEM_HANDLE_TYPE_FABRIC if fabric else types.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 
 def _locate(description: Any, device: torch.device) -> Any:
-    description.location.type = _driver().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    description.location.type = driver().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     description.location.id = device.index
     return description
 
@@ -56,27 +44,26 @@ def _released(allocation: Any) -> Iterator[Any]:
     try:
         yield allocation
     finally:
-        _call("cuMemRelease", allocation)
+        call("cuMemRelease", allocation)
 
 
 def _create(size: int, device: torch.device, fabric: bool) -> tuple[Any, int]:
     """An allocation, and its size after rounding."""
-    driver = _driver()
-    wanted = _locate(driver.CUmemAllocationProp(), device)
-    wanted.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    wanted = _locate(driver().CUmemAllocationProp(), device)
+    wanted.type = driver().CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     wanted.requestedHandleTypes = _handle_type(fabric)
-    recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-    size = round_up(size, int(_call("cuMemGetAllocationGranularity", wanted, recommended)))
-    return _call("cuMemCreate", size, wanted, 0), size
+    recommended = driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+    size = round_up(size, int(call("cuMemGetAllocationGranularity", wanted, recommended)))
+    return call("cuMemCreate", size, wanted, 0), size
 
 
 def _export_to_fabric(allocation: Any) -> str:
-    handle = _call("cuMemExportToShareableHandle", allocation, _handle_type(fabric=True), 0)
+    handle = call("cuMemExportToShareableHandle", allocation, _handle_type(fabric=True), 0)
     return ctypes.string_at(handle.getPtr(), _FABRIC_HANDLE_BYTES).hex()
 
 
 def _import_from_fabric(handle: str) -> Any:
-    return _call("cuMemImportFromShareableHandle", bytes.fromhex(handle), _handle_type(fabric=True))
+    return call("cuMemImportFromShareableHandle", bytes.fromhex(handle), _handle_type(fabric=True))
 
 
 @functools.cache
@@ -84,7 +71,7 @@ def _has_fabric(device: torch.device) -> bool:
     """GPUs that support fabric handles still refuse them unless the IMEX service runs, so try one."""
     try:
         with _released(_create(1, device, fabric=True)[0]) as allocation:
-            _call("cuMemRelease", _import_from_fabric(_export_to_fabric(allocation)))
+            call("cuMemRelease", _import_from_fabric(_export_to_fabric(allocation)))
     except RuntimeError:
         return False
     return True
@@ -100,21 +87,20 @@ def _unmap(process: int, device: torch.device, address: int, size: int) -> None:
             device, address, size = _unused.pop()
             # Unlike PyTorch's allocator, the driver doesn't wait for the kernels that use the memory.
             torch.cuda.synchronize(device)
-            _driver().cuMemUnmap(address, size)
-            _call("cuMemAddressFree", address, size)
+            driver().cuMemUnmap(address, size)
+            call("cuMemAddressFree", address, size)
 
 
 class _Mapping:
     """An allocation in this process's address space, until the last reference goes. A tensor made from it holds one."""
 
     def __init__(self, allocation: Any, size: int, device: torch.device) -> None:
-        driver = _driver()
-        self.address = int(_call("cuMemAddressReserve", size, 0, 0, 0))
+        self.address = int(call("cuMemAddressReserve", size, 0, 0, 0))
         weakref.finalize(self, _unmap, os.getpid(), device, self.address, size).atexit = False
-        _call("cuMemMap", self.address, size, 0, allocation, 0)
-        access = _locate(driver.CUmemAccessDesc(), device)
-        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        _call("cuMemSetAccess", self.address, size, [access], 1)
+        call("cuMemMap", self.address, size, 0, allocation, 0)
+        access = _locate(driver().CUmemAccessDesc(), device)
+        access.flags = driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        call("cuMemSetAccess", self.address, size, [access], 1)
         self.__cuda_array_interface__ = {
             "shape": (size,),
             "typestr": "|u1",
@@ -142,7 +128,7 @@ class CudaMemory(PeerMemory):
                 self.buffer = torch.as_tensor(self._mappings[0], device=self.device)[:size]
                 if fabric:
                     return {"size": rounded, "fabric": _export_to_fabric(allocation)}
-                self._offer = Offer(int(_call("cuMemExportToShareableHandle", allocation, _handle_type(fabric), 0)))
+                self._offer = Offer(int(call("cuMemExportToShareableHandle", allocation, _handle_type(fabric), 0)))
                 return {"size": rounded, "socket": self._offer.name}
 
     def map_peer(self, handle: dict[str, Any]) -> int:
@@ -151,7 +137,7 @@ class CudaMemory(PeerMemory):
                 allocation = _import_from_fabric(handle["fabric"])
             else:
                 with fetch(handle["socket"], self.group.setup_timeout.total_seconds()) as descriptor:
-                    allocation = _call("cuMemImportFromShareableHandle", descriptor, _handle_type(fabric=False))
+                    allocation = call("cuMemImportFromShareableHandle", descriptor, _handle_type(fabric=False))
             with _released(allocation):
                 self._mappings.append(_Mapping(allocation, handle["size"], self.device))
         return self._mappings[-1].address

@@ -1,7 +1,7 @@
-"""Prepare and finalize for a layer with no communicator: every token is one row, and stays on this rank."""
+"""The runner of a layer with no communicator: every token is one row, and stays on this rank."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,8 +10,10 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, FaultError
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.quantized import GlobalScale, Quantized, describe, quantize
+from ep_comm.experts import Experts
+from ep_comm.layer.runners import AnyExperts, Results, SharedExpert, run_shared
 from ep_comm.protocol.faults import STALE_GRAPH, BadValueError
-from ep_comm.protocol.step import _ID_DTYPES, _WEIGHT_DTYPES, check_tensor
+from ep_comm.protocol.step import ID_DTYPES, WEIGHT_DTYPES, check_tensor
 
 MOST_EXPERTS = 4096
 _NO_FAULT = -1
@@ -100,7 +102,7 @@ class LocalRouting:
 
     def run(
         self,
-        experts: Callable[[Batch], torch.Tensor],
+        experts: AnyExperts,
         x: torch.Tensor,
         topk_ids: torch.Tensor,
         topk_weights: torch.Tensor,
@@ -112,8 +114,8 @@ class LocalRouting:
         if not isinstance(topk_ids, torch.Tensor) or topk_ids.dim() != 2 or not topk_ids.shape[1]:
             raise ArgumentError(f"topk_ids must have shape [{len(x)}, top_k], not {describe(topk_ids)}")
         picks = (len(x), topk_ids.shape[1])
-        check_tensor("topk_ids", topk_ids, picks, _ID_DTYPES, x.device)
-        check_tensor("topk_weights", topk_weights, picks, _WEIGHT_DTYPES, x.device)
+        check_tensor("topk_ids", topk_ids, picks, ID_DTYPES, x.device)
+        check_tensor("topk_weights", topk_weights, picks, WEIGHT_DTYPES, x.device)
         tables = self._tables_on(x.device)
         self._raise_recorded(tables)
         if not len(x):
@@ -143,3 +145,29 @@ class LocalRouting:
             tables.offenders_on_host.copy_(tables.offenders, non_blocking=True)
         else:
             self._raise_recorded(tables)
+
+
+@dataclasses.dataclass(eq=False)
+class LocalRunner:
+    routing: LocalRouting
+    format: str
+    global_scale: GlobalScale
+    keeps_x: bool
+
+    def __call__(
+        self,
+        experts: AnyExperts,
+        shared_expert: SharedExpert | None,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        max_tokens: int | None,
+    ) -> Results:
+        if isinstance(experts, Experts) and isinstance(x, torch.Tensor):
+            if (x.shape[1:], x.dtype, x.device) != ((experts.hidden_size,), experts.dtype, experts.device):
+                raise ArgumentError(
+                    f"x must be {experts.dtype} [tokens, {experts.hidden_size}] on {experts.device}, "
+                    f"not {describe(x)} on {x.device}"
+                )
+        routed = self.routing.run(experts, x, ids, weights, self.format, self.global_scale)
+        return routed, None if shared_expert is None else run_shared(shared_expert, x, self.keeps_x, x.shape[1])
