@@ -1,5 +1,6 @@
 """Batch layouts: from the rows that any transport brought to the batch that the caller asked for."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from ep_comm.data.batch import Batch, OnDemand
 from ep_comm.data.config import Config
 from ep_comm.data.quantized import Quantized
+from ep_comm.data.route import Sizes
 from ep_comm.protocol.step import Step, StepPlan, unpack_extras
 from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Transport
 from ep_kernels.comm.arrange import Arranging, arrange_kernel
@@ -34,6 +36,17 @@ def as_it_arrived(step: Step, arrival: Arrival) -> Batch:
         slot_experts=step.placement.slot_experts,
         route=route,
     )
+
+
+def own_the_memory(batch: Batch) -> None:
+    """A batch in "rows" may be a transport's own buffers, which the next step overwrites."""
+    if batch.layout != "rows" or batch.host_counts is not None:
+        return
+    rows, output = batch.activations, batch.expert_output
+    copies = {name: tensor.clone() for name, tensor in vars(rows).items() if isinstance(tensor, torch.Tensor)}
+    batch.activations, batch.expert_output = dataclasses.replace(rows, **copies), torch.empty_like(output)  # type: ignore[arg-type]
+    for name in ("topk_ids", "topk_weights", "local_ids", "source"):
+        setattr(batch, name, getattr(batch, name).clone())
 
 
 def _fields(rows: Arrival | Quantized, picks: Arrival | Batch, extras: torch.Tensor | None) -> tuple[int, ...]:
@@ -65,6 +78,13 @@ def _count_picks(local_ids: torch.Tensor, slots: int, once_a_row: bool) -> torch
     return counts
 
 
+def _read_sizes(plan: StepPlan, arrival: Arrival, transport: Transport) -> Sizes:
+    counts = _count_picks(arrival.local_ids, plan.slots, once_a_row=plan.layout == "sorted")
+    transport.synchronize()
+    *host_counts, live_rows = counts.tolist()
+    return Sizes(counts[:-1], host_counts, live_rows)
+
+
 class Arranger:
     def __init__(self, config: Config, ranks: int, device: torch.device, sm_count: int) -> None:
         self._config, self._ranks, self._device, self._sm_count = config, ranks, device, sm_count
@@ -76,7 +96,7 @@ class Arranger:
         """For short batches, and for long ones if there can be any."""
         if encoding not in self._kernels:
             config, sm = self._config, architecture(self._device)
-            sizes = (config.padded_size, config.extra_bytes, config.top_k, sm)
+            sizes = (config.padded_size, config.extra_bytes, config.top_k, config.batch_invariant, sm)
             jobs = [Arranging.plan(encoding, *sizes, is_long) for is_long in self._lengths]
             options: dict[str, Any] = {"device": self._device, "overlap": True, "maxnreg": 128}
             self._kernels[encoding] = [(load(arrange_kernel, num_warps=j.warps, JOB=j, **options), j) for j in jobs]
@@ -96,11 +116,11 @@ class Arranger:
         """`early` is the step's `masked_batch`, if one was made ahead."""
         plan, host_counts = step.plan, None
         if plan.exact:
-            counts = _count_picks(arrival.local_ids, plan.slots, once_a_row=plan.layout == "sorted")
-            transport.synchronize()
-            *host_counts, live_rows = counts.tolist()
+            # Along a route that is known, there is nothing to wait for.
+            sizes = step.route.sizes = (step.along and step.along.sizes) or _read_sizes(plan, arrival, transport)
             if plan.layout == "rows":
-                return self._live_rows(step, arrival, live_rows, counts[:-1], host_counts)
+                return self._live_rows(step, arrival, sizes)
+            host_counts = list(sizes.host_counts)
         if plan.layout == "masked":
             batch = early or self.masked_batch(step)
         else:
@@ -113,10 +133,9 @@ class Arranger:
     def _output(self, *shape: int) -> torch.Tensor:
         return torch.empty((*shape, self._config.output_size), dtype=self._config.dtype, device=self._device)
 
-    def _live_rows(
-        self, step: Step, arrival: Arrival, count: int, counts: torch.Tensor, host_counts: list[int] | None
-    ) -> Batch:
-        tensors: list[Any] = [arrival.values, arrival.scales, arrival.topk_ids, arrival.topk_weights, arrival.local_ids]
+    def _live_rows(self, step: Step, arrival: Arrival, sizes: Sizes) -> Batch:
+        count, values = sizes.live_rows, arrival.values if step.plan.sends_rows else arrival.values[:, :0]
+        tensors: list[Any] = [values, arrival.scales, arrival.topk_ids, arrival.topk_weights, arrival.local_ids]
         tensors += [arrival.source, None if step.extras is None else arrival.extras]
         if not arrival.is_exact:
             total = len(arrival.source)
@@ -139,8 +158,8 @@ class Arranger:
             source,
             OnDemand(self._output, count),
             {} if step.extras is None else unpack_extras(extras, step.extras.layout),
-            counts=counts,
-            host_counts=host_counts,
+            counts=sizes.counts,
+            host_counts=list(sizes.host_counts),
             slot_experts=step.placement.slot_experts,
             route=step.route,
         )
@@ -158,7 +177,8 @@ class Arranger:
         return self._empty_batch(step, (step.plan.slots, slot_rows), None)
 
     def _empty_batch(self, step: Step, shape: tuple[int, ...], host_counts: list[int] | None) -> Batch:
-        plan, width, device = step.plan, self._config.padded_size, self._device
+        plan, device = step.plan, self._device
+        width = self._config.padded_size * plan.sends_rows
         encoding, by_row = plan.batch_encoding, (*shape, 1)
         values = torch.empty((*shape, width // encoding.packing), dtype=encoding.value_dtype, device=device)
         scales = encoding.empty_scales(shape[-1], width, device, shape[:-1])
@@ -184,15 +204,18 @@ class Arranger:
         plan, route, arrived, shape = step.plan, step.route, arrival.source.shape[0], batch.source.shape[:-1]
         kernel, programs, shares = self._launch(plan, arrived)
         route.local_ids, route.weights = arrival.local_ids, arrival.topk_weights
-        route.positions = torch.empty_like(arrival.local_ids)
+        route.positions = positions = torch.empty_like(arrival.local_ids)
+        if self._config.batch_invariant:
+            route.positions = torch.empty_like(positions)
         extras_in = extras = None
         if step.extras is not None:
             extras_in = arrival.extras.contiguous()
             extras = extras_in.new_empty((shape.numel(), round_up(self._config.extra_bytes, 16)))
-        tables = route.positions.data_ptr(), address(batch.counts), address(batch.offsets)
+        values, *others = _fields(arrival, arrival, extras_in)
+        tables = positions.data_ptr(), route.positions.data_ptr(), address(batch.counts), address(batch.offsets)
         kernel(
             programs,
-            _fields(arrival, arrival, extras_in),
+            (values * plan.sends_rows, *others),
             (address(arrival.order), arrival.first_row, arrived),
             _fields(batch.activations, batch, extras),
             (*tables, plan.slots, plan.alignment, shape[-1], int(plan.zero_dead_rows)),
@@ -206,7 +229,7 @@ class Arranger:
 def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """In the widest words that the rows hold: torch copies an element a thread, and can't index every type."""
     if not tensor.numel():
-        return tensor[:0].clone()
+        return tensor.new_empty((len(rows), tensor.shape[1]))
     stored = tensor.contiguous().view(torch.uint8)
     word = next(t for t in (torch.int64, torch.int32, torch.uint8) if stored.shape[1] % t.itemsize == 0)
     return stored.view(word).index_select(0, rows).view(tensor.dtype)

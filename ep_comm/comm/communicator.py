@@ -6,10 +6,11 @@ from types import TracebackType
 
 import torch
 
+from ep_comm.comm.gradients import WithGradients, requires_grad, was_prepared_for_gradients
 from ep_comm.comm.link import Link
 from ep_comm.comm.pending import Pending
 from ep_comm.comm.placing import agree_on_placement
-from ep_comm.comm.planning import Options, Request, check_layout, names
+from ep_comm.comm.planning import Options, Request, batch_layout, check_layout, names
 from ep_comm.data.batch import Batch
 from ep_comm.data.placement import Placement, PlacementSpec
 from ep_comm.data.quantized import GlobalScale, Quantized
@@ -28,6 +29,7 @@ class Communicator:
         self.config, self.rank, self.size, self.device = link.config, link.rank, link.size, link.device
         self.transport, self.transport_reason = link.transport_name, transport_reason
         self.link, self._placement = link, link.planner.placement(None)
+        self._with_gradients = WithGradients(link)
 
     @property
     def local_experts(self) -> list[int]:
@@ -78,6 +80,7 @@ class Communicator:
             for _, encoding, row_major in map(self.link.planner.format, names("formats", formats)):
                 for layout in layouts:
                     check_layout(layout)
+                    layout = batch_layout(self.config, layout)
                     picks = int(exact) if layout == "rows" else self.config.top_k
                     fields = row_major if picks else encoding, quantized and not encoding.is_plain, picks
                     tasks.append(functools.partial(self.link.transport.warm_up, *fields))
@@ -110,9 +113,9 @@ class Communicator:
         the batch to what arrives.
         """
         options = Options(format, layout, alignment, exact, zero_dead_rows)
-        return self.link.prepare(
-            Request(x, topk_ids, topk_weights, options, max_tokens, tag, global_scale, extras, placement)
-        )
+        request = Request(x, topk_ids, topk_weights, options, max_tokens, tag, global_scale, extras, placement)
+        wants_grad = torch.is_grad_enabled() and requires_grad(x, topk_weights)
+        return (self._with_gradients if wants_grad else self.link).prepare(request)
 
     def prepare_async(
         self,
@@ -134,7 +137,8 @@ class Communicator:
         """Start `prepare`. The inputs must stay unchanged until `wait()`."""
         options = Options(format, layout, alignment, exact, zero_dead_rows)
         request = Request(x, topk_ids, topk_weights, options, max_tokens, tag, global_scale, extras, placement)
-        return self.link.prepare_async(request)
+        wants_grad = torch.is_grad_enabled() and requires_grad(x, topk_weights)
+        return (self._with_gradients if wants_grad else self.link).prepare_async(request)
 
     def finalize(
         self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None = None, *, weighted: bool = True
@@ -143,13 +147,15 @@ class Communicator:
 
         `weighted=False` says that `partial` lacks the router weights, so `batch.topk_weights` are applied in fp32.
         """
-        return self.link.finalize(partial, batch, out, weighted)
+        wants_grad = torch.is_grad_enabled() and was_prepared_for_gradients(batch)
+        return (self._with_gradients if wants_grad else self.link).finalize(partial, batch, out, weighted)
 
     def finalize_async(
         self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None = None, *, weighted: bool = True
     ) -> Pending[torch.Tensor]:
         """Start `finalize`. `partial` must stay unchanged until `wait()`."""
-        return self.link.finalize_async(partial, batch, out, weighted)
+        wants_grad = torch.is_grad_enabled() and was_prepared_for_gradients(batch)
+        return (self._with_gradients if wants_grad else self.link).finalize_async(partial, batch, out, weighted)
 
     def check(self, *, wait: bool = True) -> None:
         """Wait for the steps so far, and raise any fault now. This is also how a graph replay is checked.

@@ -7,24 +7,27 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from ep_comm.comm.arranging import Arranger, as_it_arrived
+from ep_comm.comm.arranging import Arranger, as_it_arrived, own_the_memory
 from ep_comm.comm.carrier import Carrier
 from ep_comm.comm.observers import Observer
 from ep_comm.comm.pending import Pending
-from ep_comm.comm.planning import Planner, Request
+from ep_comm.comm.planning import Options, Planner, Request
 from ep_comm.comm.streams import LaneStreams
 from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, Error, FaultError
 from ep_comm.data.placement import Placement
+from ep_comm.data.quantized import Quantized
+from ep_comm.data.route import KeptRoute
 from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind, StepFailed, to_error
-from ep_comm.protocol.step import HISTORY_MODULUS, Step
+from ep_comm.protocol.step import HISTORY_MODULUS, Step, Tag
 from ep_comm.ranks.group import Group
 from ep_comm.transports.base import Arrival, Transport
 from ep_kernels.numerics.quantize import aligned
 from ep_kernels.runtime.ranges import named_range
 
 _Result = TypeVar("_Result")
+_Picks = tuple[torch.Tensor, torch.Tensor] | None
 _CLOSED = "the communicator is closed"
 
 
@@ -79,20 +82,30 @@ class Link:
 
     @named_range("ep_comm.finalize")
     def finalize(
-        self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None = None, weighted: bool = True
+        self,
+        partial: torch.Tensor,
+        batch: Batch,
+        out: torch.Tensor | None = None,
+        weighted: bool = True,
+        picks: _Picks = None,
     ) -> torch.Tensor:
-        """If the batch's route has `lists`, `partial` starts with a result for each pick."""
+        """If the batch's route has `lists`, `partial` starts with a result for each pick. See `Step.picks_at_home`."""
         with self.lock:
-            step, partial, target = self._begin_return(partial, batch, out, weighted)
+            step, partial, target = self._begin_return(partial, batch, out, weighted, picks)
             self._run(self.transport.send_back_and_wait, step, partial, target)
             return self._end(step, target, out)
 
     @named_range("ep_comm.finalize")
     def finalize_async(
-        self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None = None, weighted: bool = True
+        self,
+        partial: torch.Tensor,
+        batch: Batch,
+        out: torch.Tensor | None = None,
+        weighted: bool = True,
+        picks: _Picks = None,
     ) -> Pending[torch.Tensor]:
         with self.lock:
-            step, partial, target = self._begin_return(partial, batch, out, weighted)
+            step, partial, target = self._begin_return(partial, batch, out, weighted, picks)
             self._run(self.transport.send_back, step, partial)
         return Pending(functools.partial(self._finish_finalize, step, target, out), self.lock)
 
@@ -102,6 +115,51 @@ class Link:
         self._streams.follow(step)
         self._run(self.transport.wait_back, step, target)
         return self._end(step, target, out)
+
+    def keep(self, batch: Batch) -> KeptRoute:
+        """The route of a batch that is open or on its way. Call it before the ids that were sent can change."""
+        with self.lock:
+            step = next(step for step in self._lanes if step is not None and step.route is batch.route)
+            plan, route, placement = step.plan, step.route, step.placement
+            return KeptRoute(
+                picks=step.topk_ids.clone() if route.places is None else route.places,
+                holds_places=route.places is not None,
+                layout=plan.layout,
+                alignment=plan.alignment,
+                max_tokens=plan.max_tokens if plan.is_bounded else None,
+                sizes=route.sizes,
+                placement=None if placement is self.planner.placement(None) else placement,
+                table=placement.experts_by_rank,
+                tag_code=step.tag_code,
+                was_captured=self.transport.capturing(),
+            )
+
+    def prepare_along(
+        self,
+        route: KeptRoute,
+        x: torch.Tensor | Quantized | None,
+        format: str = "none",
+        *,
+        topk_weights: torch.Tensor | None = None,
+        tag: Tag = None,
+        returns: bool = True,
+        zero_dead_rows: bool = False,
+    ) -> Batch:
+        """The same rows as the route's first batch, with other contents. With no `x`, only the picks travel.
+
+        Unless it `returns`, the step ends at once, and the batch owns its memory.
+        """
+        is_sized_by_the_host = route.layout != "masked" and not self.transport.needs_peer_memory
+        if is_sized_by_the_host and route.was_captured != self.transport.capturing():
+            cause = f"{self.transport_name} orders a batch's rows in another way in a CUDA graph"
+            self.decline(ArgumentError(f"{cause}, so capture both a route's first step and its later ones, or neither"))
+        ids, exact, sends_rows = route.topk_ids(), route.sizes is not None, x is not None
+        weights = torch.zeros_like(ids, dtype=torch.float32) if topk_weights is None else topk_weights
+        options = Options(format, route.layout, route.alignment, exact, zero_dead_rows and sends_rows)
+        options = options._replace(sends_rows=sends_rows, returns=returns)
+        return self.prepare(
+            Request(x, ids, weights, options, route.max_tokens, tag, placement=route.placement, along=route)
+        )
 
     def _begin(self, request: Request) -> Step:
         self.check_usable()
@@ -145,13 +203,19 @@ class Link:
             batch = self._run(self.arranger.arrange, step, arrival, self.transport, early)
         else:
             batch = as_it_arrived(step, arrival)
+        if not step.plan.returns:
+            self._run(own_the_memory, batch)
+            self._run(self.transport.skip_return, step)
+            self._free_lane(step)
+            return batch
         self._open[batch] = step
-        for observer in self.observers:
-            observer.prepared(self, step, batch)
+        if step.along is None:
+            for observer in self.observers:
+                observer.prepared(self, step, batch)
         return batch
 
     def _begin_return(
-        self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None, weighted: bool
+        self, partial: torch.Tensor, batch: Batch, out: torch.Tensor | None, weighted: bool, picks: _Picks
     ) -> tuple[Step, torch.Tensor, torch.Tensor]:
         self.check_usable()
         step = self._open.get(batch) if isinstance(batch, Batch) else None
@@ -165,25 +229,30 @@ class Link:
                 self.transport.check_output(out)
             if out is None or not out.is_contiguous() or out.data_ptr() % 16:
                 out = self.transport.new_partial(step.plan.token_count)
-            step.result_weights = None if weighted else batch.topk_weights
+            step.result_weights, step.picks_at_home = None if weighted else batch.topk_weights, picks
             self._streams.follow(step)
             partial = aligned(partial)
         except Exception as error:
             self.refuse(error, step)
         del self._open[batch]
         self._note_half(step, 2)
-        for observer in self.observers:
-            observer.finalizing(self, step, batch, partial if step.route.lists is None else batch.expert_output)
+        if step.along is None:
+            for observer in self.observers:
+                observer.finalizing(self, step, batch, partial if step.route.lists is None else batch.expert_output)
         return step, partial, out
 
     def _end(self, step: Step, target: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+        self._free_lane(step)
+        output = target if out is None or out is target else out.copy_(target)
+        if step.along is None:
+            for observer in self.observers:
+                observer.finalized(self, step, output)
+        return output
+
+    def _free_lane(self, step: Step) -> None:
         self._lanes[step.plan.lane] = None
         step.placement.open_batches -= 1
         self._note_half(step, 3)
-        output = target if out is None or out is target else out.copy_(target)
-        for observer in self.observers:
-            observer.finalized(self, step, output)
-        return output
 
     def check(self, wait: bool) -> None:
         if not wait:
@@ -275,6 +344,12 @@ class Link:
             self.abort(error, step, between_halves=True)
         raise error
 
+    def decline(self, error: Error, batch: Batch | None = None) -> NoReturn:
+        """`refuse`, for a caller that has found `error` before its call."""
+        with self.lock:
+            self.check_usable()
+            self.refuse(error, None if batch is None else self._open.get(batch))
+
     def give_up(self, batch: Batch, culprit: str, error: BaseException) -> None:
         """Close `batch`, if it is open, so that the peers raise instead of waiting. A lone rank stays usable."""
         if not self.is_alive or batch not in self._open:
@@ -286,7 +361,7 @@ class Link:
         route = self._open[batch].route
         if route.lists is not None:
             route.lists = route.positions = None
-        self.finalize(batch.expert_output, batch)
+        self.finalize(batch.expert_output.detach(), batch)
 
     def abort(self, error: BaseException, step: Step | None = None, between_halves: bool = False) -> None:
         """No step may run again, and the peers' next wait raises."""

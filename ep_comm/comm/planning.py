@@ -13,9 +13,9 @@ from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import FORMATS, check_format, encoding_of
 from ep_comm.data.placement import Placement
 from ep_comm.data.quantized import GlobalScale, Quantized, check_global_scale, describe
-from ep_comm.data.route import Route
+from ep_comm.data.route import KeptRoute, Route
 from ep_comm.protocol import step as steps
-from ep_comm.protocol.step import FORMAT_BITS, Step, StepPlan, Tag
+from ep_comm.protocol.step import FORMAT_BITS, NO_RETURN, NO_ROWS, Step, StepPlan, Tag
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.quantize import aligned
 
@@ -42,12 +42,14 @@ class Options(NamedTuple):
     exact: bool = False
     zero_dead_rows: bool = False
     lists_picks: bool = False
+    sends_rows: bool = True
+    returns: bool = True
 
 
 class Request(NamedTuple):
     """One call of `prepare`."""
 
-    x: torch.Tensor | Quantized
+    x: Any
     topk_ids: torch.Tensor
     topk_weights: torch.Tensor
     options: Options = Options()
@@ -57,6 +59,7 @@ class Request(NamedTuple):
     extras: Mapping[str, torch.Tensor] | None = None
     placement: Placement | None = None
     caller: Caller | None = None
+    along: KeptRoute | None = None
 
 
 class Format(NamedTuple):
@@ -90,10 +93,17 @@ def check_layout(layout: Any, alignment: Any = None, exact: Any = False) -> None
         raise ArgumentError("exact=True is for layout='rows' and 'sorted'; max_tokens sizes a masked batch")
 
 
+def batch_layout(config: Config, layout: str) -> str:
+    """A row of "rows" would be a sum over the picks that happen to share a rank."""
+    return "sorted" if config.batch_invariant and layout == "rows" else layout
+
+
 class Planner:
     def __init__(self, config: Config, ranks: int, device: torch.device, default_placement: Placement) -> None:
         self._config, self._ranks, self._device, self._default = config, ranks, device, default_placement
         self._plans: dict[tuple[Any, ...], StepPlan] = {}
+        # A route's picks count once, however often it is taken.
+        self._uncounted = torch.zeros_like(default_placement.load)
         self._formats: dict[str, Format] = {}
         self.tags: dict[str, int] = {}
 
@@ -144,11 +154,15 @@ class Planner:
     def _new_plan(
         self, lane: int, tensors: tuple[Any, Any, Any], is_quantized: bool, options: Options, most: Any, slots: int
     ) -> StepPlan:
-        config, (format, layout, alignment, exact, zero_dead_rows, lists_picks) = self._config, options
-        tokens = steps.check_inputs(config, self._device, *tensors, is_quantized)
+        config, (format, layout, alignment, exact, zero_dead_rows, lists_picks, sends_rows, returns) = (
+            self._config,
+            options,
+        )
+        tokens = steps.check_inputs(config, self._device, *tensors, is_quantized or not sends_rows)
         code, encoding, row_major = self.format(format)
         max_tokens = steps.check_max_tokens(config, most, tokens)
         check_layout(layout, alignment, exact)
+        layout = batch_layout(config, layout)
         is_arranged = layout != "rows" or bool(exact)
         return StepPlan(
             lane=lane,
@@ -158,7 +172,7 @@ class Planner:
             slots=slots,
             picks_per_slot=max_tokens * self._ranks * config.top_k / config.num_experts,
             format=format,
-            format_code=code,
+            format_code=code + NO_ROWS * (not sends_rows) + NO_RETURN * (not returns),
             encoding=row_major if is_arranged else encoding,
             batch_encoding=encoding,
             is_quantized=is_quantized,
@@ -168,15 +182,21 @@ class Planner:
             is_arranged=is_arranged,
             zero_dead_rows=check_bool("zero_dead_rows", zero_dead_rows),
             lists_picks=lists_picks,
+            sends_rows=sends_rows,
+            returns=returns,
         )
 
     def step(self, lane: int, history: int, request: Request) -> Step:
-        x, ids, weights, options, max_tokens, tag, scale, extras, placement, caller = request
+        x, ids, weights, options, max_tokens, tag, scale, extras, placement, caller, along = request
         x_scales, is_quantized = None, False
-        if isinstance(x, Quantized):
+        if not options.sends_rows:
+            x = ids  # for the number of tokens
+        elif isinstance(x, Quantized):
             scale, (x, x_scales, options) = x.global_scale, self._unwrap(x, options, scale)
             is_quantized = options.format != "none"
         placement = self.placement(placement)
+        if along is not None and along.table != placement.experts_by_rank:
+            raise ArgumentError("the placement has changed since the step whose route this one was to take")
         slots = len(placement.slot_experts)
         # The key holds all that the checks look at, so finding a plan stands in for them.
         try:
@@ -189,11 +209,11 @@ class Planner:
             plan = self._plans.get(key)
         except (AttributeError, TypeError):
             plan = None
-        if plan is None or x.requires_grad or weights.requires_grad:
-            fresh = self._new_plan(lane, (x, ids, weights), is_quantized, options, max_tokens, slots)
+        if plan is None:
+            plan = self._new_plan(lane, (x, ids, weights), is_quantized, options, max_tokens, slots)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans.setdefault(key, fresh)
+            self._plans[key] = plan
 
         table = (placement.default_holder if caller is None else caller.holder).table
         if tag is None and caller is not None:
@@ -203,8 +223,13 @@ class Planner:
         if weights.dtype is not torch.float32:
             weights = weights.float()
         route, field = Route(plan.picks_per_slot, table), history << FORMAT_BITS | plan.format_code
-        x, ids, weights = aligned(x), ids.contiguous(), weights.contiguous()
-        step = Step(plan, route, placement, table, x, ids, weights, tag, tag_code, field, x_scales)
+        x, ids, weights = aligned(x) if plan.sends_rows else None, ids.contiguous(), weights.contiguous()
+        load = placement.load if along is None else self._uncounted
+        step = Step(plan, route, placement, table, load, x, ids, weights, tag, tag_code, field, x_scales, along)
+        if self._config.batch_invariant:
+            route.places = torch.empty_like(ids, dtype=torch.int32)
+        else:
+            route.depends_on_copies = placement.has_copies
         if scale is not None or plan.encoding.has_global_scale:
             step.global_scale = check_global_scale(scale, plan.format, self._device)
         if extras is not None and not (isinstance(extras, Mapping) and not extras):
@@ -214,6 +239,7 @@ class Planner:
     def check_results(self, step: Step, batch: Batch, partial: Any, weighted: Any) -> None:
         shape = (*batch.source.shape[:-1], self._config.output_size)
         steps.check_tensor("partial", partial, shape, (self._config.dtype, torch.float32), self._device)
+        steps.refuse_gradients("partial", partial)
         if weighted is True or check_bool("weighted", weighted):
             return
         if step.plan.layout == "rows":
@@ -229,6 +255,7 @@ class Planner:
     def check_out(self, step: Step, out: Any, open_batches: Mapping[Batch, Step]) -> None:
         config = self._config
         steps.check_tensor("out", out, (step.plan.token_count, config.output_size), (config.dtype,), self._device)
+        steps.refuse_gradients("out", out)
         steps.check_writable(out)
         # Some transports hand out their own buffers as a batch. All refuse alike, so that a program runs on any.
         for batch, other in open_batches.items():

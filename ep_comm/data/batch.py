@@ -75,3 +75,22 @@ def holds(batch: Batch, address: int) -> bool:
         if not isinstance(tensor, OnDemand) and 0 <= address - tensor.data_ptr() < tensor.nbytes:
             return True
     return False
+
+
+def origins(batch: Batch) -> torch.Tensor:
+    """For each row of a sorted or masked batch, the row that arrived from which it was made. 0 for a dead one."""
+    assert batch.route is not None and batch.route.positions is not None
+    positions = batch.route.positions
+    arrived = torch.arange(len(positions), device=positions.device)[:, None].expand_as(positions)
+    # The last entry takes the positions of -1.
+    return arrived.new_zeros(batch.local_ids.numel() + 1).index_put_((positions.long(),), arrived)[:-1]
+
+
+def picks_in_rows(batch: Batch) -> torch.Tensor:
+    """bool [all rows, top_k]: which of its token's picks each row serves. Unspecified for a spare row."""
+    if batch.route is None or (arrived := batch.route.local_ids) is None:
+        return batch.local_ids >= 0
+    slots = batch.local_ids.view(-1, 1)
+    if not len(arrived):
+        return slots.new_zeros((len(slots), arrived.shape[1]), dtype=torch.bool)
+    return (arrived[origins(batch)] == slots) & (slots >= 0)

@@ -24,6 +24,7 @@ from ep_kernels.numerics.sizes import round_up
 TRANSPORTS = ("naive", "all_to_all", "one_sided", "two_sided", "two_level")
 COMBINE_FORMATS = ("none", "fp8_block", "fp8_block_ue8m0", "mxfp8")
 MOST_RANKS = 512
+MOST_RETURNED_PICKS = 2**19
 
 _RANGES = {
     "hidden_size": (1, 32768),
@@ -68,6 +69,8 @@ class Config:
     """How many ids after `num_experts` stand for the identity, as in LongCat. `MoE` adds them without sending."""
     island_bytes: int = 2**30
     """About the most peer memory that `two_level` takes on each rank. A step that needs more crosses in rounds."""
+    batch_invariant: bool = False
+    """Return each pick's result, and add a token's in the router's order. Its bits then depend on those alone."""
 
     def __post_init__(self) -> None:
         for name, (lowest, highest) in _RANGES.items():
@@ -87,6 +90,12 @@ class Config:
             raise ArgumentError(f"timeout_s must be above 0 and at most 1e6 seconds, not {self.timeout_s!r}")
         if self.combine_format not in COMBINE_FORMATS:
             raise ArgumentError(f"combine_format must be one of {COMBINE_FORMATS}, not {self.combine_format!r}")
+        if not isinstance(self.batch_invariant, bool):
+            raise ArgumentError(f"batch_invariant must be a bool, not {self.batch_invariant!r}")
+        if self.batch_invariant and (picks := self.max_tokens_per_rank * self.top_k) > MOST_RETURNED_PICKS:
+            raise ArgumentError(
+                f"max_tokens_per_rank times top_k is {picks}, but batch_invariant allows {MOST_RETURNED_PICKS}"
+            )
         object.__setattr__(self, "timeout_s", float(self.timeout_s))
         object.__setattr__(self, "placement", normalize(self.placement, self.num_experts))
 
@@ -148,6 +157,7 @@ def plan_rows(config: Config, ranks: int) -> Rows:
         returned=encoding_of(config.combine_format, config.dtype),
         extra_bytes=config.extra_bytes,
         scale_bytes=max(encoding_of(format).scale_bytes(config.padded_size) for format in FORMATS),
+        by_pick=config.batch_invariant,
     )
 
 
@@ -159,16 +169,17 @@ def island_config(config: Config, islands: Islands, island: int) -> Config:
         "num_experts": size,
         "placement": None,
         "extra_bytes": round_up(8 + 8 * config.top_k, 16) + round_up(config.extra_bytes, 16),
-        # Quantizing twice would double the error, so only the slowest link does it.
-        "combine_format": config.combine_format if len(islands) == 1 else "none",
+        # Quantizing twice would double the error, so only the slowest link does it. A pick's result isn't added to.
+        "combine_format": config.combine_format if len(islands) == 1 or config.batch_invariant else "none",
     }
     # The limits on what users may ask for don't apply to this one.
     inner = copy.copy(config)
     vars(inner).update(changes)
     rows = plan_rows(inner, size)
-    row_bytes = rows.value_stride(rows.plain) + rows.side_stride + rows.return_stride
+    returned = rows.top_k * rows.result_stride if rows.by_pick else size * rows.return_stride
+    row_bytes = size * (rows.value_stride(rows.plain) + rows.side_stride) + returned
     # In eights, so that every round's sums start at a multiple of 16 bytes.
-    fitting = max(8, config.island_bytes // (config.max_in_flight * size * row_bytes) // 8 * 8)
+    fitting = max(8, config.island_bytes // (config.max_in_flight * row_bytes) // 8 * 8)
     vars(inner)["max_tokens_per_rank"] = min(fitting, islands.most_clients(island) * config.max_tokens_per_rank)
     return inner
 

@@ -99,7 +99,6 @@ class Placement:
         self.site, self._ranks, self.number = site, len(table), number
         with torch.inference_mode(False):
             self._load = torch.zeros(site.num_experts, dtype=torch.int64, device=site.device)
-        self.load_address = self._load.data_ptr()
         self._holders: weakref.WeakSet[TableHolder] = weakref.WeakSet()
         self._captured_tables: set[DeviceTable] = set()
         self.layers_by_tag: collections.Counter[int] = collections.Counter()
@@ -136,6 +135,7 @@ class Placement:
             self._words = torch.from_numpy(self._encode(checked))
             self.experts_by_rank, self.slot_experts = checked, checked[self.site.rank]
             self.served = frozenset(expert for experts in checked for expert in experts)
+            self.has_copies = len(self.served) < sum(map(len, checked))
             for on_device in self._captured_tables | {holder.table for holder in self._holders}:
                 on_device.follow(self._words, self.slot_experts, self.served)
 

@@ -1,11 +1,50 @@
 """Where the picks of one step went."""
 
 import dataclasses
+from typing import NamedTuple
 
 import torch
 
 from ep_comm.data.device_table import DeviceTable
+from ep_comm.data.placement import Placement, Table
+from ep_kernels.comm.layout import ID_MASK
 from ep_kernels.experts.arguments import PickLists
+
+
+class Sizes(NamedTuple):
+    """What an exact step has read on the host."""
+
+    counts: torch.Tensor
+    host_counts: list[int]
+    live_rows: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class KeptRoute:
+    """What outlives a step, so that later ones can send other rows the same way, or bring other rows back.
+
+    The same picks on the same table give the same rows in the same order.
+    """
+
+    picks: torch.Tensor
+    """This rank's ids, or the `places` of a return by pick, which hold them."""
+    holds_places: bool
+    layout: str
+    alignment: int
+    max_tokens: int | None
+    sizes: Sizes | None
+    placement: Placement | None
+    """None for the communicator's own, so that another communicator with the same table can take the route."""
+    table: Table
+    tag_code: int
+    was_captured: bool
+
+    def topk_ids(self) -> torch.Tensor:
+        return torch.where(self.picks >= 0, self.picks & ID_MASK.value, -1) if self.holds_places else self.picks
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A batch that is saved or copied must not take the communicator along."""
+        return type(None), ()
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -15,13 +54,23 @@ class Route:
     picks_per_slot: float
     """If routing were even. Experts choose their tiles by it."""
     table: DeviceTable | None = None
+    depends_on_copies: bool = False
+    """Which picks are added on one rank depends on the token's index."""
     positions: torch.Tensor | None = None
-    """int32 [rows that arrived, picks]: where each row's results are, then -1. None if each has one, in its place."""
+    """int32 [rows that arrived, picks]: where each row's results are, then -1. None if each has one, in its place.
+
+    In a return by pick, a result is in its own pick's column.
+    """
+    places: torch.Tensor | None = None
+    """For a return by pick: int32 [tokens, top_k], the rank, slot and id of each of this rank's own picks, or -1."""
     lists: PickLists | None = None
     """Set if the dispatch has listed the picks by slot. Each pick then has a result, and `positions` are its slots."""
     local_ids: torch.Tensor | None = None
     weights: torch.Tensor | None = None
     """Both [rows that arrived, top_k]: the picks from which a sorted or masked batch was made."""
+    sizes: Sizes | None = None
+    for_gradients: tuple[KeptRoute, torch.Tensor | None] | None = None
+    """If the step takes part in autograd: this route to keep, and what ties its two backward passes together."""
     applied: tuple[torch.Tensor, ...] = ()
     """The router weights with which an `Experts` has run on such a batch."""
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from ep_comm.data.batch import Batch
+from ep_comm.data.batch import Batch, origins, picks_in_rows
 from ep_comm.data.quantized import Quantized
 from ep_kernels.numerics.scale_layout import ROW_MAJOR
 
@@ -40,14 +40,11 @@ def with_repeats_apart(batch: Batch) -> Batch:
     A sorted or masked batch adds those picks' weights, which only experts that weigh their output can use.
     """
     rows, route = as_rows(batch), batch.route
-    assert route and route.positions is not None and route.local_ids is not None and route.weights is not None
+    assert route and route.positions is not None and route.weights is not None
     ids, local_ids, weights = rows.topk_ids, rows.local_ids, rows.topk_weights
     if len(route.positions):
-        arrived = torch.arange(len(route.positions), device=ids.device)[:, None].expand_as(route.positions)
-        # The last entry takes the positions of -1.
-        origins = arrived.new_zeros(len(ids) + 1).index_put_((route.positions.long(),), arrived)[:-1]
-        is_named = (route.local_ids[origins] == local_ids) & (local_ids >= 0)
-        apart = torch.where(is_named, route.weights[origins], 0)
+        is_named = picks_in_rows(rows)
+        apart = torch.where(is_named, route.weights[origins(rows)], 0)
         # The caller may have rescaled the batch's weights.
         total = apart.sum(dim=1, keepdim=True)
         rescaled = torch.where((total == weights) | (total == 0), apart, apart / total * weights)

@@ -14,6 +14,11 @@ from ep_comm.experts.backend import Backend
 from ep_comm.experts.checks import check_batch
 from ep_kernels.runtime.ranges import named_range
 
+BITS_NEED_CONFIG = (
+    "these experts are batch_invariant, but {cause}. That changes how a token's picks are added, and so its bits; "
+    "connect with Config(batch_invariant=True)"
+)
+
 
 class ExpertsLink:
     def __init__(self, name: str, backend: Backend, weights: ExpertWeights) -> None:
@@ -63,6 +68,11 @@ class ExpertsLink:
         self.check_format(batch.activations.format)
         self.follow(batch)
         check_batch(batch, len(self.expert_ids), *self._takes)
+        if (batch.activations.values.requires_grad or batch.topk_weights.requires_grad) and torch.is_grad_enabled():
+            raise ArgumentError(
+                "the batch requires grad, but ep_comm.Experts is for inference only; "
+                "train with experts of your own, or use torch.no_grad()"
+            )
         if (route := batch.route) is not None and route.weights is not None:
             route.applied += (batch.topk_weights,)
 
@@ -73,6 +83,10 @@ class ExpertsLink:
                 f"the batch was prepared for experts {list(batch.slot_experts)}, "
                 f"but the weights hold {list(self.expert_ids)}; "
                 "load them with experts=comm.local_experts, and again after the placement changes"
+            )
+        if self.backend.batch_invariant and batch.route is not None and batch.route.depends_on_copies:
+            raise ArgumentError(
+                BITS_NEED_CONFIG.format(cause="an expert has copies, and each token's batch decides which it meets")
             )
         if is_capturing(self._takes[2]) and batch.route is not None and (table := batch.route.table) is not None:
             table.expect_slots(self._token, self.expert_ids)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ep_comm.comm.communicator import Communicator
 from ep_comm.comm.planning import check_layout
 from ep_comm.data.errors import ArgumentError
+from ep_comm.data.placement import Placement
 from ep_comm.data.quantized import describe
 from ep_comm.experts import Experts
 from ep_comm.layer.local_runner import MOST_EXPERTS
@@ -54,8 +55,8 @@ def check_whole(experts: object) -> None:
         raise ArgumentError("a rebalance was cut short while it wrote these experts' weights; load them again")
 
 
-def check_against(comm: Communicator, served: list[int], experts: Experts) -> None:
-    config = comm.config
+def check_against(comm: Communicator, placement: Placement, experts: Experts) -> None:
+    config, served = comm.config, placement.local_experts
     if list(experts.expert_ids) != served:
         raise ArgumentError(
             f"the weights hold experts {list(experts.expert_ids)}, but rank {comm.rank} serves {served}; "

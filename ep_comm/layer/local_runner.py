@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ep_comm.comm.gradients import check_connected
 from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, FaultError
 from ep_comm.data.formats import encoding_of
@@ -119,7 +120,7 @@ class LocalRouting:
         tables = self._tables_on(x.device)
         self._raise_recorded(tables)
         if not len(x):
-            return x.new_empty(x.shape)
+            return x.clone()
 
         # As in `prepare`, an unsigned -1 is padding too.
         ids = (topk_ids.view(torch.int32) if topk_ids.dtype == torch.uint32 else topk_ids).long()
@@ -132,9 +133,14 @@ class LocalRouting:
         source[:, 1] = torch.arange(len(x), device=x.device)
         weights = torch.where(served, topk_weights.float(), 0).contiguous()
         activations = _with_dead_scales_zero(activations, live)
+        if torch.is_grad_enabled():
+            # A dead row's gradient is zero, which its NaN would spoil.
+            activations = Quantized(format, torch.where(live, x, 0))
         batch = Batch(activations, global_ids, weights, local_ids, torch.where(live, source, -1), x.new_empty(x.shape))
         partial = experts(batch)
         check_tensor("the experts' result", partial, (len(x), x.shape[1]), (x.dtype, torch.float32), x.device)
+        if torch.is_grad_enabled():
+            check_connected(batch, partial)
         return torch.where(live, partial, 0).masked_fill_(invalid.any(dim=1, keepdim=True), torch.nan)
 
     def _record(self, tables: _Tables, offending_ids: torch.Tensor) -> None:

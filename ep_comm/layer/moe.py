@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 
 from ep_comm.comm.communicator import Communicator
-from ep_comm.comm.planning import Caller, Options, check_bool
+from ep_comm.comm.planning import Caller, Options, batch_layout, check_bool
 from ep_comm.data.device_table import is_capturing
 from ep_comm.data.errors import ArgumentError, Error
 from ep_comm.data.formats import check_format
 from ep_comm.data.placement import Placement, PlacementSpec, Table
 from ep_comm.data.quantized import GlobalScale, check_global_scale, describe
 from ep_comm.experts import Experts
+from ep_comm.experts.link import BITS_NEED_CONFIG
 from ep_comm.layer import checks, custom_op, gradients
 from ep_comm.layer.host_sums import Tokens
 from ep_comm.layer.local_runner import MOST_EXPERTS, LocalRouting, LocalRunner
@@ -42,7 +43,7 @@ class _Chosen(NamedTuple):
 
 
 class MoE(torch.nn.Module):
-    """y = routed_scaling_factor * (the routed experts, summed over `tp_group`) + shared_expert(x). Inference only.
+    """y = routed_scaling_factor * (the routed experts, summed over `tp_group`) + shared_expert(x).
 
     `experts` is an `Experts` or any callable from a batch to a partial. `format` and `global_scale` default to those
     of the checkpoint. The ranks of `tp_group` build the layer together, and all pass it the same tokens.
@@ -175,10 +176,12 @@ class MoE(torch.nn.Module):
         """`max_tokens` is the largest token count of any rank in this step, as in `prepare`."""
         in_grad_mode = torch.is_grad_enabled()
         wants_grad = in_grad_mode and any(getattr(tensor, "requires_grad", False) for tensor in (x, topk_weights))
-        if torch.compiler.is_compiling():
-            inputs = x, topk_ids, topk_weights
-            return custom_op.call(self._handle, *inputs, max_tokens, wants_grad, in_grad_mode, self._output_size)
-        return self._run(x, topk_ids, topk_weights, max_tokens, wants_grad, in_grad_mode)
+        if not torch.compiler.is_compiling():
+            return self._run(x, topk_ids, topk_weights, max_tokens, wants_grad, in_grad_mode, in_grad_mode)
+        arguments = x, topk_ids, topk_weights, max_tokens, wants_grad, in_grad_mode
+        if wants_grad and not isinstance(self.experts, Experts):
+            return torch.compiler.disable(self._run)(*arguments, True)
+        return custom_op.call(self._handle, *arguments, self._output_size)
 
     def warm_up(self) -> None:
         """Compile the kernels of the communicator and of the experts for this layer's format."""
@@ -186,6 +189,7 @@ class MoE(torch.nn.Module):
         if self.comm is not None:
             self.comm.warm_up([self.format], layouts=[layout])
             config = self.comm.config
+            layout = batch_layout(config, layout)
             sizes = {"padded_size": config.padded_size, "output_size": config.output_size}
             self._tensor_parallel.warm_up(self.comm.device, config.hidden_size * config.dtype.itemsize, config.top_k)
         if isinstance(self.experts, Experts):
@@ -212,6 +216,9 @@ class MoE(torch.nn.Module):
         def take_experts(stack: contextlib.ExitStack) -> object:
             stack.enter_context(self._turns.alone(comm.config.timeout_s))
             checks.check_whole(self.experts)
+            if isinstance(self.experts, Experts) and self.experts.link.backend.batch_invariant:
+                if not comm.config.batch_invariant:
+                    raise ArgumentError(BITS_NEED_CONFIG.format(cause="a rebalance moves them between ranks"))
             if any((other.placement is placement) != (other.experts is self.experts) for other in list(_CAPTURED)):
                 raise ArgumentError(
                     "another layer shares this one's placement or its experts, but not both, and its captured graph "
@@ -236,7 +243,7 @@ class MoE(torch.nn.Module):
             checks.check_whole(experts)
             experts.link.check_format(format)
             if comm is not None:
-                checks.check_against(comm, self._placement.local_experts, experts)
+                checks.check_against(comm, self._placement, experts)
             elif experts.expert_ids != self._slots:
                 raise ArgumentError(f"the layer was built for experts {self._slots}, not {experts.expert_ids}")
             if self._shard is not None and _shard_of(experts) != self._shard:
@@ -260,7 +267,7 @@ class MoE(torch.nn.Module):
                 alignment = 1
             options, shown = Options(self.format, self._layout, alignment), (int(self._handle), experts)
             own = self.tag, scale, self._placement, self._caller, keeps_x, shown
-            runner = across_ranks(SplitRunner(self.comm.link, options, *own), experts)
+            runner = across_ranks(SplitRunner(self.comm.link, self.comm.link, options, *own), experts)
             table = self._placement.experts_by_rank
         self._chosen = _Chosen(runner, experts, table)
 
@@ -273,12 +280,15 @@ class MoE(torch.nn.Module):
         self._choose_runner(scale)
         return self._chosen.runner
 
+    def _obstacle(self) -> str | None:
+        config = self.comm.config if self.comm else None
+        return gradients.obstacle(config, self.experts, self.format, self._tensor_parallel.size)
+
     def _refuse(self, error: Error) -> NoReturn:
         """Raise `error` in place of a step, and tell the peers."""
         if self.comm is None:
             raise error
-        self.comm.link.check_usable()
-        self.comm.link.refuse(error)
+        self.comm.link.decline(error)
 
     def _run(
         self,
@@ -288,20 +298,24 @@ class MoE(torch.nn.Module):
         max_tokens: int | None,
         wants_grad: bool,
         in_grad_mode: bool,
+        trains: bool = False,
     ) -> torch.Tensor:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and (not trains or self._obstacle() or torch.is_inference_mode_enabled()):
             with torch.no_grad():
                 return self._run(x, ids, weights, max_tokens, wants_grad, in_grad_mode)
         experts, shared_expert, parallel = self.experts, self.shared_expert, self._tensor_parallel
         with self._turns:
             try:
-                if wants_grad:
-                    self._refuse(gradients.refusal("an input"))
+                if wants_grad and not trains:
+                    self._refuse(gradients.refusal("an input", self._obstacle() or gradients.COMPILED))
                 runner, chosen_for, table = self._chosen
                 if chosen_for is not experts or (table and table is not self._placement.experts_by_rank):
                     runner = self._choose_again()
-                if in_grad_mode and not torch.is_inference_mode_enabled():
-                    experts, shared_expert = gradients.watched(experts, shared_expert)
+                if trains:
+                    runner = gradients.training(runner, experts)
+                elif in_grad_mode and not torch.is_inference_mode_enabled():
+                    reason = self._obstacle() or gradients.COMPILED
+                    experts, shared_expert = gradients.watched(experts, shared_expert, reason)
                 sent_ids, identity_weight = self._zero_experts.split(ids, weights)
                 total, shared = runner(experts, shared_expert, x, sent_ids, weights, max_tokens)
             except BaseException as error:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 
+from ep_comm.comm.gradients import WithGradients
 from ep_comm.comm.link import Link
 from ep_comm.comm.planning import Caller, Options, Request
 from ep_comm.data.batch import Batch
@@ -48,6 +49,7 @@ class SplitRunner:
     """`prepare`, any experts, `finalize`."""
 
     link: Link
+    calls: Link | WithGradients
     options: Options
     tag: Tag
     global_scale: GlobalScale
@@ -68,7 +70,7 @@ class SplitRunner:
     ) -> Results:
         batch, shared = self.dispatch(shared_expert, x, ids, weights, self.options, max_tokens)
         try:
-            return self.link.finalize(experts(batch), batch), shared
+            return self.calls.finalize(experts(batch), batch), shared
         except BaseException as error:
             self.link.give_up(batch, "experts", error)
             raise
@@ -89,8 +91,8 @@ class SplitRunner:
         layers_own = self.tag, self.global_scale, None, self.placement, self.caller
         request = Request(x, ids, weights, options, max_tokens, *layers_own)
         if shared_expert is None:
-            return link.prepare(request), None
-        pending = link.prepare_async(request)
+            return self.calls.prepare(request), None
+        pending = self.calls.prepare_async(request)
         try:
             keeps_x = self.keeps_x or link.transport.reads_inputs_until_wait
             shared = run_shared(shared_expert, x, keeps_x, link.config.output_size)

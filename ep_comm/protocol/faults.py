@@ -9,7 +9,7 @@ from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError, FaultError, MismatchError
 from ep_comm.data.formats import FORMATS
 from ep_comm.data.quantized import LARGEST_GLOBAL_SCALE, SMALLEST_GLOBAL_SCALE
-from ep_comm.protocol.step import FORMAT_BITS, decode_tag
+from ep_comm.protocol.step import FORMAT_BITS, NO_RETURN, NO_ROWS, decode_tag
 from ep_kernels.comm import faults
 from ep_kernels.comm.layout import HEADER_FIELDS, RANK_BITS, STALE_TABLE
 
@@ -82,8 +82,9 @@ def _as_float(bits: int) -> str:
 
 
 def _show_field(field: str, value: int, tags: Mapping[str, int]) -> str:
-    if field == "format" and value % 2**FORMAT_BITS < len(FORMATS):
-        return repr(FORMATS[value % 2**FORMAT_BITS])
+    if field == "format" and value % NO_RETURN < len(FORMATS):
+        rows = "picks with no rows" if value & NO_ROWS else repr(FORMATS[value % NO_RETURN])
+        return rows + " with no return" * bool(value & NO_RETURN)
     if field == "global_scale":
         return _as_float(value)
     if field == "tag":

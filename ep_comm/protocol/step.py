@@ -13,7 +13,7 @@ from ep_comm.data.device_table import DeviceTable
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.placement import Placement, fingerprint
 from ep_comm.data.quantized import GlobalScale, describe
-from ep_comm.data.route import Route
+from ep_comm.data.route import KeptRoute, Route
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import round_up
 
@@ -24,6 +24,8 @@ ID_DTYPES = (torch.int32, torch.int64, torch.uint32)
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NO_TAG = -(2**63)
 FORMAT_BITS = 8
+NO_ROWS, NO_RETURN = 128, 64
+"""Added to a format's code."""
 # The largest prime that fits beside a format's code in an int32.
 HISTORY_MODULUS = 2**23 - 15
 
@@ -55,6 +57,10 @@ class StepPlan:
     zero_dead_rows: bool
     lists_picks: bool
     """The dispatch lists the picks by slot, and the return adds up a result for each."""
+    sends_rows: bool
+    """Otherwise only the picks travel."""
+    returns: bool
+    """Otherwise the step ends when its batch has arrived."""
 
 
 class Extras(NamedTuple):
@@ -72,8 +78,9 @@ class Step:
     route: Route
     placement: Placement
     table: DeviceTable
+    load: torch.Tensor
+    """Counts the picks that arrive."""
     x: torch.Tensor | None
-    """Without it, only the picks travel."""
     topk_ids: torch.Tensor
     topk_weights: torch.Tensor
     tag: Tag
@@ -81,10 +88,14 @@ class Step:
     format_field: int
     """Of the header. It also carries the hash of the calls that led up to this step."""
     x_scales: torch.Tensor | None = None
+    along: KeptRoute | None = None
+    """The route of an earlier step, if this one takes it again."""
     global_scale: GlobalScale = None
     extras: Extras | None = None
     result_weights: torch.Tensor | None = None
     """For the return: fp32, one for each result, if the results lack them."""
+    picks_at_home: tuple[torch.Tensor, torch.Tensor] | None = None
+    """For a return by pick: int64 ids and fp32 weights [tokens, top_k], to add in place of those that were sent."""
 
 
 def check_tensor(
@@ -97,8 +108,14 @@ def check_tensor(
         raise ArgumentError(f"{name} must be a dense tensor, not {value.layout}")
     if value.device != on:
         raise ArgumentError(f"{name} is on {value.device}, but the communicator is on {on}")
+
+
+def refuse_gradients(name: str, value: torch.Tensor) -> None:
     if value.requires_grad and torch.is_grad_enabled():
-        raise ArgumentError(f"{name} requires grad, but ep_comm is for inference only; use torch.no_grad()")
+        raise ArgumentError(
+            f"{name} requires grad, but this step takes no part in autograd. It does if x or topk_weights requires "
+            "grad in prepare. For inference, use torch.no_grad()"
+        )
 
 
 def check_writable(out: torch.Tensor) -> None:

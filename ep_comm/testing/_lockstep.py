@@ -17,7 +17,7 @@ from ep_comm.protocol.step import Step
 from ep_comm.transports import Transport, TwoLevel
 from ep_comm.transports.base import Arrival
 
-_HALVES = ("send", "wait", "send_and_wait", "send_back", "wait_back", "send_back_and_wait")
+_HALVES = ("send", "wait", "send_and_wait", "send_back", "wait_back", "send_back_and_wait", "skip_return")
 
 
 class _Meeting:
@@ -65,6 +65,15 @@ class _IslandLockstep(_Meeting):
         self._transport.raise_ready(step)
         self._meet()
         self._transport.pull(step, out, signal=False)
+
+    def wait_back(self, step: Step, out: torch.Tensor) -> None:
+        self._meet()
+        self._transport.wait_back(step, out)
+
+    def skip_return(self, step: Step) -> None:
+        self._transport.raise_ready(step)
+        self._meet()
+        self._transport.wait_for_ready(step)
 
     def abandon(self, fault: Fault) -> None:
         self._transport.abandon(fault)

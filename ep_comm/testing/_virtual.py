@@ -91,7 +91,9 @@ class VirtualRanks(Sequence[Communicator]):
         def work(rank: int) -> _Result:
             try:
                 with self.on_rank(rank), torch.inference_mode(inference), torch.set_grad_enabled(grad):
-                    return function(rank)
+                    # Otherwise all ranks' backward passes would share the GPU's one autograd thread.
+                    with torch.autograd.set_multithreading_enabled(False):
+                        return function(rank)
             except BaseException as error:
                 error.add_note(f"raised on virtual rank {rank}")
                 leave()

@@ -119,6 +119,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def wait_back(self, step: Step, out: torch.Tensor) -> None: ...
 
+    @abc.abstractmethod
+    def skip_return(self, step: Step) -> None:
+        """In place of both halves of the return, if the plan has none."""
+
     def send_and_wait(self, step: Step) -> Arrival:
         self.send(step)
         return self.wait(step)

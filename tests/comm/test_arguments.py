@@ -54,7 +54,7 @@ def test_too_little_memory_is_refused_with_the_size(device, transport):
         (lambda a: {"x": a["x"].float()}, "x must be torch.bfloat16"),
         (lambda a: {"x": a["x"][None]}, r"x must have shape \[tokens, 128\]"),
         (lambda a: {"x": a["x"].tolist()}, "not a list"),
-        (lambda a: {"x": a["x"].requires_grad_()}, "requires grad"),
+        (lambda a: {"x": a["x"].requires_grad_(), "format": "mxfp8"}, "requires grad"),
         (lambda a: {"x": a["x"].to("meta")}, "x is on meta"),
         (lambda a: {"topk_ids": a["topk_ids"][:2]}, r"topk_ids must be .*\[3, 2\]"),
         (lambda a: {"topk_ids": a["topk_weights"]}, "topk_ids must be torch.int32"),

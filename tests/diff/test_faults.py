@@ -17,7 +17,7 @@ def relaid(layout):
     """`layout` maps the row-major scales to the buffer that arrives."""
 
     def plant(arrival, before):
-        arrived = arrival.batch.activations
+        arrived = arrival.activations
         scales = SWIZZLED.restore(arrived.scales, len(arrived.values), arrived.width // BLOCKS[arrived.format[:5]])
         arrived.scales.copy_(resized(layout(scales), len(arrived.scales)))
 
@@ -61,14 +61,14 @@ def swapping_gate_and_up(batch, weights):
 
 
 def values_become(change):
-    return lambda arrival, before: arrival.batch.activations.values.copy_(
-        change(arrival.batch.activations.values, before)
+    return lambda arrival, before: arrival.activations.values.copy_(
+        change(arrival.activations.values, before)
     )
 
 
 def scale_becomes(change):
-    return lambda arrival, before: arrival.batch.activations.global_scale.copy_(
-        change(arrival.batch.activations.global_scale)
+    return lambda arrival, before: arrival.activations.global_scale.copy_(
+        change(arrival.activations.global_scale)
     )
 
 
@@ -88,7 +88,7 @@ def put_nan(tensor, *_):
 
 
 def shuffle_scales(arrival, before):
-    scales = arrival.batch.activations.scales.view(torch.uint8)
+    scales = arrival.activations.scales.view(torch.uint8)
     scales.copy_(scales[torch.randperm(len(scales), generator=torch.Generator().manual_seed(0))])
 
 
@@ -96,7 +96,7 @@ def in_memory(write):
     """`write` maps the scales to the flat memory that a kernel finds at their address."""
 
     def plant(arrival, before):
-        scales = arrival.batch.activations.scales
+        scales = arrival.activations.scales
         flat = write(scales.clone()).flatten()
         scales.as_strided(flat.shape, (1,)).copy_(flat)
 

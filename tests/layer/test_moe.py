@@ -318,8 +318,8 @@ def test_a_compiled_copy_runs_itself(device, compile_):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_inputs_that_require_grad_are_refused(compiled, comm, device, compile_):
-    layer = MoE(comm, toy_experts)
+def test_inputs_that_require_grad_are_refused_by_our_experts(compiled, comm, device, compile_):
+    layer = MoE(comm, Experts(random_weights(device=device)))
     call = compile_(layer) if compiled else layer
     x, ids, shares = routed_tokens(3, HIDDEN, 4, device=device)
     for inputs in ((x.clone().requires_grad_(), ids, shares), (x, ids, shares.clone().requires_grad_())):
@@ -333,7 +333,7 @@ def test_inputs_that_require_grad_are_refused(compiled, comm, device, compile_):
 @pytest.mark.parametrize("part", ["experts", "experts in place", "shared expert"])
 @pytest.mark.parametrize("transport", [None, "one_sided"])
 @pytest.mark.diagonal
-def test_a_trainable_callable_is_refused_in_grad_mode(transport, part, compiled, device, compile_):
+def test_a_trainable_callable_is_refused_where_no_gradient_passes(transport, part, compiled, device, compile_):
     gain, tokens = torch.ones((), device=device, requires_grad=True), routed_tokens(3, HIDDEN, 4, device=device)
     experts = {
         "experts": lambda batch: gain * toy_experts(batch),
@@ -341,7 +341,8 @@ def test_a_trainable_callable_is_refused_in_grad_mode(transport, part, compiled,
         "shared expert": toy_experts,
     }[part]
     with ep_comm.connect(config(), transport=transport or "naive", device=device) as comm:
-        layer = MoE(transport and comm, experts, shared_expert=gain.mul if part == "shared expert" else torch.clone)
+        shared = gain.mul if part == "shared expert" else torch.clone
+        layer = MoE(transport and comm, experts, "none" if compiled else "fp8_token", shared_expert=shared)
         call = compile_(layer) if compiled else layer
         with pytest.raises(ArgumentError, match=f"the {part.removesuffix(' in place')} requires grad"):
             call(*tokens)

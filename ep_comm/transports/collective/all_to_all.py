@@ -6,7 +6,7 @@ import torch
 
 from ep_comm.data.errors import ArgumentError
 from ep_comm.protocol.step import Step, from_bytes
-from ep_comm.transports.base import Arrival
+from ep_comm.transports.base import Arrival, Site
 from ep_comm.transports.collective.base import CollectiveTransport
 from ep_comm.transports.collective.headers import ROW_COUNTS
 
@@ -16,10 +16,16 @@ class _Traffic(NamedTuple):
     """The token of each row sent, by destination and then by token."""
     outgoing: list[int]
     incoming: list[int]
+    outgoing_picks: list[int]
+    incoming_picks: list[int]
 
 
 class AllToAll(CollectiveTransport[_Traffic]):
-    counts_in_header = 1
+    def __init__(self, site: Site) -> None:
+        super().__init__(site, counts_in_header=2)
+
+    def route(self, picks: torch.Tensor, hits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return hits, torch.stack((hits.sum(dim=1), picks.sum(dim=(1, 2))), dim=1)
 
     def check_capture(self) -> None:
         if self.capturing():
@@ -30,11 +36,13 @@ class AllToAll(CollectiveTransport[_Traffic]):
     def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
         assert headers is not None
         transit = self.transit(step)
-        counts = transit.header[:, ROW_COUNTS]
-        outgoing, incoming = counts.tolist(), [header[ROW_COUNTS] for header in headers]
+        counts = transit.header[:, ROW_COUNTS:].T
+        outgoing, outgoing_picks = counts.tolist()
+        incoming, incoming_picks = ([header[ROW_COUNTS + field] for header in headers] for field in range(2))
         tokens = torch.nonzero_static(hits, size=sum(outgoing))[:, 1]
-        self.count_traffic(counts, rows.shape[1], self.sum_bytes)
-        transit.traffic = _Traffic(tokens, outgoing, incoming)
+        returned = counts[1] * self.rows.result_stride if self.picks else counts[0] * self.sum_bytes
+        self.count_traffic(counts[0], rows.shape[1], returned)
+        transit.traffic = _Traffic(tokens, outgoing, incoming, outgoing_picks, incoming_picks)
         transit.received = rows.new_empty((sum(incoming), rows.shape[1]))
         transit.work = self.engine.all_to_all(transit.received, rows[tokens], incoming, outgoing)
 
@@ -47,6 +55,18 @@ class AllToAll(CollectiveTransport[_Traffic]):
         traffic, sums = transit.traffic, self.to_wire(partial)
         transit.received = sums.new_empty((len(traffic.tokens), sums.shape[1]))
         transit.work = self.engine.all_to_all(transit.received, sums, traffic.outgoing, traffic.incoming)
+
+    def start_results(self, step: Step, partial: torch.Tensor, positions: torch.Tensor) -> None:
+        assert self.picks and step.route.local_ids is not None
+        traffic = (transit := self.transit(step)).traffic
+        served = torch.nonzero_static(step.route.local_ids.view(-1) >= 0, size=sum(traffic.incoming_picks))[:, 0]
+        results = self.picks.pack(step, partial, positions.view(-1)[served])
+        transit.received = results.new_empty((sum(traffic.outgoing_picks), results.shape[1]))
+        transit.work = self.engine.all_to_all(transit.received, results, traffic.outgoing_picks, traffic.incoming_picks)
+
+    def result_rows(self, step: Step, places: torch.Tensor) -> torch.Tensor:
+        ranks = torch.where(places >= 0, places >> self.rows.rank_shift, self.size)
+        return ranks.view(-1).argsort(stable=True).argsort().int()
 
     def add_sums(self, step: Step) -> torch.Tensor:
         traffic = self.transit(step).traffic

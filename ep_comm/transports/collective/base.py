@@ -17,6 +17,7 @@ from ep_comm.transports.base import Arrival, Site, Transport, gathered_picks, pa
 from ep_comm.transports.collective.engine import CollectiveFailed, Engine, Work
 from ep_comm.transports.collective.headers import Headers
 from ep_comm.transports.collective.stalls import ReplayTimer
+from ep_comm.transports.picks import PickEnds
 from ep_kernels.comm.layout import ID_MASK, SLOT_SHIFT
 from ep_kernels.comm.partials import PartialKind, sum_picks_kernel
 from ep_kernels.comm.tiles import Tile, row_tile
@@ -47,15 +48,14 @@ class Transit(Generic[_Traffic]):
 
 
 class CollectiveTransport(Transport, Generic[_Traffic]):
-    counts_in_header = 0
-    """How many numbers of its own a header brings each rank."""
-
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, counts_in_header: int = 0) -> None:
+        """A header brings each rank so many numbers of its own."""
         super().__init__(site)
         self.engine = Engine(site.group, self.device, self.config.timeout_s)
         self._replays = ReplayTimer(site, self.engine)
-        self._headers = Headers(site, self.engine, self.counts_in_header)
+        self._headers = Headers(site, self.engine, counts_in_header)
         self._last_words: list[Work] = []
+        self.picks = PickEnds(self.rows, self.device) if self.rows.by_pick else None
         self._transits: dict[int, Transit[_Traffic]] = {}
         self._counters = torch.zeros((3, self.size), dtype=torch.int64, device=self.device)
         # If ranks return different batches, gloo ends the process, and NCCL hangs or mixes them up.
@@ -63,6 +63,9 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
 
     @property
     def sum_bytes(self) -> int:
+        """Of what returns for one token, with room for all its picks in a return by pick."""
+        if self.picks:
+            return self.rows.top_k * self.rows.result_stride
         return self.rows.returned.value_bytes(self.rows.output) + self.rows.returned.scale_bytes(self.rows.output)
 
     def transit(self, step: Step) -> Transit[_Traffic]:
@@ -75,9 +78,12 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         """Whether this rank sizes the step by `max_tokens`. On NCCL it then reads no header on the host."""
         return self.capturing()
 
-    def route(self, hits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """From bool [ranks, tokens]: the `hits` for `start_rows`, and the [ranks, counts_in_header] to announce."""
-        return hits, hits.sum(dim=1, keepdim=True)[:, : self.counts_in_header]
+    def route(self, picks: torch.Tensor, hits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The `hits` for `start_rows`, and the [ranks, counts_in_header] to announce.
+
+        `picks` is bool [ranks, tokens, top_k], and `hits` says whether a token has any on a rank.
+        """
+        return hits, hits.new_zeros((self.size, 0), dtype=torch.int64)
 
     @abc.abstractmethod
     def start_rows(self, step: Step, rows: torch.Tensor, hits: torch.Tensor, headers: list[list[int]] | None) -> None:
@@ -91,10 +97,21 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
     def add_sums(self, step: Step) -> torch.Tensor:
         """fp32 [tokens, output_size] from what came back."""
 
+    @abc.abstractmethod
+    def start_results(self, step: Step, partial: torch.Tensor, positions: torch.Tensor) -> None:
+        """In place of `start_sums`, in a return by pick. `positions` are the route's."""
+
+    def result_rows(self, step: Step, places: torch.Tensor) -> torch.Tensor | None:
+        """int32 [tokens, top_k]: each pick's result row in what came back, unless that is its own index."""
+        return None
+
     def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
         scale = torch.ones(1, device=self.device) if encoding.has_global_scale else None
         self._encode(torch.zeros((1, self.rows.padded), dtype=self.config.dtype, device=self.device), scale, encoding)
         for dtype in (self.config.dtype, torch.float32):
+            if self.picks:
+                self.picks.packer(dtype)
+                continue
             self.to_wire(self.new_partial(1).zero_().to(dtype))
             if gathered_picks:
                 self._adder(dtype, gathered_picks)
@@ -121,10 +138,10 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
             kernel(tile.count(*sums.shape), partials(step, partial), sums.data_ptr(), len(sums))
         return sums
 
-    def count_traffic(self, rows: torch.Tensor | int, row_bytes: int, sum_bytes: int) -> None:
-        """`rows` go to each rank, and as many sums come back."""
+    def count_traffic(self, rows: torch.Tensor | int, row_bytes: int, returned_bytes: torch.Tensor | int) -> None:
+        """For each rank: `rows` go there, and so many bytes come back."""
         self._counters[1].add_(rows * row_bytes)
-        self._counters[2].add_(rows * sum_bytes)
+        self._counters[2].add_(returned_bytes)
 
     def stats(self) -> Stats:
         rows_sent, bytes_sent, bytes_returned = self._counters.tolist()
@@ -146,7 +163,8 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         return [as_bytes(values[:, :0] if scales is None else scales), as_bytes(values)]
 
     def _token_bytes(self, step: Step, scale: torch.Tensor | None) -> list[torch.Tensor]:
-        assert step.x is not None
+        if step.x is None:
+            return [as_bytes(step.topk_ids[:, :0])] * 2
         if step.plan.is_quantized:
             return [as_bytes(step.x[:, :0] if step.x_scales is None else step.x_scales), as_bytes(step.x)]
         padding = self.rows.padded - self.rows.hidden
@@ -170,9 +188,12 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         scale = global_scale_tensor(step.global_scale, step.plan.format, self.device)
         places, bad_id = self._route(step)
         ranks = torch.arange(self.size, device=self.device)
-        hits = ((places >> self.rows.rank_shift)[None] == ranks[:, None, None]).any(dim=2)
+        picks = (places >> self.rows.rank_shift)[None] == ranks[:, None, None]
+        hits = picks.any(dim=2)
+        if self.picks:
+            step.route.places = places
         self._counters[0].add_(hits.sum(dim=1))
-        hits, counts = self.route(hits)
+        hits, counts = self.route(picks, hits)
         header = self._headers.build(step, scale, bad_id, counts, is_fixed)
         if self.capturing():
             self._replays.enter(step.plan.lane, self._headers.step_number(header))
@@ -226,10 +247,11 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         if encoding.has_scales:
             scales = encoding.scale_layout.arrange(from_bytes(scale_bytes, encoding.scale_dtype))
         ids = (places & ID_MASK.value) * served
-        step.placement.load.index_add_(0, ids.view(-1), served.view(-1).long())
+        step.load.index_add_(0, ids.view(-1), served.view(-1).long())
         if expert_output is None and not step.plan.is_arranged:
             expert_output = self.new_partial(len(places))
-        values = values.view(-1).view(encoding.value_dtype).view(len(values), self.rows.padded // encoding.packing)
+        width = values.shape[1] // encoding.value_dtype.itemsize
+        values = values.view(-1).view(encoding.value_dtype).view(len(values), width)
         return Arrival(
             *(step.plan.format, values, scales, transit.global_scale),
             ids.masked_fill(~served, -1),
@@ -263,6 +285,12 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
                 total[some_tokens] += self.from_wire(rows)
         return total
 
+    def _start_return(self, step: Step, partial: torch.Tensor) -> None:
+        if self.picks and step.route.positions is not None:
+            self.start_results(step, partial, step.route.positions)
+        else:
+            self.start_sums(step, self.row_sums(step, partial))
+
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
         transit = self.transit(step)
         with self.collectives(returning=True):
@@ -273,7 +301,7 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
                     self._headers.watch(messages, returning=True)
                 else:
                     self._headers.read(messages, returning=True)
-            self.start_sums(step, self.row_sums(step, partial))
+            self._start_return(step, partial)
             # After the sums, so that its arrival vouches for theirs.
             transit.statuses, transit.status_work = self._headers.gather(transit.header)
 
@@ -285,8 +313,21 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         self._replays.leave(step.plan.lane)
         del transit.work  # it holds the sums that were sent
         failed = self._headers.watch(transit.statuses, returning=True)
-        out.copy_(self.add_sums(step).masked_fill_(failed, float("nan")))
+        if self.picks and (places := step.route.places) is not None:
+            self.picks.add(step, transit.received, out, self.result_rows(step, places))
+            out.masked_fill_(failed, float("nan"))
+        else:
+            out.copy_(self.add_sums(step).masked_fill_(failed, float("nan")))
         del self._transits[step.plan.lane]
+
+    def skip_return(self, step: Step) -> None:
+        """The statuses still cross, so that a fault in the dispatch ends the step on every rank."""
+        transit = self._transits.pop(step.plan.lane)
+        with self.collectives(returning=True):
+            statuses, work = self._headers.gather(transit.header)
+            work()
+        self._replays.leave(step.plan.lane)
+        self._headers.watch(statuses, returning=True)
 
     def fault(self) -> Fault | None:
         return self._replays.fault() or self._headers.recorded_fault()
@@ -306,7 +347,11 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
             if step is not None and (self.transit(step).is_blind or not self._asks_before_sums):
                 if self._asks_before_sums:
                     self._last_words.append(self._headers.gather(self._headers.abort_message(fault))[1])
-                self.start_sums(step, self.new_partial(len(self.transit(step).live)).zero_())
+                live, step.result_weights = self.transit(step).live, None
+                step.route.positions = (
+                    live.new_full((len(live), self.rows.top_k), -1, dtype=torch.int32) if self.picks else None
+                )
+                self._start_return(step, self.new_partial(len(live)).zero_())
                 self._last_words.append(self.transit(step).work)
             self._last_words.append(self._headers.gather(self._headers.abort_message(fault))[1])
 

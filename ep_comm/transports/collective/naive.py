@@ -20,7 +20,7 @@ class Naive(CollectiveTransport[None]):
             share = step.plan.max_tokens
         else:
             share = max(header[TOKENS] for header in headers)
-        self.count_traffic(share, rows.shape[1], 4 * self.rows.output)
+        self.count_traffic(share, rows.shape[1], share * (self.sum_bytes if self.picks else 4 * self.rows.output))
         # 0xFF makes every place of a padding row -1.
         padded = torch.nn.functional.pad(rows, (0, 0, 0, share - len(rows)), value=0xFF)
         transit = self.transit(step)
@@ -37,6 +37,13 @@ class Naive(CollectiveTransport[None]):
         sums = torch.where(transit.live, self.from_wire(self.to_wire(partial)), 0.0)
         transit.received = sums.new_empty((len(sums) // self.size, sums.shape[1]))
         transit.work = self.engine.reduce_scatter(transit.received, sums)
+
+    def start_results(self, step: Step, partial: torch.Tensor, positions: torch.Tensor) -> None:
+        assert self.picks
+        # One rank has a pick's result and the others have zeros, so adding them as integers moves its bits.
+        transit, results = self.transit(step), self.picks.pack(step, partial, positions).view(torch.int32)
+        transit.received = results.new_empty((len(results) // self.size, results.shape[1]))
+        transit.work = self.engine.reduce_scatter(transit.received, results)
 
     def add_sums(self, step: Step) -> torch.Tensor:
         return self.transit(step).received[: step.plan.token_count]

@@ -21,8 +21,8 @@ from ep_comm.transports.peer import memory
 from ep_comm.transports.polling import poll
 from ep_kernels.comm import layout as words
 from ep_kernels.comm.arguments import Lane
-from ep_kernels.comm.combine import combine_kernel
-from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel
+from ep_kernels.comm.combine import combine_kernel, ready_kernel
+from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel, gate_kernel
 from ep_kernels.comm.partials import PartialKind, stage_kernel
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, stage_tile
 from ep_kernels.numerics.encoding import Encoding
@@ -87,6 +87,8 @@ class PeerTransport(Transport):
 
     def _set_up(self, first_step: int) -> None:
         self.lanes = [self._new_lane(index, first_step) for index in range(self.config.max_in_flight)]
+        self._ready_gate = self.bind(gate_kernel, 1, LANE=self.layout, RETURNING=1)[0]
+        self._ready = self.bind(ready_kernel, 4, LANE=self.layout)[0]
         self._farewell = load(farewell_kernel, self.device, LANE=self.layout)
         tiles = [combine_tile(self.rows.returned, self.rows.output, self.sm, is_long) for is_long in self.lengths]
         self._combiners = [self.tiled(combine_kernel, tile, PULL=not self.uses_rings) for tile in tiles]
@@ -125,7 +127,7 @@ class PeerTransport(Transport):
     def dispatch_arguments(self, step: Step) -> tuple[Lane, tuple[Any, ...], tuple[int, ...]]:
         """The leading arguments of the dispatch kernels: the lane, and the fields of `Inputs` and of `Header`."""
         plan, x, x_scales, ids, extras = step.plan, step.x, step.x_scales, step.topk_ids, step.extras
-        scale = step.global_scale
+        scale, places = step.global_scale, step.route.places
         inputs = (
             0 if x is None else x.data_ptr(),
             0 if x_scales is None else x_scales.data_ptr(),
@@ -134,6 +136,7 @@ class PeerTransport(Transport):
             step.topk_weights.data_ptr(),
             0 if extras is None else extras.rows.data_ptr(),
             step.table.address,
+            0 if places is None else places.data_ptr(),
             *((0, 1.0) if scale is None else (0, scale) if isinstance(scale, float) else (scale.data_ptr(), 1.0)),
         )
         header = step.format_field, step.tag_code, extras.code if extras else 0, plan.token_count, plan.max_tokens
@@ -143,7 +146,7 @@ class PeerTransport(Transport):
         """The fields of `Unpack`. An arranged batch has dead rows of its own."""
         plan = step.plan
         return (
-            step.placement.load_address,
+            step.load.data_ptr(),
             int(plan.zero_dead_rows and not plan.is_arranged),
             plan.slots * plan.lists_picks,
         )
@@ -211,6 +214,23 @@ class PeerTransport(Transport):
         self.warm_up_return(self.config.dtype, gathered_picks)
         self.warm_up_return(torch.float32, gathered_picks)
 
+    def raise_ready(self, step: Step) -> None:
+        self._ready(1, self.lanes[step.plan.lane].addresses)
+
+    def wait_for_ready(self, step: Step) -> None:
+        lane = self.lanes[step.plan.lane].addresses
+        if self.uses_rings:
+            self._ready_gate(1, lane, 0)
+        self.end_step(lane)
+
+    def end_step(self, lane: Lane) -> None:
+        """With no tokens to add up, that is all that the kernel does."""
+        self.combiner(0)[0](1, lane, (0, 0, 0, 0), 0, 0)
+
+    def skip_return(self, step: Step) -> None:
+        self.raise_ready(step)
+        self.wait_for_ready(step)
+
     def check_output(self, out: torch.Tensor) -> None:
         address, layout = out.data_ptr(), self.layout
         for own, local, _ in (lane.addresses for lane in self.lanes):
@@ -224,11 +244,12 @@ class PeerTransport(Transport):
         layout, size = self.layout, self.size
         totals = sum(lane.private[: layout.counts].cpu().view(torch.int64) for lane in self.lanes).tolist()  # type: ignore[union-attr]
         sent, waited = totals[layout.sent // 8 :], totals[layout.waited // 8 :]
+        returned = sent[2 * size :] if self.rows.by_pick else sent
         return Stats(
             steps=totals[words.SENDING_STEP.value] - len(self.lanes) * self._first_step,
             rows_sent=sent[:size],
             bytes_sent=sent[size : 2 * size],
-            bytes_returned=[rows * self.rows.return_stride for rows in sent[:size]],
+            bytes_returned=[rows * self.rows.result_stride for rows in returned[:size]],
             wait_s=[nanoseconds / 1e9 for nanoseconds in waited[:size]],
         )
 

@@ -9,12 +9,14 @@ from ep_comm.protocol.step import Step, StepPlan
 from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Site, gathered_picks, partials
 from ep_comm.transports.peer.base import PeerTransport, Tiled, typed_view
 from ep_comm.transports.peer.small_steps import SmallSteps
-from ep_kernels.comm.combine import ready_kernel, stage_and_combine_kernel
+from ep_comm.transports.picks import home
+from ep_kernels.comm.combine import stage_and_combine_kernel
 from ep_kernels.comm.dispatch import dispatch_kernel
 from ep_kernels.comm.faults import gate_kernel
 from ep_kernels.comm.layout import MOST_GROUPED_SLOTS, SPARE_ZEROS
 from ep_kernels.comm.partials import partial_kind
-from ep_kernels.comm.tiles import DispatchJob, combine_tile, dispatch_job, most_grouped_tokens
+from ep_kernels.comm.pick_return import pick_return_kernel
+from ep_kernels.comm.tiles import DispatchJob, Tile, combine_tile, dispatch_job, most_grouped_tokens, pick_return_job
 from ep_kernels.experts.arguments import PickLists
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
@@ -45,10 +47,9 @@ class OneSided(PeerTransport):
     def __init__(self, site: Site, for_decode: bool = True) -> None:
         """Only one that is `for_decode` has small steps, and lists the picks that it receives."""
         super().__init__(site, has_small_steps=for_decode)
-        self._ready, _ = self.bind(ready_kernel, 4, LANE=self.layout)
-        self._gates = []
-        if not self.layout.is_only_lane:
-            self._gates = [self.bind(gate_kernel, 1, LANE=self.layout, RETURNING=way)[0] for way in (0, 1)]
+        self._arrived_gate = (
+            self.bind(gate_kernel, 1, LANE=self.layout, RETURNING=0)[0] if not self.layout.is_only_lane else None
+        )
         self._dispatchers: dict[tuple[Encoding, bool], list[_Dispatcher]] = {}
         self._dispatch_launch = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_dispatch)
         self._return_launch = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_return)
@@ -56,7 +57,9 @@ class OneSided(PeerTransport):
         self._small = SmallSteps(self)
         self._listed = partial_kind(self.config.dtype, self.config.top_k, is_listed=True)
         # Sums that are quantized would have other bits if they skipped being rounded in `expert_output`.
-        self._most_listed_tokens = most_grouped_tokens(self.rows) if for_decode and self.is_wire_form else 0
+        can_list = for_decode and self.is_wire_form and not self.rows.by_pick
+        self._pick_returns: dict[torch.dtype, tuple[Tiled, Tile]] = {}
+        self._most_listed_tokens = most_grouped_tokens(self.rows) if can_list else 0
 
     def _dispatcher(self, encoding: Encoding, quantized: bool, is_long: bool) -> _Dispatcher:
         job, tile = dispatch_job(encoding, quantized, self.rows, self.sm, is_long)
@@ -70,7 +73,18 @@ class OneSided(PeerTransport):
         return self._dispatchers[key]
 
     def warm_up_return(self, dtype: torch.dtype, gathered_picks: int) -> None:
-        self.stage_kernel(partial_kind(dtype, gathered_picks))
+        if self.rows.by_pick:
+            self._pick_return(dtype)
+        else:
+            self.stage_kernel(partial_kind(dtype, gathered_picks))
+
+    def _pick_return(self, dtype: torch.dtype) -> tuple[Tiled, Tile]:
+        """The kernel with the tile that it pushes, and the tile that it adds."""
+        if dtype not in self._pick_returns:
+            job = pick_return_job(self.rows, dtype, self.sm)
+            kernel, resident = self.bind(pick_return_kernel, job.added.warps, maxnreg=128, LANE=self.layout, JOB=job)
+            self._pick_returns[dtype] = Tiled(kernel, job.pushed, resident), job.added
+        return self._pick_returns[dtype]
 
     @functools.cached_property
     def _listed_return(self) -> Tiled:
@@ -107,7 +121,7 @@ class OneSided(PeerTransport):
 
     def _is_small(self, plan: StepPlan) -> bool:
         """Ranks agree on `max_tokens`, or else the step faults."""
-        return 0 < plan.max_tokens <= self.layout.small_tokens
+        return 0 < plan.max_tokens <= self.layout.small_tokens and plan.sends_rows and plan.returns
 
     def _plan_dispatch(self, plan: StepPlan) -> tuple[_Launch, Arrival | None]:
         """Also the batch, if it is nothing but views of fixed memory."""
@@ -117,7 +131,10 @@ class OneSided(PeerTransport):
         if self._is_small(plan):
             return _Launch(*self._small.dispatch_programs(plan)), arrival
         tiled, job = self.dispatch_kernels(encoding, plan.is_quantized)[plan.max_tokens > self.most_short_tokens]
-        picks, values = 1 + ceil_div(tokens, job.pick_rows), tiled.tile.count(tokens, self.rows.padded)
+        picks, values = (
+            1 + ceil_div(tokens, job.pick_rows),
+            tiled.tile.count(tokens, self.rows.padded) * plan.sends_rows,
+        )
         share = min(ceil_div(picks + values, tiled.resident), _LARGEST_SHARE)
         pick_share, first_value = (1, picks * share) if job.picks_apart else (share, picks)
         senders = ceil_div(first_value + values, share)
@@ -132,7 +149,7 @@ class OneSided(PeerTransport):
     def _arrival(self, plan: StepPlan) -> Arrival:
         layout, lane, count = self.layout, self.lanes[plan.lane], self.size * plan.max_tokens
         values = typed_view(lane.shared, layout.values, (count, self.rows.value_stride(plan.encoding)), torch.uint8)
-        if not self.is_wire_form:
+        if not self.is_wire_form or plan.is_arranged:
             return self.arrival(plan, values, None if plan.is_arranged else self.new_partial(count))
         outbox = typed_view(lane.shared, layout.outbox, (count, self.rows.output), self.config.dtype)
         arrival, local = self.arrival(plan, values, outbox), lane.addresses.local
@@ -144,10 +161,10 @@ class OneSided(PeerTransport):
     def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:
         (kernel, senders, waiters, shares), arrival = self._dispatch_launch(step.plan)
         (lane, inputs, header), options = self.dispatch_arguments(step), self.unpack_options(step)
-        if wait and waiters > self.most_waiting:
+        if wait and waiters > self.most_waiting and self._arrived_gate:
             if send:
                 kernel(senders, lane, inputs, header, options, (senders, *shares))
-            self._gates[0](1, lane, 0)
+            self._arrived_gate(1, lane, 0)
             send = False
         senders *= send
         kernel(senders + waiters * wait, lane, inputs, header, options, (senders, *shares) if shares else senders)
@@ -170,18 +187,12 @@ class OneSided(PeerTransport):
         overlaps = -partial.nbytes < offset < self.size * step.plan.max_tokens * self.rows.return_stride
         self.stage(step, partial.clone() if overlaps else partial, outbox)
 
-    def raise_ready(self, step: Step) -> None:
-        self._ready(1, self.lanes[step.plan.lane].addresses)
-
     def pull(self, step: Step, out: torch.Tensor, signal: bool = True) -> None:
-        """End a step that isn't small, by adding up the peers' outboxes for the first tokens, as many as `out` has.
-
-        With `signal`, it raises `ready` too.
-        """
-        lane, tokens = self.lanes[step.plan.lane].addresses, out.shape[0]
+        """End a step that isn't small, by adding up the peers' outboxes. With `signal`, it raises `ready` too."""
+        lane, tokens = self.lanes[step.plan.lane].addresses, step.plan.token_count
         kernel, programs = self.combiner(tokens)
         if programs > self.most_waiting:
-            self._gates[1](1, lane, int(signal))
+            self._ready_gate(1, lane, int(signal))
             signal = False
         kernel(programs, lane, (0, step.plan.max_tokens, 0, tokens), out.data_ptr(), int(signal))
 
@@ -205,22 +216,48 @@ class OneSided(PeerTransport):
         sizes = plan.token_count, plan.max_tokens, launch.senders
         launch.kernel(programs, lane, partials(step, partial), target, *sizes)
 
+    def _return_by_pick(self, step: Step, partial: torch.Tensor | None, out: torch.Tensor | None) -> None:
+        """The send half if there is a `partial`, and the wait half for as many tokens as `out` has, if there is one."""
+        plan, lane, width = step.plan, self.lanes[step.plan.lane].addresses, self.rows.output
+        tiled, added = self._pick_return(self.config.dtype if partial is None else partial.dtype)
+        pushers = 0 if partial is None else tiled.programs(self.size * plan.max_tokens * self.rows.top_k, width)
+        adders = 0 if out is None else max(1, min(added.count(out.shape[0], width), tiled.resident * 7 // 8))
+        sent = (0, 0, 0) if partial is None else partials(step, partial)
+        at_home = (0,) * 7 if out is None else home(step, lane.own + self.layout.outbox, out)
+        if adders > self.most_waiting:
+            if pushers:
+                tiled.kernel(pushers, lane, sent, at_home, plan.max_tokens, pushers)
+            self._ready_gate(1, lane, 0)
+            pushers = 0
+        tiled.kernel(pushers + adders, lane, sent, at_home, plan.max_tokens, pushers)
+
+    def room(self, step: Step) -> torch.Tensor:
+        """After a return by pick: uint8 [tokens, top_k result rows]. The lane's next step overwrites it."""
+        shape = step.plan.token_count, self.rows.top_k * self.rows.result_stride
+        return typed_view(self.lanes[step.plan.lane].shared, self.layout.outbox, shape, torch.uint8)
+
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
-        if self._is_small(step.plan):
+        if self.rows.by_pick:
+            self._return_by_pick(step, partial, None)
+        elif self._is_small(step.plan):
             self._return_small(step, partial, None)
         else:
             self.fill_outbox(step, partial)
             self.raise_ready(step)
 
     def wait_back(self, step: Step, out: torch.Tensor) -> None:
-        if self._is_small(plan := step.plan):
+        if self.rows.by_pick:
+            self._return_by_pick(step, None, out)
+        elif self._is_small(plan := step.plan):
             (kernel, _, waiters, _), lane = self._small_returns[plan.lane], self.lanes[plan.lane].addresses
             kernel(waiters, lane, (0, 0, 0), out.data_ptr(), plan.token_count, plan.max_tokens, 0)
         else:
             self.pull(step, out, signal=False)
 
     def send_back_and_wait(self, step: Step, partial: torch.Tensor, out: torch.Tensor) -> None:
-        if self._is_small(plan := step.plan):
+        if self.rows.by_pick:
+            self._return_by_pick(step, partial, out)
+        elif self._is_small(plan := step.plan):
             if -out.nbytes < out.data_ptr() - partial.data_ptr() < partial.nbytes:
                 super().send_back_and_wait(step, partial, out)  # No sum may land on a row that has yet to leave.
             else:

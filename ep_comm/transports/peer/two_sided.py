@@ -10,13 +10,14 @@ from ep_comm.data.batch import OnDemand
 from ep_comm.protocol.step import Step, StepPlan
 from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Site, kind_of, partials
 from ep_comm.transports.peer.base import PeerTransport, typed_view
-from ep_kernels.comm.layout import MOST_KEPT_ROWS
+from ep_comm.transports.picks import PickEnds
+from ep_kernels.comm.layout import FAULT, MOST_KEPT_ROWS
 from ep_kernels.comm.partials import PartialKind, partial_kind
 from ep_kernels.comm.ring import ADDED_LATER, Schedule, ring_dispatch_kernel, ring_return_kernel
 from ep_kernels.comm.tiles import RingJob, ring_dispatch_job, ring_return_job
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
-from ep_kernels.runtime.launch import Bound
+from ep_kernels.runtime.launch import Bound, address
 
 _ALL_ROUNDS = 2**30
 WINDOW_BYTES = 2**27
@@ -57,7 +58,11 @@ class TwoSided(PeerTransport):
         super().__init__(site)
         self._dispatchers: dict[tuple[Encoding, bool], _Ring] = {}
         self._returns: dict[PartialKind | None, _Ring] = {}
-        self._copying_return = self._return_ring(None)
+        self._picks = PickEnds(self.rows, self.device) if self.rows.by_pick else None
+        # What a ring carries back for each token.
+        self._results = self.rows.top_k if self.rows.by_pick else 1
+        if not self.rows.by_pick:
+            self._copying_return = self._return_ring(None)
         self._outbound: dict[int, _Outbound] = {}
         self._receipt = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_receipt)
         self._chunks = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_chunks)
@@ -135,6 +140,7 @@ class TwoSided(PeerTransport):
             side = self._new_rows(plan.max_tokens, self.rows.side_stride)
             values = self._new_rows(plan.max_tokens, self.rows.value_stride(plan.encoding))
             side_address, values_address = side.data_ptr(), values.data_ptr()
+        values_address *= plan.sends_rows
         arguments = *self.dispatch_arguments(step), side_address, values_address, self.unpack_options(step)
         ring(programs, *arguments, int(at_once), (*chunks, int(send), 0, _ALL_ROUNDS))
         if not at_once:
@@ -155,6 +161,8 @@ class TwoSided(PeerTransport):
         self._outbound[step.plan.lane] = _Outbound(self._copying_return, (partial.data_ptr(), 0, 0), partial)
 
     def _collect(self, step: Step, out: torch.Tensor, send: bool) -> None:
+        if self._picks:
+            return self._collect_picks(self._picks, step, out, send)
         plan, stride = step.plan, self.rows.return_stride
         (ring, sent, memory), lane = self._outbound.pop(plan.lane), self.lanes[plan.lane].addresses
         programs, (chunk_tokens, pairs) = self._chunks(ring, plan.max_tokens)
@@ -177,20 +185,33 @@ class TwoSided(PeerTransport):
             returned = start - first * stride, window, first, end
             schedule = chunk_tokens, pairs, int(send and not index), index * rounds, (index + 1) * rounds
             sums = target.data_ptr() if at_once else ADDED_LATER.value
-            ring.kernel(programs, lane, sent, returned, sums, plan.token_count, plan.max_tokens, schedule)
+            ring.kernel(programs, lane, sent, returned, 0, sums, plan.token_count, plan.max_tokens, schedule)
             if not at_once:
                 combine, adders = self.combiner(end - first)
                 combine(adders, lane, returned, target.data_ptr(), 0)
         if target is not out:
             out.copy_(target)
 
+    def _collect_picks(self, picks: PickEnds, step: Step, out: torch.Tensor, send: bool) -> None:
+        plan, lane = step.plan, self.lanes[step.plan.lane].addresses
+        (ring, sent, _), sizes = self._outbound.pop(plan.lane), self._returned_sizes(plan)
+        programs, chunks = self._chunks(ring, sizes[1])
+        room = torch.empty((sizes[0], self.rows.result_stride), dtype=torch.uint8, device=self.device)
+        targets = (room.data_ptr(), 0, 0, 0), address(step.route.places), ADDED_LATER.value
+        ring.kernel(programs, lane, sent, *targets, *sizes, Schedule(*chunks, int(send), 0, _ALL_ROUNDS))
+        picks.add(step, room, out, fault=lane.local + 8 * FAULT.value)
+        self.end_step(lane)
+
+    def _returned_sizes(self, plan: StepPlan) -> tuple[int, int]:
+        return plan.token_count * self._results, plan.max_tokens * self._results
+
     def send_back(self, step: Step, partial: torch.Tensor) -> None:
         self._take_sums(step, partial)
         plan = step.plan
         (ring, sent, _), lane = self._outbound[plan.lane], self.lanes[plan.lane].addresses
-        programs, chunks = self._chunks(ring, plan.max_tokens)
-        nowhere = (0, 0, 0, 0), ADDED_LATER.value
-        ring.kernel(programs, lane, sent, *nowhere, plan.token_count, plan.max_tokens, Schedule(*chunks, 1, 0, 0))
+        sizes, nowhere = self._returned_sizes(plan), ((0, 0, 0, 0), 0, ADDED_LATER.value)
+        programs, chunks = self._chunks(ring, sizes[1])
+        ring.kernel(programs, lane, sent, *nowhere, *sizes, Schedule(*chunks, 1, 0, 0))
 
     def wait_back(self, step: Step, out: torch.Tensor) -> None:
         self._collect(step, out, send=False)

@@ -87,7 +87,8 @@ class Relay:
             Route(0),
             placement,
             placement.default_holder.table,
-            from_bytes(rows.values, encoding.value_dtype),
+            placement.load,
+            from_bytes(rows.values, encoding.value_dtype) if step.plan.sends_rows else None,
             ids,
             ids.view(torch.float32),  # never read: the real weights are in the front
             *(step.tag, step.tag_code, step.format_field),
@@ -128,8 +129,7 @@ class Relay:
             positions = self._place(arrival, step.plan.max_tokens, batch_rows, starts)
             for source, target in zip(self._columns(arrival), batch, strict=True):
                 self._scatter(source, target, positions)
-            # With no sums, this only frees the inboxes.
-            self.transport.pull(inner, self.transport.new_partial(0))
+            self.transport.skip_return(inner)  # which frees the inboxes
             rounds.append(Round(inner, positions))
         return batch, tuple(rounds)
 
@@ -157,17 +157,28 @@ class Relay:
             self._scatters[unit](ceil_div(rows, self._scatter_rows), job)
 
     def backward(self, rounds: tuple[Round, ...], step: Step, partial: torch.Tensor) -> torch.Tensor:
-        """For each row that this gateway took in, the sum over the island's ranks."""
-        sums, first = self.transport.new_partial(sum(each.step.plan.token_count for each in rounds)), 0
+        """For each row that this gateway took in, the sum over the island's ranks, or else its picks' result rows."""
+        transport, rows, first = self.transport, self.transport.rows, 0
+        taken_in, picks = sum(each.step.plan.token_count for each in rounds), rows.top_k if rows.by_pick else 1
+        if rows.by_pick:
+            returned = torch.empty((taken_in, picks * rows.result_stride), dtype=torch.uint8, device=self._device)
+        else:
+            returned = transport.new_partial(taken_in)
         for inner, positions in rounds:
             inner.route.positions, inner.result_weights = step.route.positions, step.result_weights
             if positions is not None:
-                inner.route.positions = _through(positions, step.route.positions)
-                self.transport.send_and_wait(inner)
-            self.transport.fill_outbox(inner, partial)
-            self.transport.pull(inner, sums[first : first + inner.plan.token_count])
-            first += inner.plan.token_count
-        return sums
+                inner.route.positions = _through(positions, step.route.positions, picks)
+                transport.send_and_wait(inner)
+            own = returned[first : first + inner.plan.token_count]
+            if rows.by_pick:
+                transport.send_back(inner, partial)
+                transport.wait_back(inner, transport.new_partial(0))
+                own.copy_(transport.room(inner))
+            else:
+                transport.fill_outbox(inner, partial)
+                transport.pull(inner, own)
+            first += len(own)
+        return returned
 
 
 @functools.lru_cache(maxsize=MOST_CACHED_SHAPES)
@@ -177,8 +188,8 @@ def _inner_plan(plan: StepPlan, rows: int, most_rows: int) -> StepPlan:
     return dataclasses.replace(plan, token_count=rows, max_tokens=most_rows, **changes)  # type: ignore[arg-type]
 
 
-def _through(rows: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
+def _through(rows: torch.Tensor, positions: torch.Tensor | None, picks: int) -> torch.Tensor:
     """Where the results of an inbox's rows are, from their `rows` in the batch."""
     if positions is None or not len(positions):
-        return rows[:, None]
+        return rows[:, None].repeat(1, picks)
     return positions[rows].masked_fill_(rows[:, None] < 0, -1)

@@ -44,16 +44,16 @@ class _Traffic:
     """Of a sized step: the token of each row sent, by gateway and then by token."""
     starts: torch.Tensor | None = None
     """Of a sized step: where each rank's rows start in the batch."""
+    rows: torch.Tensor | None = None
+    """Of a sized step that returns by pick: [gateways, tokens], the row that each token was sent as."""
     rounds: tuple[Round, ...] = ()
 
 
 class TwoLevel(CollectiveTransport[_Traffic]):
-    counts_in_header = 2
-
     def __init__(self, site: Site) -> None:
-        super().__init__(site)
+        super().__init__(site, counts_in_header=2)
         self._group, self._relay, islands = site.group, _relay_on_all_ranks(site), site.islands
-        if len(islands) == 1:
+        if len(islands) == 1 and not self.picks:
             # The one sum has been quantized on its way to the gateway already.
             self.rows = plan_rows(dataclasses.replace(self.config, combine_format="none"), self.size)
         home = islands.index_of[self.rank]
@@ -87,7 +87,7 @@ class TwoLevel(CollectiveTransport[_Traffic]):
             step.plan.is_bounded and not step.plan.exact and step.plan.max_tokens <= MOST_FIXED_TOKENS
         )
 
-    def route(self, hits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def route(self, picks: torch.Tensor, hits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         by_island = hits.new_zeros((len(self._gateways), hits.shape[1]), dtype=torch.int32)
         by_island = by_island.index_add_(0, self._turn_of, hits.int()) > 0
         return by_island, torch.stack((by_island.sum(dim=1)[self._turn_of], hits.sum(dim=1)), dim=1)
@@ -103,7 +103,9 @@ class TwoLevel(CollectiveTransport[_Traffic]):
             counts = self._is_gateway * transit.header[:, _ISLAND_ROWS]
             traffic = self._sized_traffic(counts.tolist(), headers, hits)
             sent = rows[traffic.tokens]
-        self.count_traffic(counts, rows.shape[1], self.sum_bytes)
+            if self.picks:
+                traffic.rows = hits.view(-1).cumsum(0).view(hits.shape) - 1
+        self.count_traffic(counts, rows.shape[1], counts * self.sum_bytes)
         transit.traffic, transit.received = traffic, rows.new_empty((sum(traffic.incoming), rows.shape[1]))
         transit.work = self.engine.all_to_all(transit.received, sent, traffic.incoming, traffic.outgoing)
 
@@ -146,13 +148,40 @@ class TwoLevel(CollectiveTransport[_Traffic]):
         return partial
 
     def start_sums(self, step: Step, partial: torch.Tensor) -> None:
-        traffic = (transit := self.transit(step)).traffic
-        sums = self.to_wire(self._relay.backward(traffic.rounds, step, partial))
+        self._cross_back(step, self.to_wire(self._relay.backward(self.transit(step).traffic.rounds, step, partial)))
+
+    def start_results(self, step: Step, partial: torch.Tensor, positions: torch.Tensor) -> None:
+        self._cross_back(step, self._relay.backward(self.transit(step).traffic.rounds, step, partial))
+
+    def result_rows(self, step: Step, places: torch.Tensor) -> torch.Tensor:
+        """Each gateway returns a result row for every pick of the tokens that it took in."""
+        traffic, (tokens, top_k) = self.transit(step).traffic, places.shape
+        turns, own = (
+            self._turn_of[(places >> self.rows.rank_shift).clamp(min=0)],
+            torch.arange(tokens, device=self.device),
+        )
+        rows = (
+            turns * step.plan.max_tokens + own[:, None] if traffic.rows is None else traffic.rows[turns, own[:, None]]
+        )
+        return (rows * top_k + torch.arange(top_k, device=self.device)).int()
+
+    def _vouch_for_the_island(self, step: Step) -> None:
         if (fault := self._island_fault()) and fault.kind == Kind.TIMED_OUT:
             # The rank that kept the island waiting would keep the collective waiting just as long.
             raise StepFailed(fault)
         # Without it, other islands would take this one's NaN for a result.
-        transit.header[:, ISLAND_FAULT] = self._relay.transport.fault_word(step.plan.lane)
+        self.transit(step).header[:, ISLAND_FAULT] = self._relay.transport.fault_word(step.plan.lane)
+
+    def skip_return(self, step: Step) -> None:
+        for inner, positions in self.transit(step).traffic.rounds:
+            if positions is None:
+                self._relay.transport.skip_return(inner)
+        self._vouch_for_the_island(step)
+        super().skip_return(step)
+
+    def _cross_back(self, step: Step, sums: torch.Tensor) -> None:
+        self._vouch_for_the_island(step)
+        traffic = (transit := self.transit(step)).traffic
         transit.received = sums.new_empty((sum(traffic.outgoing), sums.shape[1]))
         transit.work = self.engine.all_to_all(transit.received, sums, traffic.outgoing, traffic.incoming)
 
@@ -227,8 +256,6 @@ class TwoLevel(CollectiveTransport[_Traffic]):
     def refuse(self, fault: Fault, step: Step | None) -> None:
         self._relay.transport.abandon(self._in_island(fault))
         self._group.answer_roll()
-        if step is not None:
-            step.route.positions = step.result_weights = None
         with contextlib.suppress(StepFailed):
             super().refuse(fault, step)
 

@@ -21,7 +21,7 @@ class Inputs(NamedTuple):
     """What a dispatch sends."""
 
     x: tl.int64
-    """Without it, a one-sided dispatch sends only the picks."""
+    """Without it, only the picks are sent."""
     x_scales: tl.int64
     """Row-major, if `x` is quantized already."""
     ids: tl.int64
@@ -29,6 +29,8 @@ class Inputs(NamedTuple):
     weights: tl.int64
     extras: tl.int64
     table: tl.int64
+    places: tl.int64
+    """For a return by pick: int32 [tokens, top_k], which the dispatch fills."""
     scale_address: tl.int64
     scale_value: tl.float32
     """The global scale, unless it is at `scale_address`."""
@@ -56,7 +58,10 @@ class Partials(NamedTuple):
 
     rows: tl.int64
     positions: tl.int64
-    """int32 [rows that arrived, picks]: where each row's results are, then -1. Or else the batch's local ids."""
+    """int32 [rows that arrived, picks]: where each row's results are, then -1.
+
+    If the picks are listed, these are the batch's local ids. In a return by pick, each pick has its own column.
+    """
     weights: tl.int64
     """fp32: a factor for each result."""
 

@@ -20,7 +20,10 @@ SLOTS_AT_ONCE = tl.constexpr(32)
 
 
 class Fields(NamedTuple):
-    """The addresses of a batch's tensors, as it arrived (with row-major scales) or as it is arranged."""
+    """The addresses of a batch's tensors, as it arrived (with row-major scales) or as it is arranged.
+
+    With no `value_rows`, only the picks have arrived.
+    """
 
     value_rows: tl.int64
     scales: tl.int64
@@ -42,6 +45,8 @@ class Order(NamedTuple):
 
 class Arrangement(NamedTuple):
     positions: tl.int64
+    pick_positions: tl.int64
+    """For a return by pick: the same numbers, but each in its pick's column."""
     counts: tl.int64
     offsets: tl.int64
     """None in a masked batch."""
@@ -73,21 +78,32 @@ class Arranging:
     copy_bytes: int
     fill_rows: int
     warps: int
+    by_pick: bool
     is_long: bool = False
     """Then values leave the cache first, so that scattered scales stay until their lines are whole."""
 
     @classmethod
-    def plan(cls, encoding: Encoding, width: int, extra_bytes: int, top_k: int, sm: int, is_long: bool) -> "Arranging":
+    def plan(
+        cls, encoding: Encoding, width: int, extra_bytes: int, top_k: int, by_pick: bool, sm: int, is_long: bool
+    ) -> "Arranging":
         value_bytes, picks = encoding.value_bytes(width), power_of_two_above(top_k)
         sizes = (encoding, value_bytes, encoding.scale_columns(width), ceil_div(extra_bytes, 16) * 4, top_k)
         widest = power_of_two_above(value_bytes)
         if sm == INTERPRETER:
-            return cls(*sizes, 256, max(4, 512 // picks), 64, min(widest, 4096), 256, warps=4)
+            return cls(*sizes, 256, max(4, 512 // picks), 64, min(widest, 4096), 256, 4, by_pick)
         if not is_long:
-            return cls(*sizes, max(32, 1024 // picks), max(2, 32 // picks), 2, min(widest, 8192), 32, warps=4)
+            return cls(*sizes, max(32, 1024 // picks), max(2, 32 // picks), 2, min(widest, 8192), 32, 4, by_pick)
         copy_bytes = min(widest, 8192)
         return cls(
-            *sizes, max(32, 4096 // picks), max(1, 256 // picks), min(32, 32768 // copy_bytes), copy_bytes, 256, 8, True
+            *sizes,
+            max(32, 4096 // picks),
+            max(1, 256 // picks),
+            min(32, 32768 // copy_bytes),
+            copy_bytes,
+            256,
+            8,
+            by_pick,
+            True,
         )
 
     @property
@@ -192,6 +208,9 @@ def _place(
     unplaced = ~kept & exists[:, None] & (picks[None, :] < JOB.top_k) & (first_slot == 0)
     listed = pointer(arrangement.positions, tl.int32) + rows[:, None] * JOB.top_k + columns
     tl.store(listed, tl.where(kept, positions, -1), now | unplaced)
+    if JOB.by_pick:
+        listed = pointer(arrangement.pick_positions, tl.int32) + rows[:, None] * JOB.top_k + picks[None, :]
+        tl.store(listed, tl.where(kept, positions, -1), now | unplaced)
     return cursors + tl.sum(hits, axis=0)
 
 
@@ -352,6 +371,7 @@ def arrange_kernel(
     # From here on a thread reads what others of its program have written.
     tl.debug_barrier()
 
+    end = tl.where(arrived.value_rows != 0, end, start)
     # Positions are fetched one turn ahead, so that the values needn't wait for them.
     next_rows, next_positions = _first_positions(order, arrangement, start, end, JOB)
     while start < end:

@@ -21,17 +21,18 @@ from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
 @triton.jit
-def _load_partial(
-    rows: tl.tensor, mask: tl.tensor, tile: tl.tensor, LANE: tl.constexpr, COLUMNS: tl.constexpr
+def load_returned(
+    rows: tl.tensor, mask: tl.tensor, tile: tl.tensor, SHAPES: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    WIRE: tl.constexpr = LANE.rows.returned
-    LIMIT: tl.constexpr = LANE.rows.return_scales * 8 // WIRE.value_type.primitive_bitwidth
+    """One tile of the masked rows, from their wire form to fp32."""
+    WIRE: tl.constexpr = SHAPES.returned
+    LIMIT: tl.constexpr = SHAPES.return_scales * 8 // WIRE.value_type.primitive_bitwidth
     values = load_rows(rows, mask, WIRE.value_type, tile * COLUMNS, COLUMNS, LIMIT)
     scales = values
     if WIRE.has_scales:
         N: tl.constexpr = COLUMNS // WIRE.block
-        SCALES: tl.constexpr = WIRE.scale_columns(LANE.rows.output)
-        scales = load_rows(rows + LANE.rows.return_scales, mask, WIRE.scale_type, tile * N, N, SCALES)
+        SCALES: tl.constexpr = WIRE.scale_columns(SHAPES.output)
+        scales = load_rows(rows + SHAPES.return_scales, mask, WIRE.scale_type, tile * N, N, SCALES)
     return dequantize_tile(values, scales, WIRE)
 
 
@@ -42,12 +43,12 @@ def _item_tokens(item: tl.tensor, returned: Returned, TILES: tl.constexpr, ROWS:
 
 @triton.jit
 def store_totals(
-    out: tl.tensor, tokens: tl.tensor, end: tl.tensor, tile: tl.tensor, total: tl.tensor, LANE: tl.constexpr
+    out: tl.tensor, tokens: tl.tensor, end: tl.tensor, tile: tl.tensor, total: tl.tensor, SHAPES: tl.constexpr
 ) -> None:
-    sums = narrow.round_to(total, LANE.rows.plain.value_type)
+    sums = narrow.round_to(total, SHAPES.plain.value_type)
     columns = (tile * total.shape[1] + tl.arange(0, total.shape[1]))[None, :]
-    targets = pointer(out, sums.dtype) + tokens[:, None].to(tl.int64) * LANE.rows.output + columns
-    tl.store(targets, sums, (tokens[:, None] < end) & (columns < LANE.rows.output))
+    targets = pointer(out, sums.dtype) + tokens[:, None].to(tl.int64) * SHAPES.output + columns
+    tl.store(targets, sums, (tokens[:, None] < end) & (columns < SHAPES.output))
 
 
 @triton.jit
@@ -64,6 +65,7 @@ def combine(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Sum into `out`, or fill it with NaN after a fault, and end the step. The programs from `first_program` on do."""
+    SHAPES: tl.constexpr = LANE.rows
     TILES: tl.constexpr = (LANE.rows.output + COLUMNS - 1) // COLUMNS
     program, programs = tl.program_id(0) - first_program, tl.num_programs(0) - first_program
     local, rank, end, item = lane.local, lane.rank, returned.end, program
@@ -92,8 +94,8 @@ def combine(
                 else:
                     base, run = returned.rows, segment(holder, rank, LANE)
                 rows = row_addresses(base, run, returned.run_rows, tokens, LANE.rows.return_stride)
-                total += _load_partial(rows, hit & healthy, tile, LANE, COLUMNS)
-        store_totals(out, tokens, end, tile, tl.where(healthy, total, float("nan")), LANE)
+                total += load_returned(rows, hit & healthy, tile, SHAPES, COLUMNS)
+        store_totals(out, tokens, end, tile, tl.where(healthy, total, float("nan")), SHAPES)
 
     if PULL:
         voided = is_voided(lane, LANE)
@@ -102,7 +104,7 @@ def combine(
             healthy, item = ~voided, program
             while returned.first + item // TILES * ROWS < end:
                 spoilt = tl.full((ROWS, COLUMNS), float("nan"), tl.float32)
-                store_totals(out, _item_tokens(item, returned, TILES, ROWS), end, item % TILES, spoilt, LANE)
+                store_totals(out, _item_tokens(item, returned, TILES, ROWS), end, item % TILES, spoilt, SHAPES)
                 item += programs
     tl.store(state + SENDING_STEP, step + 1, program == 0)
     tl.store(state + HALTED, 1, ~healthy)

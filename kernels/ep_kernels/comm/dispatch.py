@@ -156,7 +156,7 @@ def _send_picks(
         experts, places = load_picks(inputs, tokens, present, LANE)
         mask = tl.ravel(present[:, None] & (ranks < LANE.rows.ranks) & healthy)
         store_picks(side_rows, mask, places, weights, inputs.extras, tokens, present, LANE)
-        keep_routes(local, places, tokens, present, LANE)
+        keep_routes(local, inputs, places, tokens, present, LANE)
         check_picks(local, rank, step, experts, LANE)
         item += 1
 

@@ -85,6 +85,8 @@ class Rows:
     side_stride: int
     return_scales: int
     return_stride: int
+    by_pick: bool
+    """What returns is each pick's result, and not each rank's partial sum."""
 
     @classmethod
     def plan(
@@ -100,6 +102,7 @@ class Rows:
         returned: Encoding,
         extra_bytes: int,
         scale_bytes: int,
+        by_pick: bool,
     ) -> "Rows":
         padded_picks = max(4, power_of_two_above(top_k))
         side_scales = 8 * padded_picks + round_up(extra_bytes, 16)
@@ -116,7 +119,13 @@ class Rows:
             side_stride=round_up(side_scales + scale_bytes, 32),
             return_scales=return_scales,
             return_stride=return_scales + round_up(returned.scale_bytes(output), 16),
+            by_pick=by_pick,
         )
+
+    @property
+    def result_stride(self) -> int:
+        """Of a row that returns. A pick's result has its router weight behind it, in a sector of its own."""
+        return self.return_stride + 32 * self.by_pick
 
     @property
     def rank_shift(self) -> int:
@@ -139,7 +148,7 @@ class Rows:
 
     @property
     def widest_row(self) -> int:
-        return max(self.value_stride(self.plain) + self.side_stride, self.return_stride)
+        return max(self.value_stride(self.plain) + self.side_stride, self.result_stride)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,7 +242,7 @@ def _record_bytes(rows: Rows) -> int:
 
 def _small_tokens(rows: Rows, capacity: int) -> int:
     """A program holds the picks of all the rows at once, and sums come back unquantized."""
-    fits = rows.side_scales <= 512 and rows.returned.is_plain
+    fits = rows.side_scales <= 512 and rows.returned.is_plain and not rows.by_pick
     return min(MOST_SMALL_TOKENS, MOST_SMALL_ROWS // rows.padded_ranks, capacity) if fits else 0
 
 
@@ -253,7 +262,7 @@ def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_
     local, local_bytes = _pack(
         8 * STATE_WORDS,
         peers=8 * rows.ranks,
-        sent=16 * rows.ranks,
+        sent=8 * (2 + rows.by_pick) * rows.ranks,
         waited=8 * rows.ranks,
         spare_zeros=4 * SPARE_ZEROS * whole_batch,
         counts=4 * rows.ranks,
@@ -288,7 +297,8 @@ def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_
         side=shared * rows.side_scales,
         scale_rows=shared * (rows.side_stride - rows.side_scales),
         values=shared * rows.value_stride(rows.plain),
-        outbox=shared * rows.return_stride,
+        # In a return by pick, this is the room that the peers fill.
+        outbox=(capacity * rows.top_k * whole_batch if rows.by_pick else shared) * rows.result_stride,
         rings=rings * RING_DEPTH.value * slot_bytes,
     )
     sizes = {"local_bytes": local_bytes, "peer_bytes": peer_bytes, "channels": channels, "slot_bytes": slot_bytes}
@@ -307,5 +317,8 @@ def plan_rings(rows: Rows, capacity: int, budget: int, most_channels: int) -> La
     slots_per_channel = 2 * rows.ranks * RING_DEPTH.value
     spare = budget - _plan(rows, capacity, False, most_channels).peer_bytes
     channels = max(1, min(most_channels, spare // (slots_per_channel * smallest_slot)))
-    slot_bytes = min(spare // (slots_per_channel * channels) // 128 * 128, ceil_div(capacity, channels) * smallest_slot)
+    most_rows = capacity * (rows.top_k if rows.by_pick else 1)
+    slot_bytes = min(
+        spare // (slots_per_channel * channels) // 128 * 128, ceil_div(most_rows, channels) * smallest_slot
+    )
     return _plan(rows, capacity, False, channels, max(slot_bytes, smallest_slot))

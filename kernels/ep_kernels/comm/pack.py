@@ -6,6 +6,7 @@ import triton.language as tl
 from ep_kernels.comm.arguments import Inputs
 from ep_kernels.comm.copy import load_rows, store_wide
 from ep_kernels.comm.routing import route_bits, route_pointers
+from ep_kernels.comm.stats import count_picks
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
 from ep_kernels.runtime.target import padded, pointer
 
@@ -124,6 +125,13 @@ def store_picks(
 
 
 @triton.jit
-def keep_routes(local: tl.tensor, places: tl.tensor, tokens: tl.tensor, present: tl.tensor, LANE: tl.constexpr) -> None:
+def keep_routes(
+    local: tl.tensor, inputs: Inputs, places: tl.tensor, tokens: tl.tensor, present: tl.tensor, LANE: tl.constexpr
+) -> None:
     for word in tl.static_range(tl.constexpr(LANE.rows.rank_words)):
         tl.store(route_pointers(local, tokens, word, LANE), route_bits(places, word, LANE), present)
+    if LANE.rows.by_pick:
+        picks = tl.arange(0, LANE.rows.padded_picks)[None, :]
+        kept = inputs.places.to(tl.pointer_type(tl.int32)) + tokens[:, None] * LANE.rows.top_k + picks
+        tl.store(kept, places, present[:, None] & (picks < LANE.rows.top_k) & (inputs.places != 0))
+        count_picks(local, places, LANE)

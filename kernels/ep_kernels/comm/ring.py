@@ -32,6 +32,7 @@ from ep_kernels.comm.layout import (
 )
 from ep_kernels.comm.pack import encode_tokens, keep_routes, load_tokens, load_weights, store_picks, store_quantized
 from ep_kernels.comm.partials import store_sums
+from ep_kernels.comm.pick_return import store_results
 from ep_kernels.comm.routing import check_picks, goes_to, load_picks, route_pointers, segment
 from ep_kernels.comm.stats import count_sent
 from ep_kernels.comm.unpack import Inbox, unpack
@@ -75,6 +76,8 @@ class Sums(NamedTuple):
 
     partials: Partials
     returned: Returned
+    places: tl.tensor
+    """Of this rank's picks, in a return by pick. The rings then carry picks where they would carry tokens."""
 
 
 @triton.jit
@@ -93,7 +96,7 @@ def _send_tokens(
     ENCODING: tl.constexpr = JOB.encoding
     weight_rows = load_weights(inputs.weights, tokens, present, LANE)
     experts, places = load_picks(inputs, tokens, present, LANE)
-    hit = goes_to(places, peer, LANE)
+    hit = goes_to(places, peer, LANE) & (inputs.x != 0)
     side_rows = slots + LANE.rows.value_stride(JOB.encoding)
     for tile in range((LANE.rows.padded + JOB.columns - 1) // JOB.columns):
         x, x_scales = load_tokens(inputs, tokens, hit, tile, LANE, ENCODING, JOB.quantized, JOB.columns)
@@ -101,7 +104,7 @@ def _send_tokens(
         store_quantized(slots, side_rows + LANE.rows.side_scales, hit, values, scales, tile, LANE.rows.padded, ENCODING)
     store_picks(side_rows, present, places, weight_rows, inputs.extras, tokens, present, LANE)
     if peer == rank:
-        keep_routes(local, places, tokens, present, LANE)
+        keep_routes(local, inputs, places, tokens, present, LANE)
         check_picks(local, rank, link.step, experts, LANE)
     return hit
 
@@ -124,7 +127,7 @@ def _receive_tokens(
     places = load_rows(slots + STRIDE, present, tl.int32, 0, LANE.rows.padded_picks, LANE.rows.padded_picks)
     store_wide(side_rows, present, places, 0, LANE.rows.padded_picks)
     hit = present & goes_to(places, rank, LANE)
-    copy_rows(slots, values + rows * STRIDE, hit, STRIDE, JOB.copy_bytes)
+    copy_rows(slots, values + rows * STRIDE, hit & (values != 0), STRIDE, JOB.copy_bytes)
     WEIGHTS: tl.constexpr = LANE.rows.side_weights
     REST: tl.constexpr = LANE.rows.side_bytes(JOB.encoding) - WEIGHTS
     copy_rows(slots + STRIDE + WEIGHTS, side_rows + WEIGHTS, hit, REST, JOB.copy_bytes)
@@ -156,6 +159,28 @@ def _receive_sums(
     bits = tl.load(route_pointers(link.lane.local, tokens, peer >> 5, LANE), present, other=0)
     targets = cargo.returned.rows + (segment(peer, link.lane.rank, LANE) * cargo.returned.run_rows + tokens) * STRIDE
     copy_rows(slots, targets, ((bits >> (peer & 31)) & 1) != 0, STRIDE, JOB.copy_bytes)
+
+
+@triton.jit
+def _send_results(
+    link: Link, cargo: Sums, peer: tl.tensor, slots: tl.tensor, picks: tl.tensor, present: tl.tensor, JOB: tl.constexpr
+) -> None:
+    LANE: tl.constexpr = JOB.lane
+    SHAPES: tl.constexpr = LANE.rows
+    DTYPE: tl.constexpr = JOB.partials.dtype
+    arrived = segment(peer, link.lane.rank, LANE) * link.max_tokens + picks
+    for tile in range((SHAPES.output + JOB.columns - 1) // JOB.columns):
+        store_results(slots, cargo.partials, arrived, present, tile, SHAPES, DTYPE, JOB.columns)
+
+
+@triton.jit
+def _receive_results(
+    cargo: Sums, peer: tl.tensor, slots: tl.tensor, picks: tl.tensor, present: tl.tensor, JOB: tl.constexpr
+) -> None:
+    STRIDE: tl.constexpr = JOB.lane.rows.result_stride
+    places = tl.load(cargo.places.to(tl.pointer_type(tl.int32)) + picks, present, other=-1)
+    served = (places >> JOB.lane.rows.rank_shift) == peer
+    copy_rows(slots, cargo.returned.rows + picks * STRIDE, served, STRIDE, JOB.copy_bytes)
 
 
 @triton.jit
@@ -196,7 +221,12 @@ def _move_chunk(
     while moved < size:
         index = (moved + tl.arange(0, JOB.rows)).to(tl.int64)
         slots, tokens, present = slot + index * JOB.row_bytes, first + index, index < size
-        if JOB.returning and SENDING:
+        if JOB.returning and LANE.rows.by_pick:
+            if SENDING:
+                _send_results(link, cargo, peer, slots, tokens, present, JOB)
+            else:
+                _receive_results(cargo, peer, slots, tokens, present, JOB)
+        elif JOB.returning and SENDING:
             _send_sums(link, cargo, peer, slots, tokens, present, JOB)
         elif JOB.returning:
             _receive_sums(link, cargo, peer, slots, tokens, present, JOB)
@@ -223,6 +253,8 @@ def _token_count(link: Link, owner: tl.tensor, ours: tl.tensor, FROM_US: tl.cons
         count = ours
     elif JOB.returning:
         count = tl.load(pointer(link.lane.local + JOB.lane.counts, tl.int32) + owner)
+        if JOB.lane.rows.by_pick:
+            count *= JOB.lane.rows.top_k
     else:
         count = tl.load(pointer(link.lane.own + JOB.lane.headers, tl.int64) + owner * HEADER_WORDS + TOKENS_FIELD)
     return count.to(tl.int32)
@@ -346,6 +378,7 @@ def ring_return_kernel(
     lane: Lane,
     partials: Partials,
     returned: Returned,
+    places: tl.int64,
     out: tl.int64,
     token_count: tl.int32,
     max_tokens: tl.int32,
@@ -362,7 +395,7 @@ def ring_return_kernel(
     step = tl.load(state + RETURNING_STEP)
     # Another program may be reporting a fault right now, and the threads of this one must take the same branches.
     healthy = tl.max((tl.load(state + FAULT + 0 * rank_threads(1)) != 0).to(tl.int32), axis=0) == 0
-    link, cargo = Link(lane, step, max_tokens, schedule), Sums(partials, returned)
+    link, cargo = Link(lane, step, max_tokens, schedule), Sums(partials, returned, places)
     if (schedule.send != 0) & (tl.program_id(0) == 0):
         raise_on_all_ranks(lane.local, lane.rank, LANE.ready, step, healthy, LANE)
     if schedule.send != 0:
@@ -370,6 +403,6 @@ def ring_return_kernel(
     if schedule.end_round != 0:
         healthy = wait_for_all_ranks(lane, step, healthy, tl.program_id(0) == 0, 1, LANE)
         _move_the_rest(link, cargo, token_count, healthy, JOB)
-        if out != ADDED_LATER:
+        if not LANE.rows.by_pick and out != ADDED_LATER:
             healthy = _meet(link, healthy, JOB)
             combine(lane, returned, out, step, healthy, 0, LANE, False, JOB.added.rows, JOB.added.columns)

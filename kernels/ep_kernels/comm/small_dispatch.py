@@ -79,7 +79,7 @@ def _send_picks(
         rows, given = inputs.extras + tokens * (4 * WORDS), present & (inputs.extras != 0)
         extras = load_rows(rows, given, tl.uint32, 0, padded(WORDS), WORDS)
         post(sides + 2 * LANE.rows.side_extras, sent, repeat_rows(extras, RANKS), 0, flag, WORDS)
-    keep_routes(local, places, tokens, present, LANE)
+    keep_routes(local, inputs, places, tokens, present, LANE)
     count_sent(local, ranks, tl.sum(hits, axis=0), ENCODING, LANE)
     check_picks(local, rank, polling.step, experts, LANE)
 

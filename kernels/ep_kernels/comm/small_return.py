@@ -110,6 +110,7 @@ def small_return_kernel(
     polling = Polling(lane, tl.load(state + RETURNING_STEP), tl.load(state + RETURNING_FLAG))
     healthy = tl.load(state + FAULT) == 0
     if program >= senders:
+        SHAPES: tl.constexpr = LANE.rows
         TILES: tl.constexpr = (LANE.rows.output + JOB.added_columns - 1) // JOB.added_columns
         waiters, item = tl.num_programs(0) - senders, program - senders - 1
         if item < 0:
@@ -121,7 +122,7 @@ def small_return_kernel(
             tokens = item // TILES + tl.arange(0, 1)
             bits = tl.load(route_pointers(lane.local, tokens, 0, LANE))
             total, healthy = _add_up(polling, healthy, tokens, bits, item % TILES, LANE, JOB)
-            store_totals(out, tokens, token_count, item % TILES, tl.where(healthy, total, float("nan")), LANE)
+            store_totals(out, tokens, token_count, item % TILES, tl.where(healthy, total, float("nan")), SHAPES)
             item += waiters
         tl.store(state + HALTED, 1, ~healthy)
     elif program == 0:

@@ -15,5 +15,15 @@ def count_sent(local: tl.tensor, peers: tl.tensor, rows: tl.tensor, ENCODING: tl
 
 
 @triton.jit
+def count_picks(local: tl.tensor, places: tl.tensor, LANE: tl.constexpr) -> None:
+    """The picks that each rank serves, for each of which a result returns."""
+    BINS: tl.constexpr = LANE.rows.padded_ranks if LANE.rows.padded_ranks > 32 else 32
+    ranks = tl.ravel(places) >> LANE.rows.rank_shift
+    counts = tl.histogram(ranks & (BINS - 1), BINS, ranks >= 0)
+    counters = pointer(local + LANE.sent, tl.int64) + 2 * LANE.rows.ranks + tl.arange(0, BINS)
+    tl.atomic_add(counters, counts.to(tl.int64), counts > 0, sem="relaxed")
+
+
+@triton.jit
 def count_waits(local: tl.tensor, peers: tl.tensor, waited_ns: tl.tensor, LANE: tl.constexpr) -> None:
     tl.atomic_add(pointer(local + LANE.waited, tl.int64) + peers, waited_ns, waited_ns > 0, sem="relaxed")

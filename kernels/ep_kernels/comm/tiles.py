@@ -5,9 +5,12 @@ Some kernels come twice: with small tiles that finish a short batch soon, and wi
 
 import dataclasses
 
+import torch
+import triton.language as tl
+
 from ep_kernels.comm.layout import MOST_GROUPED_ROWS, MOST_SMALL_ROWS, LaneMap, Rows
 from ep_kernels.comm.partials import PartialKind
-from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
 from ep_kernels.runtime.launch import INTERPRETER
 
@@ -187,6 +190,22 @@ def small_return_job(partials: PartialKind, rows: Rows, sm: int) -> SmallReturnJ
     return SmallReturnJob(partials, MOST_SMALL_ROWS if sm == INTERPRETER else 1, pushed, added, warps)
 
 
+@dataclasses.dataclass(frozen=True)
+class PickReturnJob:
+    dtype: tl.dtype
+    """Of the experts' results."""
+    pushed: Tile
+    """Its rows are picks."""
+    added: Tile
+
+
+def pick_return_job(rows: Rows, dtype: torch.dtype, sm: int) -> PickReturnJob:
+    """On a GPU, several picks are loaded at once, since most of a tile's are another rank's and cost no time."""
+    added = combine_tile(rows.returned, rows.output, sm, is_long=False)
+    pushed = added if sm == INTERPRETER else dataclasses.replace(added, rows=4)
+    return PickReturnJob(TRITON_TYPES[dtype], pushed, added)
+
+
 def ring_channels(ranks: int, sm: int) -> int:
     """The most channels worth having: about one pair per multiprocessor."""
     return 1 if sm == INTERPRETER else max(1, 128 // ranks)
@@ -227,7 +246,7 @@ def ring_dispatch_job(lane: LaneMap, encoding: Encoding, quantized: bool, sm: in
 
 def ring_return_job(lane: LaneMap, partials: PartialKind | None, sm: int) -> RingJob:
     rows = lane.rows
-    job = RingJob(lane, rows.returned, 1, rows.return_stride, *_ring_tile(rows.returned, rows.output, sm))
+    job = RingJob(lane, rows.returned, 1, rows.result_stride, *_ring_tile(rows.returned, rows.output, sm))
     job = dataclasses.replace(job, added=combine_tile(rows.returned, rows.output, sm, False))
     # Adding picks holds three tiles in fp32.
     return job if partials is None else dataclasses.replace(job, partials=partials, warps=max(8, job.warps))

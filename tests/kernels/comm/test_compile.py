@@ -14,6 +14,7 @@ from ep_comm.comm.arranging import Arranger
 from ep_comm.comm.connecting import connect_group
 from ep_comm.data.formats import encoding_of
 from ep_comm.ranks.group import Group
+from ep_comm.transports.picks import PickEnds
 from ep_kernels.numerics.scale_layout import SCALE_LAYOUTS
 from ep_kernels.runtime.launch import compile_only
 from tests.kernels.generations import assert_fit, every_generation
@@ -45,7 +46,13 @@ def stores_by_file(ptx):
 def assert_protocol_rules(kernel):
     ptx = kernel.asm["ptx"]
     stores = list(stores_by_file(ptx))
-    if kernel.name in ("dispatch_kernel", "ring_dispatch_kernel", "ring_return_kernel", "stage_kernel"):
+    if kernel.name in (
+        "dispatch_kernel",
+        "ring_dispatch_kernel",
+        "ring_return_kernel",
+        "stage_kernel",
+        "pick_return_kernel",
+    ):
         payload = {store for file, store in stores if file == "copy.py"}
         assert payload and payload <= {"st.global.v4.b32", "st.global.v2.b64"}, kernel.name
     flags = {store for file, store in stores if file == "signals.py"}
@@ -109,6 +116,25 @@ def test_the_other_batch_layouts_compile(transport, sm):
         comm = connect_alone(ep_comm.Config(2880, 32, 4, 4, max_in_flight=2), 2, transport)
         comm.warm_up(["fp8_block_ue8m0_packed"], layouts=["sorted", "masked"], quantized=True)
     assert "arrange_kernel" in {kernel.name for kernel in kernels}
+    assert_fit(kernels, sm)
+    for kernel in kernels:
+        assert_protocol_rules(kernel)
+
+
+@pytest.mark.diagonal
+@pytest.mark.sample(1)
+@peer_transports
+@every_generation
+@pytest.mark.parametrize("combine_format", ["none", "fp8_block"])
+def test_a_return_by_pick_compiles_in_warm_up(transport, sm, combine_format):
+    config = ep_comm.Config(2880, 32, 6, 4, combine_format=combine_format, batch_invariant=True)
+    with compile_only(sm) as kernels:
+        comm = connect_alone(config, 4, transport)
+        comm.warm_up()
+        warm, batch = len(kernels), comm.prepare(*inputs(comm, 3))
+        comm.finalize(batch.expert_output, batch)
+        assert len(kernels) == warm
+        PickEnds(comm.link.transport.rows, comm.device).packer(config.dtype)
     assert_fit(kernels, sm)
     for kernel in kernels:
         assert_protocol_rules(kernel)
