@@ -14,14 +14,21 @@ def nan_began(bad_rows: torch.Tensor, where: str) -> Cause | None:
     return Cause("nan", f"{'A NaN' if bad_rows.isnan().any() else 'An infinity'} began {where}.")
 
 
-def stale(call: Call, count: int, what: str, found_in: Callable[[Call], torch.Tensor | None]) -> Cause | None:
-    """`found_in` says which of `count` bad rows an earlier call also has. All must turn up somewhere."""
+def stale(
+    call: Call, count: int, what: str, found_in: Callable[[Call], torch.Tensor | None], has_gaps: bool = False
+) -> Cause | None:
+    """`found_in` says which of `count` bad rows an earlier call also has. All must turn up somewhere.
+
+    But a buffer that `has_gaps` also holds rows that no call wrote, so a quarter will do.
+    """
     found, latest = torch.zeros(count, dtype=torch.bool), None
     for earlier in call.earlier():
         if (hits := found_in(earlier)) is not None and hits.any():
             found, latest = found | hits, latest or f"step {earlier.step}, layer {earlier.layer}"
             if found.all():
                 return Cause("stale_rows", f"The rows are stale: they hold {what} of {latest}.")
+    if has_gaps and (some := int(found.sum())) >= max(2, count / 4):
+        return Cause("stale_rows", f"The rows are stale: {some} of them hold {what} of {latest}, or of earlier calls.")
     return None
 
 

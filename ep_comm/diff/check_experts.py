@@ -9,6 +9,7 @@ import torch
 
 from ep_comm.data.weights import ExpertWeights, Projection
 from ep_comm.diff import causes, layouts, measure
+from ep_comm.diff.culprit import one_expert
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.reference import reference_layer
 from ep_comm.diff.report import Cause, Verdict
@@ -38,9 +39,15 @@ class ExpertsCheck:
         self.call, self.rank, self.weights = call, rank, weights
         self.actual = rank.experts["partial"].float()
         self.tolerance = max(measure.MARGIN * expert_noise(rank), least_tolerance)
+        self.gain = 1.0
 
     def verdict(self) -> Verdict:
         expected = self._run()
+        # Whether the experts or the model apply a routed scaling factor depends on the server's kernel.
+        if (gain := self.rank.info.possible_gain) and self._errors(gain * expected).sum() < self._errors(
+            expected
+        ).sum():
+            self.gain, expected = gain, gain * expected
         errors = self._errors(expected)
         bad, symptom = errors > self.tolerance, f"differ from the fp32 experts by more than {self.tolerance:.2g}"
         parts = self.rank.received["rows"], self.actual, expected, errors, bad
@@ -59,7 +66,7 @@ class ExpertsCheck:
         received, weights = self.rank.received, weights or self.weights
         x = measure.fit_width(self.rank.decoded if x is None else x, weights.hidden_size)
         y = reference_layer(x, received["topk_ids"], self.rank.applied_weights**power, weights)
-        return measure.fit_width(y, self.actual.shape[1])
+        return self.gain * measure.fit_width(y, self.actual.shape[1])
 
     def _errors(self, expected: torch.Tensor) -> torch.Tensor:
         rounded = expected.to(self.rank.experts["partial"].dtype).float()
@@ -79,14 +86,20 @@ class ExpertsCheck:
 
         def found_in(earlier: Call) -> torch.Tensor | None:
             before = earlier.ranks.get(self.rank.rank)
-            return (
-                measure.found_among(self.actual[bad], before.experts["partial"], 0)
-                if before and before.experts
-                else None
-            )
+            return measure.found_among(self.rank.results[bad], before.results, 0) if before and before.experts else None
 
         stale = causes.stale(self.call, int(bad.sum()), "the experts' results", found_in)
-        return stale or causes.nan_began(self.actual[bad], _NAN_HERE)
+        return stale or causes.nan_began(self.actual[bad], _NAN_HERE) or self._one_expert(bad)
+
+    def _one_expert(self, bad: torch.Tensor) -> Cause | None:
+        """A small router weight can hide an expert's fault, so some of its rows may pass."""
+        picks = self.rank.received["topk_ids"]
+        if (culprit := one_expert(picks, bad)) is None or bad.sum() < max(2, culprit.rows / 2):
+            return None
+        if culprit.rows == len(bad):
+            return None
+        text = f"Expert {culprit.expert} differs from the model's, and this rank's other experts are right."
+        return Cause("one_expert_wrong", f"{text} Its weights or scales on this rank are damaged, or are another's.")
 
     def _hypotheses(self, expected: torch.Tensor) -> Iterator[tuple[Cause, torch.Tensor, torch.Tensor | slice]]:
         """Each mistake, what it would give, and the rows for which that can be known."""

@@ -32,7 +32,8 @@ class Shares:
             served = tokens.ids < 0
             for number in self.by_rank:
                 served |= tokens.served[number]
-            self.are_known = served.all(dim=1)
+            # In another library's group, the ranks may hold shards of the same experts.
+            self.are_known = served.all(dim=1) & bool(call.info.placement or (call.info.tp_size or 1) == 1)
 
     def of(self, rank: int, chosen: torch.Tensor, width: int) -> torch.Tensor:
         """[chosen, width]: what `rank` adds to each of the `chosen` tokens."""
@@ -82,7 +83,9 @@ def _tolerance(rank: Rank) -> float:
 
 def check_output(shares: Shares, rank: Rank) -> Verdict:
     tokens = shares.tokens
-    chosen = ((tokens.owner == rank.rank) & shares.are_known).nonzero()[:, 0]
+    # Only ep_comm promises zeros for a token that picks no expert.
+    matters = (tokens.ids >= 0).any(dim=1) | bool(rank.info.placement)
+    chosen = ((tokens.owner == rank.rank) & shares.are_known & matters).nonzero()[:, 0]
     actual = rank.output["y"][tokens.number[chosen]].float()
     width = actual.shape[1]
 

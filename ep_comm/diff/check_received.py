@@ -12,6 +12,7 @@ from ep_comm.diff.assignment import NOBODY
 from ep_comm.diff.matching import Due, Tokens
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.report import Cause, Verdict
+from ep_kernels.numerics.quantize import quantize_torch
 
 # Other quantizers round their scales differently, and may send router weights in bf16.
 _FOREIGN_MARGIN, _FOREIGN_WEIGHT_ERROR = 2.5, 2**-7
@@ -191,7 +192,7 @@ class _Arrival:
         current = self.tokens.encoded_for(self.rank, self.token, self.rank.global_scale)[0]
         # Right values under wrong scales would also be found in an earlier step that had the same input.
         changed = measure.row_errors(unscaled, layouts.decode(current, None, None, self.encoding)) > self.tolerance
-        cause = self._stale(unscaled[bad]) if changed[bad].all() else None
+        cause = self._stale(unscaled[bad & changed]) if changed[bad].double().mean() > 0.5 else None
         return cause or causes.nan_began(actual[bad], "in prepare: the input is finite, but what arrived is not")
 
     def _fitting_layouts(self) -> Iterator[Cause]:
@@ -238,8 +239,16 @@ class _Arrival:
             before = earlier.ranks.get(self.rank.rank)
             if before is None or not before.is_decodable or before.encoding.element != self.encoding.element:
                 return None
-            return measure.found_among(
-                unscaled, layouts.decode(before.received["values"], None, None, self.encoding), 0
-            )
+            found = measure.found_among(unscaled, self._unscaled(before.received["values"]), 0)
+            # A row that was dead then is not in the recording, but its token is.
+            for sender in earlier.ranks.values():
+                if sender.input and not found.all():
+                    x = measure.fit_width(sender.input["x"], self.rank.width)
+                    sent = quantize_torch(x, before.global_scale, before.encoding.row_major)[0]
+                    found |= measure.found_among(unscaled, self._unscaled(sent), self.tolerance / 2)
+            return found
 
-        return causes.stale(self.call, len(unscaled), "the tokens", found_in)
+        return causes.stale(self.call, len(unscaled), "the tokens", found_in, self.rank.info.layout == "masked")
+
+    def _unscaled(self, values: torch.Tensor) -> torch.Tensor:
+        return layouts.decode(values, None, None, self.encoding)

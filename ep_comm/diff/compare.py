@@ -88,7 +88,7 @@ class Comparison:
         return next(filter(None, (self._a.read(step, layer) for step in self._a.steps_with[layer])), None)
 
     def _input_tolerance(self, a: TokenTable, b: Layer) -> float:
-        plain = max(run.noise_of(lambda rank: "none") for run in (a, b))
+        plain = max(run.noise_of(lambda rank: rank.info.input_format) for run in (a, b))
         return max(min(measure.MARGIN * (plain + self._state.drift), measure.LOOSEST), self._least)
 
     def _pair(self, b: Layer, layer: int) -> tuple[Pairs, dict[int, Layer]]:
@@ -167,6 +167,8 @@ class Comparison:
         floor = torch.maximum(a.size[ours], b.size[theirs]).clamp(min=measure.underflow(b.ranks[0].dtype, b.width))
         errors = measure.row_errors(b.y[theirs], a.y[ours], floor)
         known = a.has_output[ours] & b.has_output[theirs]
+        if any(rank.info.hides_picks for rank in a.ranks + b.ranks):
+            rerouted |= (moved > 0) & (errors > tolerances)
         if rerouted.any():
             message = "some tokens whose inputs differ slightly picked other experts, and were not compared"
             self._diagnosis.remarks.note("rerouted", message)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _TYPES = {
     **dict.fromkeys(("source", "starts", "counts"), _INTEGERS),
     "topk_ids": (torch.int32,),
     "rows": (torch.int64,),
+    "padding": (torch.bool,),
 }
 _OF_A_CALL = ("size", "placement", "num_experts")
 _OF_A_RANK = ("experts", "layout", "ends_only", "transport", "own_quantizer", "combine_format", "tp_rank", "tp_size")
@@ -50,6 +52,13 @@ class Info:
     placement: list | None = None
     layout: str = "rows"
     num_experts: int | None = None
+    needs_matching: bool = False
+    unweighted: bool = False
+    hides_picks: bool = False
+    unlike_model: str | None = None
+    input_format: str = "none"
+    unchecked_sums: str | None = None
+    possible_gain: float | None = None
 
     @classmethod
     def parse(cls, raw: Any) -> "Info":
@@ -63,13 +72,20 @@ class Info:
         require(info.row_count <= _MOST_ROWS, "its row_count")
         require((info.tp_rank or 0) < (1 if info.tp_size is None else info.tp_size) <= _MOST_RANKS, "its shard")
         require(info.num_experts is None or 0 < info.num_experts <= _MOST_IDS, "its num_experts")
+        require(info.possible_gain is None or 0 < info.possible_gain < math.inf, "its possible_gain")
         require(not info.placement or len(info.placement) == info.size, "its placement")
         for experts in (info.experts, *(info.placement or ())):
             require(isinstance(experts, list) and all(type(expert) is int for expert in experts), "a list of experts")
             _require_ids(all(0 <= expert < (info.num_experts or _MOST_IDS) for expert in experts))
         if info.layout not in LAYOUTS:
             raise Unreadable(f"uses the layout {info.layout!r}, which this ep_comm doesn't know; upgrade ep_comm")
-        for format in (info.format, info.expects, info.combine_format, info.intermediate_format or "none"):
+        for format in (
+            info.format,
+            info.expects,
+            info.combine_format,
+            info.input_format,
+            info.intermediate_format or "none",
+        ):
             if format not in FORMATS:
                 raise Unreadable(f"uses the format {format!r}, which this ep_comm doesn't know; upgrade ep_comm")
         require(info.combine_format in COMBINE_FORMATS, "its combine_format")
@@ -90,7 +106,7 @@ def _require_matrices(tensors: Tensors, *names: str, rows: int | None = None) ->
     for name in names:
         require(name in tensors and tensors[name].dim() == 2 and tensors[name].shape[1] > 0, name)
         require(len(tensors[name]) == (len(tensors[names[0]]) if rows is None else rows), name)
-    if "topk_ids" in names:
+    if "topk_weights" in names:
         require(tensors["topk_ids"].shape == tensors["topk_weights"].shape, "topk_weights")
 
 
@@ -102,6 +118,7 @@ def check_stage(stage: str, tensors: Tensors, info: Info, rows: int | None) -> N
     if stage == "input":
         _require_matrices(tensors, "x", "topk_ids", "topk_weights")
         ids = tensors["topk_ids"]
+        require("padding" not in tensors or tensors["padding"].shape == (len(ids),), "padding")
         # Only our own transports record a placement. Other libraries have their own ids for padding.
         if info.placement:
             _require_ids(bool(((ids >= -1) & (ids < (info.num_experts or _MOST_IDS))).all()))
@@ -120,10 +137,11 @@ def _check_received(tensors: Tensors, info: Info) -> None:
     require("rows" in tensors and tensors["rows"].dim() == 1, "rows")
     rows = tensors["rows"]
     require(bool(((rows >= 0) & (rows < info.row_count)).all()) and len(rows.unique()) == len(rows), "rows")
-    _require_matrices(tensors, "values", "topk_ids", "topk_weights", rows=len(rows))
+    lacks_weights = info.needs_matching and info.layout != "rows" and "topk_weights" not in tensors
+    _require_matrices(tensors, "values", "topk_ids", *["topk_weights"] * (not lacks_weights), rows=len(rows))
     require("source" not in tensors or tensors["source"].shape == (len(rows), 2), "source")
     if info.layout != "rows":
-        require(tensors["topk_ids"].shape[1] == 1 and "source" in tensors, "topk_ids")
+        require(tensors["topk_ids"].shape[1] == 1 and ("source" in tensors or info.needs_matching), "topk_ids")
         for name in ("counts", "starts"):
             require(name in tensors and tensors[name].shape == (len(info.experts),), name)
     if "scales" in tensors and (encoding := encoding_of(info.expects)).has_scales:

@@ -43,6 +43,8 @@ def diagnose(
     diagnosis = Diagnosis([recording.name for recording in recordings], exact)
     check = functools.partial(_check, diagnosis=diagnosis, weights_of=weights_of, tolerance=tolerance)
     remarks, runs = diagnosis.remarks, [Run(recording, diagnosis, check) for recording in recordings]
+    for recording in recordings:
+        recording.note_what_was_left_out(remarks)
     comparison = None if other is None else Comparison(diagnosis, runs[0], runs[1], tolerance)
     visit = runs[0].check if comparison is None else comparison.add
     for step in sorted({step for recording in recordings for step in recording.steps}):
@@ -87,10 +89,12 @@ def _check_stage(
         return "sent", check_input(rank)
     if stage == "received" and rank.received and shares:
         return "received", check_received(shares.tokens, rank)
-    if stage == "experts" and rank.experts and rank.is_decodable:
+    if stage == "experts" and rank.experts and rank.is_decodable and "topk_weights" in rank.received:
         if weights_of and (weights := weights_of(call, rank, remarks)):
             return "against fp32", ExpertsCheck(call, rank, weights, tolerance).verdict()
         return "computed", check_finite(rank)
     if stage == "output" and rank.input and rank.output and shares and not call.info.ends_only:
-        return "summed", check_output(shares, rank)
+        if not (reason := rank.info.unchecked_sums):
+            return "summed", check_output(shares, rank)
+        remarks.note(("sums", reason), f"the outputs were not checked against their partial sums: {reason}")
     return None

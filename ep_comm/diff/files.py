@@ -11,7 +11,7 @@ import torch
 
 from ep_comm.diff import writing
 
-VERSION = 2
+VERSION = 3
 """The newest. A file claims the oldest version whose readers understand it."""
 STAGES = ("input", "received", "experts", "output")
 UNFINISHED = ".unfinished"
@@ -68,9 +68,17 @@ def read_status(path: Path) -> dict[str, Any]:
     return status if isinstance(status, dict) else {}
 
 
+def left_out(status: dict[str, Any]) -> dict[str, list[int]]:
+    """By reason: the layers of which a rank couldn't record some calls in full."""
+    reasons = status.get("left_out")
+    listed = reasons.items() if isinstance(reasons, dict) else ()
+    return {why: layers for why, layers in listed if isinstance(layers, list) and all(type(n) is int for n in layers)}
+
+
 def encode_stage(tensors: dict[str, torch.Tensor], info: dict[str, Any]) -> bytes:
     copies = [expert for experts in info.get("placement", ()) for expert in experts]
     version = 2 if info.get("layout", "rows") != "rows" or len(set(copies)) < len(copies) else 1
+    version = 3 if info.get("needs_matching") else version
     return safetensors.torch.save(tensors, {"ep_comm_recording": str(version), "info": json.dumps(info)})
 
 

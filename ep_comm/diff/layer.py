@@ -94,9 +94,16 @@ class Layer(TokenTable):
                 if rank.is_decodable:
                     token = tokens.of_rows[rank.rank]
                     self.seen[start + token[token != NOBODY]] = measure.fit_width(rank.decoded, width)[token != NOBODY]
+        # Only ep_comm promises anything about the padding.
+        if not self.ranks[0].info.placement:
+            self.x[~self.is_routed] = self.y[~self.is_routed] = self.seen[~self.is_routed] = 0
         self.is_whole = all(shares.tokens.call.has_all("input") for shares in groups)
-        if (self.ranks[0].info.tp_size or 1) > min(sum(s == start for _, s in self.parts) for _, start in leaders):
+        if (self.ranks[0].info.tp_size or 1) > min(self._shards_at(start) for _, start in leaders):
             self.has_output[:] = False
+
+    def _shards_at(self, start: int) -> int:
+        calls = [shares.tokens.call for shares, place in self.parts if place == start]
+        return len({rank.info.tp_rank for call in calls for rank in call.ranks.values()})
 
     def _completes(self, shares: Shares, leader: Shares, start: int) -> bool:
         def holding(group: Shares) -> tuple[int | None, set[int]]:

@@ -1,10 +1,33 @@
 """Finds the tokens of rows that name no source, among tokens that have the same picks."""
 
+import collections
+
 import torch
 
 from ep_comm.diff.assignment import BLOCK, NOBODY, Sides, assign, blocks, clear_partners
 
 _CLEAR, _PERFECT, _SHARING = 0.8, 1 - 1e-5, 0.002
+
+
+def match_rows(values: Sides, weights: Sides) -> torch.Tensor:
+    """The token of each row, or `NOBODY`. Two tokens may differ in just one bit, which only equality tells."""
+    equal = _match_equal(*(torch.cat((v, w), dim=1) for v, w in zip(values, weights, strict=True)))
+    if equal is not None:
+        return equal
+    return match_alike((torch.nn.functional.normalize(values[0]), torch.nn.functional.normalize(values[1])), weights)
+
+
+def _match_equal(rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor | None:
+    """If each row has a token of its own with the same bits."""
+    free: dict[bytes, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for number, token in enumerate(tokens.numpy()):
+        free[token.tobytes()].append(number)
+    found = []
+    for row in rows.numpy():
+        if not (equals := free.get(row.tobytes())):
+            return None
+        found.append(equals.popleft())
+    return torch.tensor(found)
 
 
 def match_alike(values: Sides, weights: Sides) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from ep_comm.diff import layouts, measure
 from ep_comm.diff.assignment import NOBODY
-from ep_comm.diff.likeness import match_alike
+from ep_comm.diff.likeness import match_rows
 from ep_comm.diff.recording import Call, Rank
 from ep_kernels.numerics.quantize import quantize_torch
 
@@ -43,6 +43,11 @@ class Tokens:
         self.served = {rank.rank: rank.holds(self.ids) for rank in call.ranks.values()}
         """By rank, bool [tokens, top_k]: the picks that are its to serve."""
         self.of_rows = {rank.rank: self._match(rank) for rank in call.ranks.values() if rank.received}
+        for number in self.of_rows:
+            if "topk_weights" not in call.ranks[number].received:
+                self._give_weights(call.ranks[number])
+        if any("padding" in rank.input for rank in senders):
+            self._drop_padding(senders)
         holders = collections.defaultdict(list)
         for number, experts in enumerate(call.info.placement or ()):
             for expert in experts:
@@ -74,18 +79,22 @@ class Tokens:
         served = self.served[rank.rank]
         return self.ids.masked_fill(~served, -1), self.weights.masked_fill(~served, 0)
 
-    def due_at(self, rank: Rank) -> Due:
-        """In order of rank and token."""
+    def _rows_for(self, rank: Rank) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The token, ids and weights of each row that should reach `rank`, in order of rank and token."""
         ids, weights = self.picks_for(rank)
-        token, arrived = (ids >= 0).any(dim=1).nonzero()[:, 0], self.of_rows[rank.rank]
+        if not rank.has_one_pick:
+            token = (ids >= 0).any(dim=1).nonzero()[:, 0]
+            return token, ids[token], weights[token]
+        pairs = torch.stack(((ids >= 0).nonzero()[:, 0], ids[ids >= 0].long()), dim=1)
+        pairs, row = pairs.unique(dim=0, return_inverse=True) if len(pairs) else (pairs, pairs[:, 0])
+        added = torch.zeros(len(pairs)).index_add(0, row, weights[ids >= 0])
+        return pairs[:, 0], pairs[:, 1:].int(), added[:, None]
+
+    def due_at(self, rank: Rank) -> Due:
+        token, ids, weights = self._rows_for(rank)
+        keys, claims = token[:, None], self.of_rows[rank.rank][:, None]
         if rank.has_one_pick:
-            pairs = torch.stack(((ids >= 0).nonzero()[:, 0], ids[ids >= 0].long()), dim=1)
-            pairs, row = pairs.unique(dim=0, return_inverse=True) if len(pairs) else (pairs, pairs[:, 0])
-            added = torch.zeros(len(pairs)).index_add(0, row, weights[ids >= 0])
-            token, ids, weights = pairs[:, 0], pairs[:, 1:].int(), added[:, None]
-            keys, claims = pairs, torch.stack((arrived, rank.received["topk_ids"][:, 0].long()), dim=1)
-        else:
-            ids, weights, keys, claims = ids[token], weights[token], token[:, None], arrived[:, None]
+            keys, claims = torch.cat((keys, ids), dim=1), torch.cat((claims, rank.received["topk_ids"]), dim=1)
         return Due(token, ids, weights, _look_up(claims, keys))
 
     def encoded_for(
@@ -101,20 +110,43 @@ class Tokens:
 
     def _match_by_routing(self, rank: Rank) -> torch.Tensor:
         """For other people's transports. Ties go to the values, without the scales that may be wrong, then to order."""
-        ids, weights = self.picks_for(rank)
+        token, ids, weights = self._rows_for(rank)
+        arrived = rank.received.get("topk_weights")
+        if arrived is None:
+            arrived, weights = torch.zeros(len(rank.received["rows"]), 1), torch.zeros_like(weights)
         kinds: dict[tuple[int, ...], tuple[list[int], list[int]]] = collections.defaultdict(lambda: ([], []))
         for side, picks in enumerate((rank.received["topk_ids"], ids)):
             for index, row in enumerate(picks.tolist()):
                 kinds[tuple(row)][side].append(index)
-        ours, theirs = torch.zeros(len(rank.received["rows"]), 1), torch.zeros(len(ids), 1)
+        ours, theirs = torch.zeros(len(arrived), 1), torch.zeros(len(self.x), 1)
         if rank.is_decodable:
             stored = rank.received["values"], self.encoded_for(rank, slice(None), rank.global_scale)[0]
-            unscaled = (layouts.decode(values, None, None, rank.encoding).nan_to_num(0, 0, 0) for values in stored)
-            ours, theirs = (torch.nn.functional.normalize(rows) for rows in unscaled)
+            ours, theirs = (layouts.decode(values, None, None, rank.encoding).nan_to_num(0, 0, 0) for values in stored)
         matched = torch.full((len(ours),), NOBODY)
-        for rows, tokens in kinds.values():
-            if not rows or not tokens:
-                continue
-            found = match_alike((ours[rows], theirs[tokens]), (rank.received["topk_weights"][rows], weights[tokens]))
-            matched[rows] = torch.tensor(tokens)[found].masked_fill(found == NOBODY, NOBODY)
+        for rows, due in kinds.values():
+            if rows and due:
+                found = match_rows((ours[rows], theirs[token[due]]), (arrived[rows], weights[due]))
+                matched[rows] = token[due][found].masked_fill(found == NOBODY, NOBODY)
         return matched
+
+    def _give_weights(self, rank: Rank) -> None:
+        token, known = self.of_rows[rank.rank], self.of_rows[rank.rank] != NOBODY
+        picked = self.ids[token[known]] == rank.received["topk_ids"][known]
+        weights = torch.ones(len(token), 1)
+        weights[known] = self.weights[token[known]].float().masked_fill(~picked, 0).sum(dim=1, keepdim=True)
+        rank.learn_weights(weights)
+
+    def _drop_padding(self, senders: list[Rank]) -> None:
+        """A server may send its padding to experts. Such rows may hold anything, and nobody reads their results."""
+        for rank in senders:
+            if "padding" in rank.input:
+                rank.input["topk_ids"] = rank.input["topk_ids"].masked_fill(rank.input["padding"][:, None], -1)
+        self.ids = torch.cat([rank.input["topk_ids"] for rank in senders])
+        self.served = {number: served & (self.ids >= 0) for number, served in self.served.items()}
+        is_padding = torch.cat(
+            [rank.input.get("padding", torch.zeros(len(rank.input["x"]))).bool() for rank in senders]
+        )
+        for number, token in self.of_rows.items():
+            kept = (~torch.isin(token, is_padding.nonzero()[:, 0])).nonzero()[:, 0]
+            self.call.ranks[number].keep_rows(kept)
+            self.of_rows[number] = token[kept]

@@ -20,6 +20,8 @@ def open_model(model: Model) -> WeightsOf:
         in_memory = model
 
         def select(call: Call, rank: Rank, remarks: Remarks) -> ExpertWeights | None:
+            if _is_unlike(rank, remarks):
+                return None
             weights = in_memory if isinstance(in_memory, ExpertWeights) else in_memory.get(call.layer)
             if weights is None or (rank.info.tp_size or weights.tp_size) != weights.tp_size:
                 remarks.note("weights", f"the experts of layer {call.layer} were not checked: no weights match them")
@@ -31,6 +33,8 @@ def open_model(model: Model) -> WeightsOf:
     layers = moe_layers(checkpoint)
 
     def load(call: Call, rank: Rank, remarks: Remarks) -> ExpertWeights | None:
+        if _is_unlike(rank, remarks):
+            return None
         info, layer = rank.info, call.layer
         if info.layer_from != "tag" or layer not in layers:
             if len(layers) == 1 and (layer == 0 or info.layer_from == "none"):
@@ -46,6 +50,12 @@ def open_model(model: Model) -> WeightsOf:
         return _checked(load_experts(checkpoint, layer, picked, *shard, device="cpu"), rank)
 
     return load
+
+
+def _is_unlike(rank: Rank, remarks: Remarks) -> bool:
+    if reason := rank.info.unlike_model:
+        remarks.note(("unlike", reason), f"the experts were not checked against the model: {reason}")
+    return bool(reason)
 
 
 def _checked(weights: ExpertWeights, rank: Rank) -> ExpertWeights:

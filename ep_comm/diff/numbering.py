@@ -46,8 +46,15 @@ class Numbering:
         self._calls += 1
         return Position(step - self._start, layer, layer_from, self._calls - 1)
 
+    def layer_of(self, tag: Tag, caller: Hashable) -> int | None:
+        """Without counting a call. None if only the count tells."""
+        return None if self._is_unnamed(tag, caller) else self._layer(tag, caller)[0]
+
+    def _is_unnamed(self, tag: Tag, caller: Hashable) -> bool:
+        return tag is None and bool(self._settings.layers_per_step or caller is None)
+
     def _layer(self, tag: Tag, caller: Hashable) -> tuple[int, str]:
-        if tag is None and (self._settings.layers_per_step or caller is None):
+        if self._is_unnamed(tag, caller):
             self._unnamed_calls += 1
             count = self._settings.layers_per_step
             return ((self._unnamed_calls - 1) % count, "order") if count else (0, "none")

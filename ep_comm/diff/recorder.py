@@ -1,14 +1,12 @@
-"""`record`: the observer that saves each rank's stages."""
+"""`record`: decides which calls are recorded, and is the observer of ep_comm's own."""
 
 import contextlib
 import copy
-import dataclasses
+import functools
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,102 +15,16 @@ import torch.distributed as dist
 from ep_comm.comm.observers import PROCESS_OBSERVERS, Watched
 from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError
-from ep_comm.data.placement import fingerprint
-from ep_comm.data.printable import printable
-from ep_comm.data.quantized import global_scale_tensor
-from ep_comm.diff import batches, files, layouts
-from ep_comm.diff.numbering import Numbering
-from ep_comm.diff.settings import DEFAULT_MAX_BYTES, Expects, Settings
-from ep_comm.diff.writing import OWNER_ONLY, write_new
+from ep_comm.diff import files, graphs
+from ep_comm.diff.own_calls import OwnCall
+from ep_comm.diff.settings import DEFAULT_GRAPH_BYTES, DEFAULT_MAX_BYTES, Expects, Settings
+from ep_comm.diff.stream import Place, Stream, check_folder, group_name, warn
+from ep_comm.diff.take import Keeper, Take
 from ep_comm.experts import Experts
-from ep_comm.protocol.step import Step, Tag, as_bytes
+from ep_comm.protocol.step import Step, Tag
 
 _LOCK = threading.RLock()
 _thread = threading.local()
-_TAKEN = "it already holds a recording of rank {}; choose a new folder"
-
-
-def _refusal(folder: Path, reason: object) -> ArgumentError:
-    return ArgumentError(f"can't record into {folder}: {reason}")
-
-
-def _check_folder(folder: Path) -> None:
-    """Refuse what can be known before a communicator has shown its group, which is usually the default one."""
-    group, rank = (group_name(dist.group.WORLD), dist.get_rank()) if dist.group.WORLD else ("local0", 0)
-    status = files.status_path(folder, group, rank)
-    try:
-        files.make_folders_of(status)
-    except OSError as error:
-        raise _refusal(folder, error) from None
-    if status.exists():
-        raise _refusal(folder, _TAKEN.format(rank))
-
-
-class Stream:
-    """Everything that one rank of one group writes into one folder."""
-
-    def __init__(self, settings: Settings, group: str, rank: int, size: int, store: dist.Store) -> None:
-        self.settings, self.group, self.rank, self.size = settings, group, rank, size
-        self.numbering = Numbering(settings, store, group)
-        self.stopped = False
-        self._bytes = 0
-        self._status = files.status_path(settings.folder, group, rank)
-
-    def claim(self) -> None:
-        """Files of two runs in one folder would look like faults."""
-        self.stopped = True
-        try:
-            files.make_folders_of(self._status)
-            write_new(self._status, files.encode_status(size=self.size), OWNER_ONLY)
-        except OSError as error:
-            taken = isinstance(error, FileExistsError) and self._status.exists()
-            raise _refusal(self.settings.folder, _TAKEN.format(self.rank) if taken else error) from None
-        self.stopped = False
-
-    def write(self, address: files.Address, stage: str, tensors: dict[str, torch.Tensor], info: dict[str, Any]) -> None:
-        if self.stopped:
-            return
-        content, cap = files.encode_stage(tensors, info), self.settings.max_bytes
-        self._bytes += len(content)
-        if cap is not None and self._bytes > cap:
-            return self._stop(info["call"], address, f"it reached the size cap of {cap:,} bytes")
-        try:
-            files.write_atomically(address.path(self.settings.folder, stage), content)
-        except OSError as error:
-            self._stop(info["call"], address, f"writing failed ({error})")
-
-    def _stop(self, call: int, address: files.Address, reason: str) -> None:
-        self.stopped = True
-        warn(f"rank {self.rank} stopped recording at step {address.step}, layer {address.layer}: {reason}")
-        with contextlib.suppress(OSError):
-            files.write_atomically(self._status, files.encode_status(size=self.size, stopped=reason, call=call))
-
-
-@dataclasses.dataclass
-class Take:
-    """One call on one rank, while it is being recorded."""
-
-    stream: Stream
-    address: files.Address
-    info: dict[str, Any]
-    live_rows: torch.Tensor = dataclasses.field(init=False)
-
-    def save(self, stage: str, **tensors: torch.Tensor | None) -> None:
-        present = {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
-        copies = {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in present.items()}
-        self.stream.write(self.address, stage, copies, self.info)
-
-    def save_received(self, live: torch.Tensor, by_row: dict[str, torch.Tensor], **whole: torch.Tensor | None) -> None:
-        """Dead rows are left out, except from the scales: how that buffer is laid out is one of the questions."""
-        self.live_rows = live.cpu().nonzero()[:, 0].to(live.device)
-        self.info["row_count"] = len(live)
-        self.save("received", rows=self.live_rows, **{name: self.live(rows) for name, rows in by_row.items()}, **whole)
-
-    def live(self, tensor: torch.Tensor) -> torch.Tensor:
-        # As bytes, since not every device can index every narrow type.
-        if not len(self.live_rows):
-            return tensor[:0]
-        return as_bytes(tensor)[self.live_rows].view(tensor.dtype).view(len(self.live_rows), *tensor.shape[1:])
 
 
 class Recorder:
@@ -120,46 +32,55 @@ class Recorder:
         self.settings, self.users, self._may_raise = settings, 0, may_raise
         self.refusal: ArgumentError | None = None
         """Raised when `record` ends. Raised in a step, it would leave the communicator with an open batch."""
+        self.is_paused = False
+        """Calls are not counted, as while a server warms up. Graphs are still made ready to be recorded."""
         self._streams: dict[tuple[str, int], Stream] = {}
         self._local_groups: list[object] = []
         self._callers: weakref.WeakKeyDictionary[Watched, tuple[Hashable, object]] = weakref.WeakKeyDictionary()
-        self._takes: dict[Step, Take] = {}
-        self._warned_of_capture = False
+        self._calls: dict[Step, OwnCall] = {}
         self._inherited: list[object] = []
+        graphs.watch(_graph_bytes)
 
     def forget_the_parent(self) -> None:
         """A forked child claims files of its own, or is refused. It never writes over those of its parent."""
         # Kept alive: the destructor of a store would wait for a thread that the child doesn't have.
-        self._inherited.append((self._streams, self._local_groups, self._takes))
-        self.refusal, self._streams, self._local_groups, self._takes = None, {}, [], {}
+        self._inherited.append((self._streams, self._local_groups, self._calls))
+        self.refusal, self._streams, self._local_groups, self._calls = None, {}, [], {}
 
-    def stream(self, group: str, rank: int, size: int, store: dist.Store) -> Stream:
+    def stream(self, place: Place) -> Stream:
         with _LOCK:
-            if (group, rank) not in self._streams:
-                stream = self._streams[group, rank] = Stream(self.settings, group, rank, size, store)
+            if (place.group, place.rank) not in self._streams:
+                stream = self._streams[place.group, place.rank] = Stream(self.settings, place)
                 try:
                     stream.claim()
                 except ArgumentError as error:
                     self.refusal = error
                     if not self._may_raise:
                         warn(str(error))
-            return self._streams[group, rank]
+            return self._streams[place.group, place.rank]
 
-    def begin(self, stream: Stream, device: torch.device, tag: Tag, caller: Hashable = None) -> Take | None:
-        """Count a call, and return its take if it is to be recorded."""
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            if not self._warned_of_capture:
-                self._warned_of_capture = True
-                warn("a CUDA graph is being captured, and its replays can't be recorded; run every rank eagerly")
-            return None
+    def begin(self, stream: Stream, device: torch.device, tag: Tag, caller: Hashable = None) -> Keeper | None:
+        """Count a call, and return its keeper if it is to be recorded. A captured call is counted by its replays."""
         tag = tag if tag is None or isinstance(tag, str) else int(tag)
-        position = None if stream.stopped else stream.numbering.next(tag, caller)
+        if stream.stopped:
+            return None
+        if not graphs.Gpu.is_capturing(device):
+            return self._count(stream, tag, caller)
+        call = graphs.CapturedCall(stream, functools.partial(self._count, stream, tag, caller))
+        return call if self.settings.wants_layer(stream.numbering.layer_of(tag, caller)) else None
+
+    def _count(self, stream: Stream, tag: Tag, caller: Hashable) -> Take | None:
+        if not self.users:
+            stream.say("a CUDA graph was captured during an earlier recording, so its replays can't be recorded")
+        if self.is_paused or stream.stopped or not self.users:
+            return None
+        position, place = stream.numbering.next(tag, caller), stream.place
         if position is None or not self.settings.wants(position.step, position.layer):
             return None
-        info = {"size": stream.size, "tag": tag, "layer_from": position.layer_from, "call": position.call}
-        return Take(stream, files.Address(position.step, position.layer, stream.group, stream.rank), info)
+        info = {"size": place.size, "tag": tag, "layer_from": position.layer_from, "call": position.call}
+        return Take(stream, files.Address(position.step, position.layer, place.group, place.rank), info)
 
-    def expectation(self, layer: int, format: str, experts: object = None) -> dict[str, Any]:
+    def _expectation(self, format: str, experts: object, layer: int) -> dict[str, Any]:
         """What is known about the experts that will read a batch labelled `format`."""
         expected = self.settings.expected_at(layer)
         known = expected if isinstance(expected, Experts) else experts
@@ -177,50 +98,22 @@ class Recorder:
         caller, experts = self._callers.pop(comm, (None, None))
         if is_muted() or step.x is None:
             return
-        stream = self.stream(self._group_of(comm), comm.rank, comm.size, comm.group.store)
-        if (take := self.begin(stream, comm.device, step.tag, caller)) is None:
+        stream = self.stream(Place(self._group_of(comm), comm.rank, comm.size, comm.group.store))
+        if (keeper := self.begin(stream, comm.device, step.tag, caller)) is None:
             return
-        self._takes[step] = take
-        take.info |= {
-            "transport": comm.transport_name,
-            "experts": step.placement.slot_experts,
-            "placement": step.placement.table,
-        }
-        take.info |= {
-            "own_quantizer": not step.plan.is_quantized,
-            "layout": batch.layout,
-            "num_experts": comm.config.num_experts,
-        }
-        take.info |= {"format": step.plan.format, "combine_format": comm.config.combine_format}
-        take.info |= self.expectation(take.address.layer, step.plan.format, experts)
-        x, scale = step.x, global_scale_tensor(step.global_scale, step.plan.format, comm.device)
-        if step.plan.is_quantized:
-            x = layouts.decode(x, step.x_scales, scale, step.plan.encoding)[:, : comm.config.hidden_size].to(
-                comm.config.dtype
-            )
-        take.save("input", x=x, topk_ids=step.topk_ids.cpu().int(), topk_weights=step.topk_weights, global_scale=scale)
-        arrived, starts = batch.activations, batches.slot_starts(batch)
-        rows = {"values": arrived.values} | {
-            name: getattr(batch, name) for name in ("topk_ids", "topk_weights", "source")
-        }
-        take.save_received(
-            batches.live_rows(batch),
-            {name: batches.by_row(batch, tensor) for name, tensor in rows.items()},
-            scales=None if arrived.scales is None else layouts.memory_of(arrived.scales),
-            global_scale=arrived.global_scale,
-            starts=starts,
-            counts=None if starts is None else batch.counts,
-        )
+        if keeper.is_captured and comm.size > 1 and comm.group.process_group is None:
+            # Waiting for one rank's replay would keep the thread from launching the others'.
+            return keeper.leave_out("the CUDA graphs of virtual ranks can't be recorded; run them eagerly")
+        expectation = functools.partial(self._expectation, step.plan.format, experts)
+        self._calls[step] = OwnCall(keeper, comm, step, batch, expectation)
 
     def finalizing(self, comm: Watched, step: Step, batch: Batch, partial: torch.Tensor) -> None:
-        if take := self._takes.get(step):
-            is_unweighted = step.plan.layout != "rows" and step.result_weights is not None
-            weights = take.live(batches.by_row(batch, batch.topk_weights)) if is_unweighted else None
-            take.save("experts", partial=take.live(batches.by_row(batch, partial)), topk_weights=weights)
+        if call := self._calls.get(step):
+            call.computed(step, batch, partial)
 
     def finalized(self, comm: Watched, step: Step, output: torch.Tensor) -> None:
-        if take := self._takes.pop(step, None):
-            take.save("output", y=output)
+        if call := self._calls.pop(step, None):
+            call.returned(output)
 
     def _group_of(self, comm: Watched) -> str:
         group = comm.group
@@ -234,28 +127,12 @@ class Recorder:
         return f"local{number}" + (f"-of{dist.get_rank()}" if dist.is_initialized() else "")
 
 
-def _name_of_members(members: tuple[int, ...]) -> str:
-    if len(members) <= 4:
-        return "ranks" + "_".join(map(str, members))
-    if members == tuple(range(members[0], members[-1] + 1)):
-        return f"ranks{members[0]}-{members[-1]}"
-    return f"ranks{members[0]}_{members[1]}_etc{fingerprint(members) % 16**8:08x}"
-
-
-def group_name(group: dist.ProcessGroup) -> str:
-    """Named after its members, so that a reconnect goes on where the last communicator stopped."""
-    try:
-        return _name_of_members(tuple(dist.get_process_group_ranks(group)))
-    except (KeyError, ValueError):  # a group that was built outside torch.distributed's registry
-        return f"group{group.size()}"
-
-
-def warn(message: str) -> None:
-    warnings.warn(f"ep_comm.record: {printable(message)}", RuntimeWarning, stacklevel=2)
-
-
 def active_recorders() -> list[Recorder]:
     return [observer for observer in PROCESS_OBSERVERS if isinstance(observer, Recorder)]
+
+
+def _graph_bytes() -> int | None:
+    return max((recorder.settings.graph_bytes for recorder in active_recorders()), default=None)
 
 
 def is_muted() -> bool:
@@ -282,19 +159,21 @@ def record(
     start_file: str | os.PathLike[str] | None = None,
     max_bytes: int | None = DEFAULT_MAX_BYTES,
     layers_per_step: int | None = None,
+    graph_bytes: int = DEFAULT_GRAPH_BYTES,
 ) -> Iterator[None]:
     """Save every stage of this process's MoE calls into `folder`, for `ep-comm diff`. All ranks enter it together.
 
     `expects` is the format that your own experts read, or the `Experts` that you call without `MoE`, or a dict of
     either by layer. Step 0 is the first step, or the first after `start_file` has appeared. A rank stops, with a
     warning, before it has written `max_bytes`. `layers_per_step` numbers the layers of untagged calls.
+    CUDA graphs that are captured meanwhile copy their stages into a buffer of `graph_bytes`, which they share.
     """
-    settings = Settings.checked(folder, steps, layers, expects, start_file, max_bytes, layers_per_step)
+    settings = Settings.checked(folder, steps, layers, expects, start_file, max_bytes, layers_per_step, graph_bytes)
     with _LOCK:
         # Virtual ranks may each enter the same recording.
         recorder = next((other for other in active_recorders() if other.settings.folder == settings.folder), None)
         if recorder is None:
-            _check_folder(settings.folder)
+            check_folder(settings.folder)
             recorder = Recorder(settings, may_raise=True)
             PROCESS_OBSERVERS.append(recorder)
         recorder.users += 1
@@ -326,3 +205,6 @@ def record_if_the_environment_asks() -> None:
         recorder = Recorder(settings, may_raise=False)
         recorder.users = 1
         PROCESS_OBSERVERS.append(recorder)
+        for variable in ("VLLM_PLUGINS", "SGLANG_PLUGINS"):
+            if (listed := os.environ.get(variable)) and "ep_comm_record" not in listed:
+                warn(f"{variable} doesn't list ep_comm_record, so the server's own transports won't be recorded")

@@ -12,14 +12,23 @@ import torch
 
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import encoding_of
+from ep_comm.data.printable import printable
 from ep_comm.diff import files, layouts
 from ep_comm.diff.contents import Info, StageFile, Tensors, check_stage, outvoted, require
 from ep_comm.diff.files import STAGES, Address, Unreadable
-from ep_comm.diff.report import Remarks
+from ep_comm.diff.report import Remarks, spans
+from ep_comm.diff.take import rows_of
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
 
 _FURTHEST_BACK = 256
+_RECEIVED_BY_ROW = "rows", "values", "topk_ids", "topk_weights", "source"
+_EXPERTS_BY_ROW = "partial", "unweighted", "topk_weights"
+
+
+def _weigh(experts: Tensors, weights: torch.Tensor) -> None:
+    experts |= {"unweighted": experts["partial"], "topk_weights": weights}
+    experts["partial"] = experts["partial"].float() * weights
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,11 +48,30 @@ class Rank:
         tensors |= {name: tensors[name].float() for name in ("topk_weights", "global_scale") if name in tensors}
         if stage == "experts" and "topk_weights" in tensors:
             # Every check is of weighted partials. These are what finalize makes of unweighted ones.
+            _weigh(tensors, tensors["topk_weights"])
+        elif stage == "experts" and info.unweighted:
+            require(info.needs_matching and info.layout != "rows", "its layout")
             tensors["unweighted"] = tensors["partial"]
-            tensors["partial"] = tensors["partial"].float() * tensors["topk_weights"]
         setattr(self, stage, tensors)
         if stage == "received":
             self.info = info
+        elif stage == "output":
+            self.info = dataclasses.replace(self.info, unchecked_sums=info.unchecked_sums)
+
+    def learn_weights(self, weights: torch.Tensor) -> None:
+        """For a library whose router weights stay with the tokens' owners, which apply them to what comes back."""
+        self.received["topk_weights"] = weights
+        if "unweighted" in self.experts and "topk_weights" not in self.experts:
+            _weigh(self.experts, weights)
+
+    def keep_rows(self, kept: torch.Tensor) -> None:
+        for tensors, names in ((self.received, _RECEIVED_BY_ROW), (self.experts, _EXPERTS_BY_ROW)):
+            tensors |= {name: rows_of(tensors[name], kept) for name in names if name in tensors}
+
+    @property
+    def results(self) -> torch.Tensor:
+        """As the experts wrote them."""
+        return self.experts.get("unweighted", self.experts["partial"])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -155,8 +183,22 @@ class Recording:
             cause = "is not a folder that ep_comm.record wrote"
             if "ranks" in names:
                 cause = "holds no step: the filters or the size cap left all out, or the start file never appeared"
+            if reasons := self._left_out():
+                cause = f"holds no step, and its calls could not be recorded: {printable(next(iter(reasons)))}"
             raise ArgumentError(f"{self.name} {cause}")
         self._listed: tuple[int, dict[tuple[int, int, str], dict[int, dict[str, Path]]]] = -1, {}
+
+    def _left_out(self) -> dict[str, set[int]]:
+        reasons: dict[str, set[int]] = {}
+        for path in sorted((self.folder / "ranks").glob("*.json")):
+            for reason, layers in files.left_out(files.read_status(path)).items():
+                reasons.setdefault(reason, set()).update(layers)
+        return reasons
+
+    def note_what_was_left_out(self, remarks: Remarks) -> None:
+        for reason, layers in self._left_out().items():
+            which = f"layer{'s' * (len(layers) > 1)} {spans(sorted(layers))}"
+            remarks.note((self.name, reason), f"{self.name}: some calls of {which} were not recorded in full: {reason}")
 
     def calls_in(self, step: int, remarks: Remarks | None = None) -> list[tuple[int, int, str]]:
         """The (step, layer, group) of each call."""
@@ -219,6 +261,8 @@ class Recording:
             f"step {address.step}, layer {address.layer}",
         )
         key = self.name, address.group, address.rank
+        if any(address.layer in layers for layers in files.left_out(status).values()):
+            return
         if isinstance(status.get("call"), int) and call >= status["call"] - 8:  # batches in flight stop together
             remarks.note(key, f"{who} stopped recording at {where}: {status.get('stopped')}")
         elif len(missing) == len(STAGES):

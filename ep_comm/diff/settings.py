@@ -12,7 +12,7 @@ from ep_comm.data.formats import encoding_of
 from ep_comm.experts import Experts
 
 Expects = str | Experts | Mapping[int, str | Experts] | None
-DEFAULT_MAX_BYTES = 2**30
+DEFAULT_MAX_BYTES, DEFAULT_GRAPH_BYTES = 2**30, 2**28
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
@@ -25,6 +25,7 @@ class Settings:
     start_file: Path | None
     max_bytes: int | None
     layers_per_step: int | None
+    graph_bytes: int
 
     @classmethod
     def checked(
@@ -36,7 +37,10 @@ class Settings:
         start_file: str | os.PathLike[str] | None = None,
         max_bytes: int | None = DEFAULT_MAX_BYTES,
         layers_per_step: int | None = None,
+        graph_bytes: int = DEFAULT_GRAPH_BYTES,
     ) -> "Settings":
+        if type(graph_bytes) is not int or not 0 < graph_bytes < 2**63:
+            raise ArgumentError(f"graph_bytes must be a positive int, not {graph_bytes!r}")
         for name, count in (("max_bytes", max_bytes), ("layers_per_step", layers_per_step)):
             if count is not None and (type(count) is not int or count < 1):
                 raise ArgumentError(f"{name} must be a positive int or None, not {count!r}")
@@ -45,13 +49,14 @@ class Settings:
                 encoding_of(expected)
         start = None if start_file is None else _path("start_file", start_file)
         filters = _numbers("steps", steps), _numbers("layers", layers)
-        return cls(_path("folder", folder), *filters, expects, start, max_bytes, layers_per_step)
+        return cls(_path("folder", folder), *filters, expects, start, max_bytes, layers_per_step, graph_bytes)
 
     @classmethod
     def from_environment(cls) -> "Settings | None":
         if not (folder := os.environ.get("EP_COMM_RECORD")):
             return None
-        parsers = {"steps": _parse_numbers, "layers": _parse_numbers, "max_bytes": _parse_bytes, "layers_per_step": int}
+        parsers = {"steps": _parse_numbers, "layers": _parse_numbers, "layers_per_step": int}
+        parsers |= {"max_bytes": _parse_bytes, "graph_bytes": _parse_bytes}
         options: dict[str, Any] = {}
         for name in (*parsers, "expects", "start_file"):
             variable = f"EP_COMM_RECORD_{name.upper()}"
@@ -64,7 +69,11 @@ class Settings:
         return cls.checked(folder, **options)
 
     def wants(self, step: int, layer: int) -> bool:
-        return (self.steps is None or step in self.steps) and (self.layers is None or layer in self.layers)
+        return (self.steps is None or step in self.steps) and self.wants_layer(layer)
+
+    def wants_layer(self, layer: int | None) -> bool:
+        """A layer that isn't known yet may be any."""
+        return self.layers is None or layer is None or layer in self.layers
 
     def expected_at(self, layer: int) -> str | Experts | None:
         return self.expects.get(layer) if isinstance(self.expects, Mapping) else self.expects

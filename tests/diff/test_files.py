@@ -70,8 +70,8 @@ def test_a_missing_rank(folder, tmp_path):
         (lambda path: os.truncate(path, path.stat().st_size - 9), "is truncated or damaged"),
         (lambda path: os.truncate(path, 0), "is truncated or damaged"),
         (
-            lambda path: rewrite(path, {"ep_comm_recording": "3"}),
-            "has format version 3, but this ep_comm reads up to version 2",
+            lambda path: rewrite(path, {"ep_comm_recording": "4"}),
+            "has format version 4, but this ep_comm reads up to version 3",
         ),
         (lambda path: rewrite(path, {"info": "[]"}), "is damaged"),
         (lambda path: rewrite(path, x=None, values=None, partial=None, y=torch.ones(1)), "is damaged"),

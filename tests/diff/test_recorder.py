@@ -217,22 +217,3 @@ def test_untagged_calls_are_not_checked_against_a_guessed_layer(comm, tmp_path):
         round_trip(comm)
     diagnosis = diagnose(tmp_path / "run", model=runs.write_checkpoint(tmp_path / "model"))
     assert diagnosis.ok and "not checked against the model" in diagnosis.text
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("format", ["none", "fp8_block", "mxfp8_swizzled", "nvfp4_swizzled"])
-def test_recording_on_a_gpu_and_the_warning_under_capture(tmp_path, format):
-    tokens = [tensor.cuda() for tensor in runs.inputs(0, 0, 0, 9)]
-
-    def step():
-        batch = comm.prepare(*tokens, format, runs.global_scale_for(format))
-        return comm.finalize(batch.expert_output.fill_(1), batch)
-
-    with ep_comm.connect(CONFIG, transport="one_sided") as comm, ep_comm.record(tmp_path):
-        eager, graph = step(), torch.cuda.CUDAGraph()
-        with pytest.warns(RuntimeWarning, match="replays can't be recorded"), torch.cuda.graph(graph):
-            replayed = step()
-        graph.replay()
-        assert torch.equal(replayed, eager)
-    diagnosis = diagnose(tmp_path)
-    assert diagnosis.ok and diagnosis.calls == 1 and diagnosis.checked_rows["received"] == 9, diagnosis.text

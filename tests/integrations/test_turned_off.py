@@ -16,7 +16,7 @@ import importlib.metadata, pathlib, sys, tomllib
 
 groups = tomllib.loads(pathlib.Path("pyproject.toml").read_text())["project"]["entry-points"]
 points = [importlib.metadata.EntryPoint(*point, group) for group in groups for point in groups[group].items()]
-assert [point.load()() for point in points] == [None] * 4
+assert [point.load()() for point in points] == [None] * len(points) and points
 heavy = {"torch", "triton", "numpy", "ep_kernels", "vllm", "sglang", "deep_ep"} & set(sys.modules)
 assert not heavy, heavy
 """
