@@ -61,15 +61,11 @@ def swapping_gate_and_up(batch, weights):
 
 
 def values_become(change):
-    return lambda arrival, before: arrival.activations.values.copy_(
-        change(arrival.activations.values, before)
-    )
+    return lambda arrival, before: arrival.activations.values.copy_(change(arrival.activations.values, before))
 
 
 def scale_becomes(change):
-    return lambda arrival, before: arrival.activations.global_scale.copy_(
-        change(arrival.activations.global_scale)
-    )
+    return lambda arrival, before: arrival.activations.global_scale.copy_(change(arrival.activations.global_scale))
 
 
 def keep_rows(tensor, before):
