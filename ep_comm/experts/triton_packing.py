@@ -1,18 +1,28 @@
 """Repacks canonical projections, once, into what the Triton GEMM reads. Values keep their width."""
 
+import dataclasses
 import operator
 
 import torch
 from torch.nn import functional
 
 from ep_comm.data.projection import Projection
+from ep_comm.data.weights import ExpertWeights
 from ep_kernels.experts.folding import MOST_WINDOWS, WINDOW
 from ep_kernels.experts.problem import Packed
 from ep_kernels.experts.weight_layout import CHUNK, STRIPE, WeightLayout
 from ep_kernels.numerics.dequantize import decode_e8m0_torch
+from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.numerics.scale_layout import SWIZZLED
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
 
 _WEIGHTS_AT_ONCE = 2**25
+# By the weights' element and their scales' dtype: what block-scaled tensor cores call such scales, and their block.
+_BLOCK_SCALES = {
+    ("e4m3", torch.uint8): ("e8m0", 32),
+    ("e2m1", torch.uint8): ("e8m0", 32),
+    ("e2m1", torch.float8_e4m3fn): ("e4m3", 16),
+}
 
 
 def _scale_kind(parts: list[Projection], fragments: bool, group: int, groups: int) -> str:
@@ -75,6 +85,19 @@ def _layout(parts: list[Projection], dtype: torch.dtype) -> WeightLayout:
     )
 
 
+def _swizzled_layout(parts: list[Projection], dtype: torch.dtype) -> WeightLayout | None:
+    """The layout for block-scaled tensor cores, if these are MXFP8, MXFP4 or NVFP4 weights."""
+    kinds = {None if part.scales is None else _BLOCK_SCALES.get((part.element, part.scales.dtype)) for part in parts}
+    if len(kinds) > 1 or (kind := kinds.pop()) is None:
+        return None
+    (scale, group), plain = kind, _layout(parts, dtype)
+    if plain.group % group or plain.has_zeros or plain.has_group_index or plain.has_input_multiplier:
+        return None
+    # A chunk has whole words of scales.
+    sizes = {"group": group, "groups": round_up(plain.inputs, 2 * CHUNK) // group, "block_rows": 1, "chunk": 2 * CHUNK}
+    return dataclasses.replace(plain, fragments=False, scale=f"swizzled {scale}", **sizes)  # type: ignore[arg-type]
+
+
 def _merge(parts: list[torch.Tensor], columns: int, layout: WeightLayout) -> torch.Tensor:
     """[experts, outputs, n] of each part to [experts, stored rows, columns], padded with zeros."""
     padded = [functional.pad(p, (0, columns - p.shape[2], 0, layout.channels - p.shape[1])) for p in parts]
@@ -91,6 +114,15 @@ def _real_scales(part: Projection) -> torch.Tensor:
     return _per_row(decode_e8m0_torch(part.scales) if part.scales.dtype == torch.uint8 else part.scales.float(), part)
 
 
+def _with_a_scale_for_each_group(part: Projection, group: int) -> Projection:
+    """Larger blocks repeat their scale."""
+    assert part.scales is not None
+    count = ceil_div(part.shape[2], group)
+    repeats = part.block[1] // group if part.scales.shape[2] > 1 else count
+    scales = part.scales.view(torch.uint8).repeat_interleave(repeats, dim=2)[:, :, :count].view(part.scales.dtype)
+    return dataclasses.replace(part, scales=scales, block=(part.block[0], group))
+
+
 def _split_scales(parts: list[Projection], layout: WeightLayout) -> tuple[torch.Tensor, torch.Tensor]:
     """Scales below 2 and each row's multiplier, so that decoded weights fit fp16 whatever the checkpoint's range."""
     real = [_real_scales(part) for part in parts]
@@ -99,6 +131,8 @@ def _split_scales(parts: list[Projection], layout: WeightLayout) -> tuple[torch.
     scales = _merge(real, layout.groups, layout)
     if layout.scale == "none":
         multipliers = scales[:, :, :1]
+    elif layout.scale == "swizzled e4m3":  # They fit as they are, and would lose bits if they were divided.
+        multipliers = torch.ones_like(scales[:, :, :1])
     else:
         exponents = scales.abs().amax(dim=2, keepdim=True).view(torch.int32) & 0x7F800000
         multipliers = exponents.clamp(min=1 << 23).view(torch.float32)
@@ -146,7 +180,21 @@ def _windows(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return ((1 - exponents) // WINDOW.value + 1).clamp(1, MOST_WINDOWS).int()
 
 
+def _swizzle(values: torch.Tensor, scales: torch.Tensor, layout: WeightLayout) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values, and their fp32 scales as swizzled bytes."""
+    if layout.scale == "swizzled e8m0":
+        codes = (scales.view(torch.int32) >> 23).to(torch.uint8)
+    else:
+        # Tensor cores ignore a scale's sign, so it moves to the values.
+        signs = (scales < 0).to(torch.uint8) * 0x88
+        values = (values.unflatten(2, (layout.groups, -1)) ^ signs[..., None]).flatten(2)
+        codes = scales.abs().to(torch.float8_e4m3fn).view(torch.uint8)
+    return values, torch.stack([SWIZZLED.arrange(own) for own in codes])
+
+
 def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch.Tensor]:
+    if layout.is_swizzled:
+        parts = [_with_a_scale_for_each_group(part, layout.group) for part in parts]
     stored = [p.values.to(layout.dtype) if p.element == "float" else p.values.view(torch.uint8) for p in parts]
     values = _merge(stored, layout.stored_inputs // layout.packing, layout)
     scales, multipliers = _split_scales(parts, layout)
@@ -160,6 +208,8 @@ def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch
         biases = _merge([(absent if p.bias is None else p.bias.float())[:, :, None] for p in parts], 1, layout)
 
     windows = _windows(values, scales) if layout.folds else None
+    if layout.is_swizzled:
+        values, scales = _swizzle(values, scales, layout)
     if layout.fragments:
         if layout.scale_base:  # Such a byte can't express a scale of zero.
             values = (values.unflatten(2, (layout.groups, -1)) * (scales != 0)[..., None]).flatten(2)
@@ -187,9 +237,9 @@ def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
-def pack(parts: list[Projection], dtype: torch.dtype) -> Packed:
+def _pack(parts: list[Projection], layout: WeightLayout) -> Packed:
     """`parts` is [gate, up], or one projection. A few experts at a time, to bound the temporary memory."""
-    layout, experts = _layout(parts, dtype), parts[0].shape[0]
+    experts = parts[0].shape[0]
     count = max(1, _WEIGHTS_AT_ONCE // (layout.outputs * layout.padded_inputs))
     packed: dict[str, torch.Tensor] = {}
     for first in range(0, experts, count):
@@ -199,3 +249,38 @@ def pack(parts: list[Projection], dtype: torch.dtype) -> Packed:
                 packed[name] = piece.new_empty((experts, *piece.shape[1:]))
             packed[name][some] = piece
     return Packed(layout, packed)
+
+
+def _by_gemm(weights: ExpertWeights) -> list[list[Projection]]:
+    gate, up = weights.gate, weights.up
+    first = [[up]] if gate is None else [[gate, up]] if can_interleave(gate, up) else [[gate], [up]]
+    return [*first, [weights.down]]
+
+
+def pack_plain(weights: ExpertWeights) -> list[Packed]:
+    """For the plain loop and Hopper's."""
+    return [_pack(parts, _layout(parts, weights.dtype)) for parts in _by_gemm(weights)]
+
+
+def swizzled_encoding(weights: ExpertWeights) -> Encoding | None:
+    """What block-scaled tensor cores would read these weights as, if they can."""
+    layouts = [_swizzled_layout(parts, weights.dtype) for parts in _by_gemm(weights)]
+    encodings = {None if layout is None else layout.encoding for layout in layouts}
+    return encodings.pop() if len(layouts) == 2 and len(encodings) == 1 else None
+
+
+def pack_swizzled(weights: ExpertWeights) -> list[Packed]:
+    """For weights that have a `swizzled_encoding`."""
+    first, second = _by_gemm(weights)
+    up, down = (_swizzled_layout(parts, weights.dtype) for parts in (first, second))
+    assert up is not None and down is not None
+    scale = weights.hidden_global_scale if down.encoding.scale == "e4m3" else None
+    packed = [_pack(first, up), _pack(second, dataclasses.replace(down, has_input_scale=scale is not None))]
+    if scale is not None and (slots := len(weights.expert_ids)):
+        # One for each slot, so that it is updated and moved with the slot's other tensors.
+        packed[1].tensors["input_scales"] = torch.full((slots, 1), scale, dtype=torch.float32, device=weights.device)
+    return packed
+
+
+def pack(parts: list[Projection], dtype: torch.dtype) -> Packed:
+    return _pack(parts, _layout(parts, dtype))

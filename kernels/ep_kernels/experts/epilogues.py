@@ -60,12 +60,11 @@ def _store(
 
 
 @triton.jit
-def store_by_position(
-    x: tl.tensor, result: ResultMemory, tile: GemmTile, steps: tl.tensor, live: tl.tensor, GEMM: tl.constexpr
-) -> None:
-    """The end of "up", which applies the activation function, and of "gate", which leaves that to "up"."""
+def activated(
+    x: tl.tensor, result: ResultMemory, tile: GemmTile, positions: tl.tensor, live: tl.tensor, GEMM: tl.constexpr
+) -> tl.tensor:
+    """From [rows, outputs] to [rows, channels]."""
     ACTIVATION: tl.constexpr = GEMM.activation
-    positions = tile.first_position + steps
     if GEMM.weights.gated:
         ROWS: tl.constexpr = x.shape[0]
         OUTPUTS: tl.constexpr = x.shape[1]
@@ -77,6 +76,16 @@ def store_by_position(
         x = activate_gated(gate, x, ACTIVATION)
     elif GEMM.role == "up":
         x = activate(x, ACTIVATION)
+    return x
+
+
+@triton.jit
+def store_by_position(
+    x: tl.tensor, result: ResultMemory, tile: GemmTile, steps: tl.tensor, live: tl.tensor, GEMM: tl.constexpr
+) -> None:
+    """The end of "up", which applies the activation function, and of "gate", which leaves that to "up"."""
+    positions = tile.first_position + steps
+    x = activated(x, result, tile, positions, live, GEMM)
     if GEMM.requantized is None:
         _store(x, result, tile, positions, live, GEMM)
     else:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ep_kernels.experts import plain
 from ep_kernels.experts.arguments import Rows
+from ep_kernels.experts.block_scaled import gemms as block_scaled
 from ep_kernels.experts.folding import FOLDED_ROWS
 from ep_kernels.experts.hopper import gemms as hopper
 from ep_kernels.experts.plans import LoadedGemm
@@ -24,6 +25,8 @@ class Family(NamedTuple):
     """With no demand, a row's sums must be made in one way whatever else is in the batch."""
     is_variant: bool = False
     """It is the loop before it on other operands, for large batches only. So batch invariance does without it."""
+    loop: str | None = None
+    """What a caller names to get it. With none, it is only chosen automatically."""
 
 
 def folded(problem: Problem) -> Problem:
@@ -41,19 +44,44 @@ def _load_folded(problem: Problem, demand: Demand | None) -> Sequence[LoadedGemm
     return (PLAIN if problem.sm == INTERPRETER else HOPPER).load(folded(problem), demand)
 
 
-PLAIN = Family("the plain Triton loop", lambda _: True, 0, plain.load_gemms)
+def _is_plain(problem: Problem) -> bool:
+    return not problem.projections[0].layout.is_swizzled
+
+
+def _must_widen(problem: Problem) -> bool:
+    return not _is_plain(problem) and not block_scaled.takes(problem)
+
+
+def _requantizes(problem: Problem) -> bool:
+    return block_scaled.requantizes(problem.projections, problem.arrived.encoding)
+
+
+PLAIN = Family("the plain Triton loop", _is_plain, 0, plain.load_gemms, loop="plain")
 # With fewer picks, reading the weights takes all the time, and the plain loop's tiles read faster.
-HOPPER = Family("the Hopper loop", hopper.takes, 16, hopper.load_gemms)
+HOPPER = Family("the Hopper loop", hopper.takes, 16, hopper.load_gemms, loop="hopper")
 # A folded tile costs the same however few rows it has, so it pays only if most tiles are full.
-FOLDED = Family("MXFP4 on fp8 tensor cores", _can_fold, 1024, _load_folded, is_variant=True)
-FAMILIES = (PLAIN, HOPPER, FOLDED)
+FOLDED = Family("MXFP4 on fp8 tensor cores", _can_fold, 1024, _load_folded, is_variant=True, loop="hopper")
+WIDENED = Family("the loop that widens block-scaled weights", _must_widen, 0, block_scaled.load_gemms)
+BLOCK_SCALED = Family("the block-scaled loop", _requantizes, 0, block_scaled.load_gemms, loop="block_scaled")
+UNCALIBRATED = BLOCK_SCALED._replace(
+    name="the block-scaled loop for the first GEMM alone, since the weights have no intermediate_global_scale",
+    takes=lambda problem: block_scaled.takes(problem) and not _requantizes(problem),
+)
+FAMILIES = (PLAIN, HOPPER, FOLDED, WIDENED, UNCALIBRATED, BLOCK_SCALED)
 """A batch runs on the last one that takes the problem, and whose `least_picks` it is expected to reach."""
 
 
 def families_for(problem: Problem, batch_invariant: bool) -> list[Family]:
-    """The first has no least number of picks. With `batch_invariant`, it is the only one."""
-    able = [family for family in FAMILIES if family.takes(problem) and not (batch_invariant and family.is_variant)]
-    return [able[-1]._replace(least_picks=0)] if batch_invariant else able
+    """The first has no least number of picks. With `batch_invariant`, it is the only one.
+
+    There are none if the family that the caller named can't take the problem.
+    """
+    allowed = (family for family in FAMILIES if problem.loop in ("auto", family.loop))
+    able = [family for family in allowed if family.takes(problem) and not (batch_invariant and family.is_variant)]
+    if not able or able[0].is_variant:
+        return []
+    able = able[-1:] if batch_invariant else able
+    return [able[0]._replace(least_picks=0), *able[1:]]
 
 
 def describe(families: Sequence[Family]) -> str:

@@ -20,7 +20,7 @@ class Packed:
 
     layout: WeightLayout
     tensors: dict[str, torch.Tensor]
-    """By the fields of `WeightMemory` that the layout uses, and "output_gains". Each has the slots first."""
+    """By the fields of `WeightMemory` that are used, "output_gains" and "input_scales". Each has the slots first."""
 
     @functools.cached_property
     def memory(self) -> WeightMemory:
@@ -47,6 +47,8 @@ class Problem:
     hidden: Rows
     """`source` and `hidden` are what up and down read. A family that reads other forms replaces them."""
     sm: int
+    loop: str = "auto"
+    """The family that the caller named."""
 
     @property
     def device(self) -> torch.device:
@@ -54,7 +56,7 @@ class Problem:
 
     @property
     def slots(self) -> int:
-        return len(self.projections[0].tensors["elements"])
+        return len(self.projections[0].tensors.get("elements", ()))
 
     @functools.cached_property
     def gemms(self) -> tuple[Gemm, ...]:

@@ -9,7 +9,8 @@ import dataclasses
 import torch
 import triton.language as tl
 
-from ep_kernels.numerics.encoding import TRITON_TYPES
+from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
+from ep_kernels.numerics.scale_layout import SWIZZLED
 from ep_kernels.numerics.sizes import round_up
 
 STRIPE, CHUNK = 16, 64
@@ -44,7 +45,10 @@ class WeightLayout:
     block_rows: int
     """The outputs that share them."""
     scale: str
-    """"none", "fp32", or for fragments "half" (in `dtype`) and the one-byte "e8m0" and "e5m3"."""
+    """"none", "fp32", or for fragments "half" (in `dtype`) and the one-byte "e8m0" and "e5m3".
+
+    For block-scaled tensor cores, "swizzled e8m0" or "swizzled e4m3". Each slot's scales are swizzled on their own.
+    """
     has_zeros: bool
     has_group_index: bool
     has_multiplier: bool
@@ -52,6 +56,19 @@ class WeightLayout:
     has_input_multiplier: bool
     chunk: int = CHUNK
     """The inputs of a row that lie together."""
+    has_input_scale: bool = False
+    """For NVFP4's down projection: the checkpoint has a global scale to quantize its input with."""
+
+    @property
+    def is_swizzled(self) -> bool:
+        """Only the loops in `block_scaled` read such weights."""
+        return self.scale.startswith("swizzled")
+
+    @property
+    def encoding(self) -> Encoding:
+        """Of a row of swizzled weights."""
+        element, scale = "e2m1" if self.element == "e2m1" else "e4m3", self.scale.removeprefix("swizzled ")
+        return Encoding(element, self.group, scale, SWIZZLED)  # type: ignore[arg-type]
 
     @property
     def padded_inputs(self) -> int:
@@ -90,7 +107,7 @@ class WeightLayout:
     @property
     def fits_fp8_cores(self) -> bool:
         varies_by_input = self.has_group_index or self.has_input_multiplier
-        return self.element == "e4m3" and self.group >= 32 and not varies_by_input
+        return self.element == "e4m3" and self.group >= 32 and not varies_by_input and not self.is_swizzled
 
     @property
     def folds(self) -> bool:

@@ -67,7 +67,9 @@ def dequantize_torch(
     rows, width = x.shape
     if scales is not None:
         scales = encoding.scale_layout.restore(scales, rows, encoding.scale_columns(width))
-        factors = decode_e8m0_torch(scales) if encoding.has_exponent_scales else scales.float()
+        factors = (
+            decode_e8m0_torch(scales) if encoding.has_exponent_scales else scales.view(encoding.scale_dtype).float()
+        )
         if encoding.block != WHOLE_ROW:
             factors = factors.repeat_interleave(encoding.block, dim=1)[:, :width]
         x = x * factors
