@@ -1,6 +1,7 @@
 """`Experts`: one rank's experts of one layer, on one of several backends."""
 
 import contextlib
+import functools
 import importlib
 from typing import Any
 
@@ -14,6 +15,7 @@ from ep_comm.experts.as_rows import as_rows, may_hide_repeats, with_repeats_apar
 from ep_comm.experts.backend import Backend
 from ep_comm.experts.checks import check_layout
 from ep_comm.experts.link import ExpertsLink
+from ep_comm.experts.loops import check_loop
 from ep_comm.experts.mixed import Mixed
 from ep_kernels.runtime.ranges import named_range
 
@@ -44,15 +46,16 @@ def _check_weights(weights: ExpertWeights) -> None:
         )
 
 
-def _build(name: str, weights: ExpertWeights) -> Backend:
+def _build(name: str, weights: ExpertWeights, loop: str) -> Backend:
     implementation = _implementation(name)
     if reason := implementation.unavailable(weights.device):
         raise UnavailableError(f"backend {name!r} can't run on {weights.device}: {reason}")
     for part in weights.parts or (weights,):
         if reason := implementation.unsupported(part):
             raise ArgumentError(f"backend {name!r} can't take these weights: {reason}")
+    build: Any = implementation if loop == "auto" else functools.partial(implementation, loop=loop)  # type: ignore[call-arg]
     with _without_autocast(weights.device):
-        backend = Mixed(weights, implementation) if weights.parts else implementation(weights)
+        backend = Mixed(weights, build) if weights.parts else build(weights)
     if not backend.formats:
         raise ArgumentError(f"backend {name!r} can't take these weights: no activation format suits all the experts")
     return backend
@@ -64,20 +67,24 @@ class Experts:
     `backend` is "torch", "triton", "cutlass" or "flashinfer". "auto" is "triton" for weights on a GPU and "torch"
     otherwise. Backends keep their own copy, so drop `weights` afterwards to free the original tensors.
     With `batch_invariant`, a row's result has the same bits whatever else is in the batch.
+    `loop` names the main loop of "triton" in place of the automatic choice: "plain", "hopper" or "block_scaled".
     """
 
-    def __init__(self, weights: ExpertWeights, backend: str = "auto", *, batch_invariant: bool = False) -> None:
+    def __init__(
+        self, weights: ExpertWeights, backend: str = "auto", *, batch_invariant: bool = False, loop: str = "auto"
+    ) -> None:
         _check_weights(weights)
+        check_loop(loop, backend)
         if backend == "auto":
-            backend = "triton" if weights.device.type == "cuda" else "torch"
+            backend = "triton" if weights.device.type == "cuda" or loop != "auto" else "torch"
         if not isinstance(backend, str) or backend not in _BACKENDS:
             raise ArgumentError(f"unknown backend {backend!r}; the backends are auto, {', '.join(_BACKENDS)}")
         if batch_invariant and not _implementation(backend).can_be_batch_invariant:
             raise ArgumentError(f"backend {backend!r} has no batch_invariant; 'triton' and 'torch' have")
-        self._backend = _build(backend, weights)
+        self._backend = _build(backend, weights, loop)
         self._backend.batch_invariant = bool(batch_invariant)
-        self.link = ExpertsLink(backend, self._backend, weights)
-        self.backend = backend
+        self.link = ExpertsLink(backend, self._backend, weights, loop)
+        self.backend, self.loop = backend, loop
         self.formats = self._backend.formats
         self.hidden_size = weights.hidden_size
         self.dtype = weights.dtype
@@ -147,7 +154,7 @@ class Experts:
             )
         weights = weights if weights.expert_ids == self.expert_ids else weights.select(self.expert_ids)
         weights = weights.to(self.device)
-        fresh = _build(self.backend, weights)
+        fresh = _build(self.backend, weights, self.loop)
         if (storage := ExpertsLink(self.backend, fresh, weights).storage) != self.link.storage:
             raise ArgumentError(
                 "update needs weights of the same shape, quantization and activation. "

@@ -78,3 +78,7 @@ class Backend(abc.ABC):
     def intermediate_format(self, format: str) -> str:
         """The format that the second GEMM's input is rounded to, for activations in `format`."""
         return "none"
+
+    def main_loops(self, format: str) -> str | None:
+        """The main loops that run activations in `format`, in words. None if the backend has none of ours."""
+        return None

@@ -21,8 +21,9 @@ BITS_NEED_CONFIG = (
 
 
 class ExpertsLink:
-    def __init__(self, name: str, backend: Backend, weights: ExpertWeights) -> None:
-        self._name, self.backend, self._is_mixed = name, backend, bool(weights.parts)
+    def __init__(self, name: str, backend: Backend, weights: ExpertWeights, loop: str = "auto") -> None:
+        self.backend, self._is_mixed = backend, bool(weights.parts)
+        self._name = f"backend {name!r}" if loop == "auto" else f"loop {loop!r}"
         self._arithmetic = (
             f"{name}, {weights.dtype}, hidden size {weights.hidden_size}, "
             f"shard {weights.tp_rank} of {weights.tp_size}, {weights.activation}"
@@ -61,7 +62,7 @@ class ExpertsLink:
     def check_format(self, format: str) -> None:
         if format not in (formats := self.backend.formats):
             encoding_of(format)
-            raise ArgumentError(f"backend {self._name!r} takes {', '.join(formats)} with these weights, not {format!r}")
+            raise ArgumentError(f"{self._name} takes {', '.join(formats)} with these weights, not {format!r}")
 
     def accept(self, batch: Batch) -> None:
         """Check `batch`, and leave word that these weights have run on it."""

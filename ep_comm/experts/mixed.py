@@ -1,5 +1,7 @@
 """A layer whose experts are stored in different ways: a backend for each way, whose results are added in fp32."""
 
+from collections.abc import Callable
+
 import torch
 
 from ep_comm.data.batch import Batch
@@ -9,7 +11,7 @@ from ep_comm.experts.backend import Backend, picks_per_slot
 
 
 class Mixed(Backend):
-    def __init__(self, weights: ExpertWeights, implementation: type[Backend]) -> None:
+    def __init__(self, weights: ExpertWeights, implementation: Callable[[ExpertWeights], Backend]) -> None:
         slot_of = {expert: slot for slot, expert in enumerate(weights.expert_ids)}
         parts = sorted(weights.parts, key=lambda part: slot_of[part.expert_ids[0]])
         self._backends = [implementation(part) for part in parts]
@@ -36,6 +38,9 @@ class Mixed(Backend):
     def intermediate_format(self, format: str) -> str:
         formats = (backend.intermediate_format(format) for backend in self._backends)
         return next((own for own in formats if own != "none"), "none")
+
+    def main_loops(self, format: str) -> str | None:
+        return "; ".join(dict.fromkeys(filter(None, (own.main_loops(format) for own in self._configured())))) or None
 
     def warm_up(self, format: str, width: int, output: tuple[torch.dtype, int], layout: str) -> None:
         for backend in self._configured():

@@ -6,15 +6,14 @@ from collections.abc import Callable
 import torch
 
 from ep_comm.data.batch import Batch
-from ep_comm.data.formats import OLDEST_ARCHITECTURE, encoding_of
+from ep_comm.data.formats import OLDEST_ARCHITECTURE
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.backend import Backend, picks_per_slot
-from ep_comm.experts.triton_packing import can_interleave, pack
-from ep_kernels.experts.arguments import Groups, Picks, RowMemory, Rows
+from ep_comm.experts.triton_loops import Loops
+from ep_kernels.experts.arguments import Groups, Picks, RowMemory
 from ep_kernels.experts.families import describe
 from ep_kernels.experts.launches import Call
 from ep_kernels.experts.pipeline import Pipeline
-from ep_kernels.experts.problem import Problem, use_fp8_cores
 from ep_kernels.numerics.quantize import aligned
 from ep_kernels.runtime.launch import INTERPRETER, address, architecture
 
@@ -47,12 +46,10 @@ class Implementation(Backend):
                 return f"scale blocks must be powers of two, not {projection.block}"
         return None
 
-    def __init__(self, weights: ExpertWeights) -> None:
-        self._activation, self._dtype, self._device = weights.activation, weights.dtype, weights.device
+    def __init__(self, weights: ExpertWeights, loop: str = "auto") -> None:
+        self._dtype, self._loops = weights.dtype, Loops(weights, loop)
+        self._packed, self.formats = self._loops.packed, self._loops.formats
         self._pipelines: dict[tuple[str, str, int, torch.dtype, int], Pipeline] = {}
-        gate, up = weights.gate, weights.up
-        first = [[up]] if gate is None else [[gate, up]] if can_interleave(gate, up) else [[gate], [up]]
-        self._packed = [pack(parts, weights.dtype) for parts in (*first, [weights.down])]
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {f"{index} {name}": t for index, part in enumerate(self._packed) for name, t in part.tensors.items()}
@@ -62,19 +59,15 @@ class Implementation(Backend):
         return ", ".join(repr(part.layout) for part in self._packed)
 
     def intermediate_format(self, format: str) -> str:
-        return "fp8_block" if use_fp8_cores(self._packed, encoding_of(format), architecture(self._device)) else "none"
+        return self._loops.intermediate_format(format)
+
+    def main_loops(self, format: str) -> str | None:
+        return self._loops.describe(format, self.batch_invariant)
 
     def pipeline(self, layout: str, format: str, width: int, output_dtype: torch.dtype, output_size: int) -> Pipeline:
         key = layout, format, width, output_dtype, output_size
         if key not in self._pipelines:
-            up, sm = self._packed[-2].layout, architecture(self._device)
-            arrived = source = Rows(encoding_of(format, self._dtype), width)
-            if format != "none" and not use_fp8_cores(self._packed[:-1], arrived.encoding, sm):
-                source = Rows(encoding_of("none", self._dtype), up.padded_inputs)
-            hidden = Rows(encoding_of(self.intermediate_format(format), self._dtype), up.channels)
-            output = Rows(encoding_of("none", output_dtype), output_size)
-            problem = Problem(self._packed, self._activation, layout, arrived, output, source, hidden, sm)
-            self._pipelines[key] = Pipeline(problem, self.batch_invariant)
+            self._pipelines[key] = Pipeline(self._loops.problem(*key), self.batch_invariant)
             _log.info("%s batches in format %r run on %s", layout, format, describe(self._pipelines[key].families))
         return self._pipelines[key]
 

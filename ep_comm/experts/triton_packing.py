@@ -280,7 +280,3 @@ def pack_swizzled(weights: ExpertWeights) -> list[Packed]:
         # One for each slot, so that it is updated and moved with the slot's other tensors.
         packed[1].tensors["input_scales"] = torch.full((slots, 1), scale, dtype=torch.float32, device=weights.device)
     return packed
-
-
-def pack(parts: list[Projection], dtype: torch.dtype) -> Packed:
-    return _pack(parts, _layout(parts, dtype))
