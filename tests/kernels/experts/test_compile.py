@@ -1,18 +1,21 @@
 """What the Triton experts compile to, for GPUs that needn't be here."""
 
+import dataclasses
 import re
+import subprocess
 
 import pytest
 import torch
 import triton
 
-from benchmarks.random_experts import WEIGHT_FORMATS, random_weights
+from benchmarks.random_experts import GPT_OSS, WEIGHT_FORMATS, random_weights
 from ep_comm import Experts
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.weights import Activation
 from ep_kernels.experts import families, pipeline
 from ep_kernels.numerics.scale_layout import SCALE_LAYOUTS
 from ep_kernels.runtime.launch import compile_only
+from tests.experts.block_scaled import PAIRS, every_pair, scaled_weights
 from tests.experts.generators import random_batch
 from tests.kernels.generations import SHARED_BYTES, assert_fit, every_generation
 
@@ -172,6 +175,87 @@ def test_4_bit_weights_stay_in_registers_until_hopper_has_read_them():
         assert "st.shared" not in loop and "stmatrix" not in loop
         after = ptx[ptx.rindex("wgmma.mma_async") :]
         assert "wgmma.wait_group.sync.aligned 0" in after[: after.index("bra")]
+
+
+def compiled_block_scaled(sm, weights, picks, layout="rows", format=None, loop="auto"):
+    with compile_only(sm) as kernels:
+        backend, size = Experts(weights, "triton", loop=loop).link.backend, weights.hidden_size
+        backend.pipeline(layout, format or weights.format, size, weights.dtype, size).plan_for(picks)
+    assert_fit(kernels, sm)
+    kernels = [kernel for kernel in kernels if kernel.name not in ("group_kernel", "sum_kernel")]
+    assert [kernel.name for kernel in kernels] == ["block_scaled_gemm_kernel"] * 2, "nothing decodes or requantizes"
+    return kernels
+
+
+def spilled_bytes(kernel, folder):
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], capture_output=True, text=True)
+    return int(re.search(r"STACK:(\d+)", usage.stdout)[1])
+
+
+def assert_block_scaled(sm, pair, picks, folder, layout="rows", sizes=(2880, 2880)):
+    """gpt-oss's sizes overhang a tile and a turn, which takes the most registers."""
+    weights = scaled_weights(pair, 1, *sizes, bias=True, activation=GPT_OSS)
+    kind = "mxf8f6f4" if pair[0] == "mxfp8" else "mxf4"
+    for gemm in compiled_block_scaled(sm, weights, picks, layout):
+        products = re.findall(r"(?:tcgen05\.mma|mma\.sync)\S*", ptx := gemm.asm["ptx"])
+        assert products and all(re.search(rf"kind::{kind}\w*\.block_scale", product) for product in products)
+        assert spilled_bytes(gemm, folder) == 0
+        assert not re.search(r"ld\.global\S*\.[bu]8", ptx), "a scale is loaded on its own, and waited for"
+        if sm == 100:
+            assert 0 < gemm.metadata.tmem_size <= 512 and "tcgen05.cp" in ptx
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("sm", "pair", "picks", "layout"),
+    [
+        (100, PAIRS[0], TALL, "rows"),
+        (100, PAIRS[1], SHORT, "masked"),
+        (100, PAIRS[2], SHORT, "rows"),
+        (100, PAIRS[3], TALL, "sorted"),
+        (120, PAIRS[0], SHORT, "rows"),
+        (120, PAIRS[1], TALL, "sorted"),
+        (120, PAIRS[2], TALL, "masked"),
+        (120, PAIRS[3], SHORT, "rows"),
+    ],
+)
+def test_blackwell_multiplies_with_block_scales_and_spills_nothing(sm, pair, picks, layout, tmp_path):
+    assert_block_scaled(sm, pair, picks, tmp_path, layout)
+
+
+@pytest.mark.slow
+@every_pair
+@pytest.mark.parametrize("sm", [100, 120])
+@pytest.mark.parametrize("picks", [SHORT, TALL])
+@pytest.mark.parametrize(("layout", "sizes"), [("rows", (2880, 2880)), ("masked", (7168, 2048))])
+def test_every_block_scaled_tile(sm, pair, picks, layout, sizes, tmp_path):
+    assert_block_scaled(sm, pair, picks, tmp_path, layout, sizes)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(("pair", "picks"), [(PAIRS[3], SHORT), (PAIRS[0], TALL)])
+def test_hopper_emulates_the_block_scaled_loop(pair, picks):
+    for gemm in compiled_block_scaled(90, scaled_weights(pair, 1, 288, 160), picks, loop="block_scaled"):
+        ptx = gemm.asm["ptx"]
+        assert re.search(r"wgmma\.mma_async\S*bf16", ptx)
+        assert "wgmma.wait_group.sync.aligned 0" in ptx[ptx.rindex("wgmma.mma_async") :]
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize(
+    ("sm", "pair", "picks", "dtype"),
+    [
+        (100, PAIRS[3], SHORT, torch.bfloat16),
+        pytest.param(100, PAIRS[0], TALL, torch.float16, marks=pytest.mark.slow),
+        (120, PAIRS[1], TALL, torch.bfloat16),
+        pytest.param(120, PAIRS[2], TALL, torch.float32, marks=pytest.mark.slow),
+    ],
+)
+def test_swizzled_weights_take_plain_activations_too(sm, pair, picks, dtype):
+    weights = dataclasses.replace(scaled_weights(pair, 1, 288, 160, dtype=dtype), hidden_global_scale=None)
+    for gemm in compiled_block_scaled(sm, weights, picks, format="none"):
+        assert re.search(r"tcgen05\.mma|mma\.sync", gemm.asm["ptx"]) and "block_scale." not in gemm.asm["ptx"]
 
 
 def test_no_batch_size_compiles_after_warm_up(monkeypatch):
