@@ -37,13 +37,15 @@ class Layer:
     peer_experts: type[MarlinRank | VllmTritonRank]
     tolerance: float
     """The worst row's relative error against fp32: that of a few bf16 roundings, or of one to e4m3."""
+    batch_invariant: bool = False
 
     @property
     def format(self) -> str:
         return WEIGHT_FORMATS[self.weights].activations
 
     def config(self, counts: Sequence[int]) -> Config:
-        return Config(self.model.hidden, self.model.experts, self.model.top_k, max(counts), timeout_s=10)
+        sizes = self.model.hidden, self.model.experts, self.model.top_k, max(counts)
+        return Config(*sizes, timeout_s=10, batch_invariant=self.batch_invariant)
 
 
 LAYERS = {
@@ -98,7 +100,7 @@ class Problem:
 
 
 def time_ours(layer: Layer, counts: Sequence[int], team: Team) -> Iterator[Row]:
-    problem = Problem(layer, counts, team, Experts)
+    problem = Problem(layer, counts, team, functools.partial(Experts, batch_invariant=layer.batch_invariant))
     with team.connect(layer.config(counts), "one_sided") as (comms, driver):
         layers = {rank: MoE(comm, problem.experts[rank]) for rank, comm in comms.items()}
         for own in layers.values():
@@ -153,10 +155,12 @@ def time_peer(layer: Layer, counts: Sequence[int], team: Team) -> Iterator[Row]:
         yield from measure(count, {rank: mine._replace(x=fit(mine.x, width)) for rank, mine in tokens.items()})
 
 
-def jobs(models: Sequence[str] = tuple(LAYERS), counts: Sequence[int] = TOKENS) -> list[Job]:
+def jobs(
+    models: Sequence[str] = tuple(LAYERS), counts: Sequence[int] = TOKENS, batch_invariant: bool = False
+) -> list[Job]:
     made = []
     for name in models:
-        layer = LAYERS[name]
+        layer = dataclasses.replace(LAYERS[name], batch_invariant=batch_invariant)
         label = {"suite": "layer", "model": name, "format": layer.weights}
         ours, peer = (functools.partial(function, layer, counts) for function in (time_ours, time_peer))
         task = functools.partial(compile_transport, layer.config(counts), RANKS, "one_sided", layer.format)
@@ -170,8 +174,9 @@ def main() -> None:
     parser = harness.new_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--batch-invariant", action="store_true", help="in our Config and our Experts")
     options = parser.parse_args()
-    rows = harness.run(jobs(options.models, options.tokens), options)
+    rows = harness.run(jobs(options.models, options.tokens, options.batch_invariant), options)
     harness.finish(rows, tables.markdown(rows))
 
 

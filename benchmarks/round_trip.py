@@ -48,10 +48,11 @@ class Setting:
     on_host: bool = False
     """Time the calls themselves, not the device."""
     arrangement: Arrangement = Arrangement()
+    by_pick: bool = False
 
     @property
     def config(self) -> Config:
-        return Config(*self.shape, max(self.capacity, *self.tokens), timeout_s=5)
+        return Config(*self.shape, max(self.capacity, *self.tokens), timeout_s=5, batch_invariant=self.by_pick)
 
 
 def _both(**fields: object) -> list[Setting]:
@@ -71,6 +72,10 @@ SUITES = {
         _arranged("masked", tokens=(1, 16, 128)),
         _arranged("sorted", 128, tokens=(2048,)),
         *(_arranged("masked", tokens=(1,), capacity=capacity) for capacity in (16, 1024)),
+    ],
+    "by_pick": [
+        _arranged("masked", tokens=(1, 16, 128), by_pick=True),
+        _arranged("sorted", 128, tokens=(2048,), by_pick=True),
     ],
     "gpt_oss": _both(shape=GPT_OSS),
     "granite": _both(shape=GRANITE, routing="granite", tokens=(1, 16, 128, 512)),
@@ -113,11 +118,15 @@ def _bytes(setting: Setting, format: str, count: int, timing: Timing) -> Row:
     if setting.arrangement.layout != "rows":
         # That row is also read, and written once for each pick. The picks' results are read, and their sum written.
         moved += timing.rows_sent + ranks * count * config.top_k
+    # With even routing, as in the suite that returns by pick.
+    results = (ranks - 1) * count * config.top_k * rows.result_stride - timing.remote_rows_sent * rows.return_stride
     return {
         "least_memory_bytes": 2 * ranks * count * plain + moved * (payload + plain),
         "least_wire_bytes": timing.remote_rows_sent * (payload + plain),
         # Every rank gets every token's picks.
-        "wire_bytes": timing.remote_rows_sent * padded + ranks * (ranks - 1) * count * rows.side_scales,
+        "wire_bytes": timing.remote_rows_sent * padded
+        + ranks * (ranks - 1) * count * rows.side_scales
+        + results * setting.by_pick,
     }
 
 

@@ -69,9 +69,9 @@ def _comparison(rows: Sequence[Row], suite: str) -> Iterator[Row]:
         yield _case(row) | _against(row["median_us"], peer_us(rows, row)) | limit
 
 
-def _layouts(rows: Sequence[Row]) -> Iterator[Row]:
+def _layouts(rows: Sequence[Row], suite: str = "layouts") -> Iterator[Row]:
     """The peer sends bf16, and sorts nothing."""
-    for row in timed(rows, suite="layouts"):
+    for row in timed(rows, suite=suite):
         floor, peer = floor_us(rows, row), peer_us(rows, row | {"suite": "main", "format": "none"})
         case = {name: row[name] for name in ("layout", "tokens", "capacity")}
         limit = {"floor, µs": _us(floor), "ours / floor": f"{row['median_us'] / floor:.2f}×" if floor else ""}
@@ -174,6 +174,7 @@ def _layer(rows: Sequence[Row]) -> Iterator[Row]:
 
 _OTHERS: dict[str, Callable[[Sequence[Row]], Iterator[Row]]] = {
     "Sorted and masked round trips in `fp8_block_column_major`, beside FlashInfer's bf16": _layouts,
+    "The same with a return by pick": lambda rows: _layouts(rows, "by_pick"),
     "A small step at a large capacity": _capacity,
     "Long batches": _linearity,
     "Bytes between ranks, both ways, counted from the row layout": _wire,

@@ -12,7 +12,7 @@ import torch
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import FORMATS, encoding_of
 from ep_comm.data.islands import Islands, IslandsSpec
-from ep_comm.data.memory import ESTIMATES, Demand, Memory
+from ep_comm.data.memory import Demand, Memory, estimate
 from ep_comm.data.model.folder import HUB_OPTIONS, Folder
 from ep_comm.data.model.model_config import ModelConfig, check_layer
 from ep_comm.data.placement import PlacementSpec, normalize
@@ -130,13 +130,13 @@ class Config:
             layout = plan_layout(self, ranks, transport == "two_sided", sm=90)
         demand = Demand(plan_rows(self, ranks), encoding, self.max_tokens_per_rank, self.max_in_flight, split, layout)
         if transport != "two_level":
-            return ESTIMATES[transport](demand)
+            return estimate(transport, demand)
         estimates = []
         for size, island in {len(members): index for index, members in enumerate(split.members)}.items():
             inner = island_config(self, split, island)
             layout = plan_layout(inner, size, rings=False, sm=90)
             relayed = dataclasses.replace(demand, layout=layout, island=island, round_rows=inner.max_tokens_per_rank)
-            estimates.append(ESTIMATES[transport](relayed))
+            estimates.append(estimate(transport, relayed))
         return max(estimates, key=lambda memory: memory.expected)
 
 

@@ -68,6 +68,19 @@ class Demand:
         usual = sum(fixed) + (worst if expected is None else min(expected, worst))
         return Memory(*(self.lanes * math.ceil(part) for part in (*fixed, worst, usual)))
 
+    def with_picks(self, memory: Memory, transport: str) -> Memory:
+        """A return by pick adds a sorted batch, and the result rows that the transport holds on their way."""
+        rows = self.rows
+        batch = self.most_rows * min(rows.top_k, math.ceil(rows.experts / rows.ranks))
+        holders = {
+            "one_sided": 0,
+            "two_sided": 1,
+            "two_level": len(self.islands) + self.islands.most_clients(self.island),
+        }
+        results = holders.get(transport, rows.ranks + 1) * self.tokens * rows.top_k * rows.result_stride
+        more = self.lanes * (batch * (self.token_bytes + self.sum_bytes) + results)
+        return dataclasses.replace(memory, transient=memory.transient + more, expected=memory.expected + more)
+
 
 def _naive(demand: Demand) -> Memory:
     # Rows as sent, received and unpacked; sums as computed, widened to fp32, and received.
@@ -117,10 +130,15 @@ def _two_level(demand: Demand) -> Memory:
     return demand.memory(peak(len(islands) * tokens, most_taken_in, demand.most_rows), usual)
 
 
-ESTIMATES: dict[str, Callable[[Demand], Memory]] = {
+_ESTIMATES: dict[str, Callable[[Demand], Memory]] = {
     "naive": _naive,
     "all_to_all": _all_to_all,
     "one_sided": _one_sided,
     "two_sided": _two_sided,
     "two_level": _two_level,
 }
+
+
+def estimate(transport: str, demand: Demand) -> Memory:
+    memory = _ESTIMATES[transport](demand)
+    return demand.with_picks(memory, transport) if demand.rows.by_pick else memory

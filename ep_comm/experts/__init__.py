@@ -82,7 +82,7 @@ class Experts:
         if batch_invariant and not _implementation(backend).can_be_batch_invariant:
             raise ArgumentError(f"backend {backend!r} has no batch_invariant; 'triton' and 'torch' have")
         self._backend = _build(backend, weights, loop)
-        self._backend.batch_invariant = bool(batch_invariant)
+        self.batch_invariant = self._backend.batch_invariant = bool(batch_invariant)
         self.link = ExpertsLink(backend, self._backend, weights, loop)
         self.backend, self.loop = backend, loop
         self.formats = self._backend.formats

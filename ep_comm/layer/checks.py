@@ -12,6 +12,8 @@ from ep_comm.data.quantized import describe
 from ep_comm.experts import Experts
 from ep_comm.layer.local_runner import MOST_EXPERTS
 from ep_comm.layer.rebalancing import TORN
+from ep_kernels.experts.arguments import MOST_HOPPER_SLOTS
+from ep_kernels.runtime.launch import architecture
 
 
 def check_callables(experts: object, shared_expert: object) -> None:
@@ -67,6 +69,12 @@ def check_against(comm: Communicator, placement: Placement, experts: Experts) ->
             f"the experts' hidden size is {experts.hidden_size}, but the communicator has hidden_size "
             f"{config.hidden_size}, padded_size {config.padded_size} and output_size {config.output_size}"
         )
+    if config.batch_invariant and experts.batch_invariant and experts.backend == "triton" and experts.loop == "auto":
+        if len(served) > MOST_HOPPER_SLOTS and architecture(comm.device) == 90:
+            raise ArgumentError(
+                f"the Hopper loop takes {MOST_HOPPER_SLOTS} experts a rank, so these {len(served)} would get other bits than "
+                "on more ranks; pass loop='plain' to Experts, on any number of ranks"
+            )
     if experts.dtype != config.dtype:
         raise ArgumentError(f"the experts' dtype is {experts.dtype}, but the communicator's is {config.dtype}")
     if experts.device != comm.device:

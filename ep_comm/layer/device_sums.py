@@ -7,6 +7,7 @@ import math
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -129,6 +130,7 @@ class DeviceSums:
         layer: int,
         share: Share,
         table: DeviceTable | None,
+        add: Callable[[torch.Tensor], object],
     ) -> None:
         """Sum `total` in place. This rank's experts are read from `table`, so a replay checks them too."""
         x, ids, weights = aligned(tokens.x), tokens.ids.contiguous(), tokens.weights.float().contiguous()
@@ -144,5 +146,5 @@ class DeviceSums:
             gather_in_group(group, gathered, note, waits=True)
             self._judge(1, gathered.data_ptr(), programs, cover, self._memory)
             if total.numel():
-                dist.all_reduce(total, group=group)
+                add(total)
             self._spoil(_SPOILERS if total.is_cuda else 1, total.data_ptr(), total.numel(), self._memory)

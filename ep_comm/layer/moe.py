@@ -98,7 +98,7 @@ class MoE(torch.nn.Module):
         self._zero_experts = ZeroExperts(range(num_experts or 0, (num_experts or 0) + (zero_experts or 0)))
         # With no communicator, num_experts itself says that some are missing, unless it is there for the zero experts.
         self._needed = 0 if allow_missing_experts or not (comm or zero_experts) else num_experts or 0
-        everyones = self._tensor_parallel.agree(self._share())
+        everyones = self._tensor_parallel.agree(self._share(), self._needs_same_bits)
         if comm is None:
             valid = range(num_experts) if num_experts else everyones or range(MOST_EXPERTS)
             self._local = LocalRouting(valid, self._slots, self._device)
@@ -135,6 +135,11 @@ class MoE(torch.nn.Module):
     @property
     def _device(self) -> torch.device | None:
         return self.comm.device if self.comm else self.experts.device if isinstance(self.experts, Experts) else None
+
+    @property
+    def _needs_same_bits(self) -> bool:
+        experts, comm = self.experts, self.comm
+        return (isinstance(experts, Experts) and experts.batch_invariant) or bool(comm and comm.config.batch_invariant)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_watched = name in _CAPTURED_ATTRIBUTES and self in _CAPTURED
@@ -216,9 +221,8 @@ class MoE(torch.nn.Module):
         def take_experts(stack: contextlib.ExitStack) -> object:
             stack.enter_context(self._turns.alone(comm.config.timeout_s))
             checks.check_whole(self.experts)
-            if isinstance(self.experts, Experts) and self.experts.link.backend.batch_invariant:
-                if not comm.config.batch_invariant:
-                    raise ArgumentError(BITS_NEED_CONFIG.format(cause="a rebalance moves them between ranks"))
+            if self._needs_same_bits and not comm.config.batch_invariant:
+                raise ArgumentError(BITS_NEED_CONFIG.format(cause="a rebalance moves them between ranks"))
             if any((other.placement is placement) != (other.experts is self.experts) for other in list(_CAPTURED)):
                 raise ArgumentError(
                     "another layer shares this one's placement or its experts, but not both, and its captured graph "
@@ -274,6 +278,8 @@ class MoE(torch.nn.Module):
     def _choose_again(self) -> Runner:
         try:
             scale = self._check_experts()
+            if self._needs_same_bits and not self._tensor_parallel.adds_in_order:
+                raise ArgumentError("batch_invariant experts need another sum over tp_group; build the layer with them")
             self._tensor_parallel.change_share(self._share())
         except Error as error:
             self._refuse(error)

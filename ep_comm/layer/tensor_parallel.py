@@ -1,6 +1,7 @@
 """The ranks that hold the same tokens and sum their results."""
 
 import contextlib
+import functools
 import weakref
 from typing import NoReturn
 
@@ -13,6 +14,7 @@ from ep_comm.layer.device_sums import DeviceSums
 from ep_comm.layer.host_sums import HostSums, Tokens
 from ep_comm.layer.shares import Share, check_shares
 from ep_comm.ranks.group import Group
+from ep_kernels.runtime.torch_collectives import gather_in_group
 
 _SUMS: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, HostSums | DeviceSums]]
 _SUMS = weakref.WeakKeyDictionary()
@@ -21,6 +23,14 @@ _BUILDING = "the building of a MoE"
 
 def _sums_on_device(group: dist.ProcessGroup, device: torch.device) -> bool:
     return device.type == "cuda" and "cuda:gloo" not in dist.get_backend_config(group)
+
+
+def _add_in_order(total: torch.Tensor, group: dist.ProcessGroup) -> None:
+    parts = total.new_empty((group.size(), *total.shape))
+    gather_in_group(group, parts.view(-1), total.view(-1), waits=True)
+    total.zero_()
+    for part in parts:
+        total += part
 
 
 class TensorParallel:
@@ -36,6 +46,8 @@ class TensorParallel:
         self._group, self._timeout_s = group if self.size > 1 else None, timeout_s
         self._sums = {} if self._group is None else _SUMS.setdefault(self._group, {})
         self._layer = 0
+        self.adds_in_order = self.size <= 2
+        """An all-reduce orders its additions by an element's place in the batch. Two terms have only one order."""
 
     @property
     def layer_name(self) -> str:
@@ -62,11 +74,14 @@ class TensorParallel:
                 ranks.post(str(error))
         raise error
 
-    def agree(self, own: Share) -> set[int] | None:
+    def agree(self, own: Share, needs_order: bool) -> set[int] | None:
         """Check that the ranks' results add up to each expert once. Returns the experts that they cover, if known."""
         ranks, self._share = self.meet(_BUILDING), own
         self._layer = 0 if ranks is None else ranks.number
-        return self._compare_shares(ranks)
+        covered = self._compare_shares(ranks)
+        if ranks is not None and not self.adds_in_order:
+            self.adds_in_order = any(ranks.exchange(needs_order))
+        return covered
 
     def _compare_shares(self, ranks: Group | None) -> set[int] | None:
         own = self._share.as_json()
@@ -110,15 +125,16 @@ class TensorParallel:
         group = self._group
         assert group is not None
         total, sums = result.float().contiguous(), self._sums_on(group, result.device)
+        add = functools.partial(_add_in_order if self.adds_in_order and self.size > 2 else dist.all_reduce, group=group)
         try:
             if isinstance(sums, DeviceSums):
-                sums.add(group, total, tokens, self._layer, self._share, table)
+                sums.add(group, total, tokens, self._layer, self._share, table, add)
                 return total
             with sums.lock:
                 if sums.compare(group, total, tokens, self._layer, self._share != self._agreed_share):
                     self._compare_shares(self.meet(f"a change of layer {self.layer_name}"))
                 if total.numel():
-                    dist.all_reduce(total, group=group)
+                    add(total)
         except Error:
             raise
         except RuntimeError as error:

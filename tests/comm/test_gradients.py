@@ -6,7 +6,8 @@ import torch
 import ep_comm
 from benchmarks.random_experts import random_weights
 from ep_comm import ArgumentError, MoE
-from ep_comm.testing import virtual_ranks
+from ep_comm.testing import run_ranks, virtual_ranks
+from examples.train import train
 from tests.transports.common import every_transport, poison, poisoned_allocations, small
 
 HIDDEN, EXPERTS, TOP_K = 32, 4, 3
@@ -71,7 +72,7 @@ def test_gradients_reach_the_tokens_the_router_and_the_experts(device, transport
     counts = (6, 0)
     of_matrices, of_inputs = dense_gradients(counts)
 
-    def train(comm):
+    def step(comm):
         experts, given = Matrices(comm.local_experts, device, weighted), tokens(counts[comm.rank], comm.rank, device)
 
         def layer(*own):
@@ -90,14 +91,14 @@ def test_gradients_reach_the_tokens_the_router_and_the_experts(device, transport
     config, islands = small(**vars(CONFIG) | {"batch_invariant": by_pick}), 1 + (transport == "two_level")
     with virtual_ranks(config, 2, transport, device=device, islands=islands) as ranks, poisoned_allocations():
         ranks.run(poison)
-        ranks.run(train)
+        ranks.run(step)
 
 
 @pytest.mark.parametrize("hidden", [8, 32])
 def test_the_routers_gradient_keeps_its_bits_in_bf16(hidden):
     """In 8 columns, its 12 bytes take two steps."""
 
-    def train(comm):
+    def step(comm):
         _, ids, weights = tokens(5, comm.rank)
         batch = comm.prepare(torch.ones(5, hidden).bfloat16(), ids, weights)
         factors = torch.where(batch.topk_ids >= 0, torch.pi * (batch.topk_ids + 1), 0)
@@ -106,7 +107,7 @@ def test_the_routers_gradient_keeps_its_bits_in_bf16(hidden):
         assert torch.equal(weights.grad, torch.pi * (ids + 1))
 
     with virtual_ranks(ep_comm.Config(hidden, EXPERTS, TOP_K), 2, "all_to_all", device="cpu") as ranks:
-        ranks.run(train)
+        ranks.run(step)
 
 
 @pytest.mark.parametrize("transport", [None, "one_sided"])
@@ -144,25 +145,25 @@ def test_a_rank_whose_experts_got_no_row_still_makes_its_backward_steps(frozen_i
         def forward(self, batch):
             return super().forward(batch) if len(batch.source) else torch.zeros(0, HIDDEN)
 
-    def train(comm):
+    def step(comm):
         (x, ids, weights), experts = tokens(4, comm.rank), Lazy(comm.local_experts, "cpu")
         x.requires_grad_(not frozen_inputs)
         MoE(comm, experts)(x, ids.clamp(max=1), weights.detach()).sum().backward()
         return experts.matrices.grad is not None, x.grad is not None and bool(x.grad.any())
 
     with virtual_ranks(CONFIG, 2, "all_to_all", device="cpu") as ranks:
-        assert ranks.run(train) == [(True, not frozen_inputs), (False, not frozen_inputs)]
+        assert ranks.run(step) == [(True, not frozen_inputs), (False, not frozen_inputs)]
 
 
 def test_ranks_that_want_different_gradients_fault():
-    def train(comm):
+    def step(comm):
         x, ids, weights = tokens(4, comm.rank)
         given = (x, ids, weights.detach()) if comm.rank else (x.detach(), ids, weights)
         with pytest.raises(ep_comm.MismatchError, match="the gradient of"):
             MoE(comm, Matrices(comm.local_experts, "cpu"))(*given).sum().backward()
 
     with virtual_ranks(CONFIG, 2, "all_to_all", device="cpu") as ranks:
-        ranks.run(train)
+        ranks.run(step)
 
 
 def test_a_backward_pass_after_the_experts_have_moved_is_refused():
@@ -200,3 +201,8 @@ def test_a_compiled_model_trains_across_a_graph_break():
         layer = MoE(comm, Matrices(comm.local_experts, "cpu"))
         torch.compile(lambda *given: twice(layer, *given), backend="eager")(*tokens(5, 0)).square().sum().backward()
     assert_close(layer.experts.matrices.grad, of_matrices)
+
+
+def test_the_training_example(device):
+    first, second = run_ranks(train, 2, 60, device=device)
+    assert first == second and first[-1] < first[0] / 3

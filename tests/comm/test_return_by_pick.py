@@ -125,3 +125,17 @@ def test_a_rank_that_refuses_its_results_is_named(transport):
 def test_too_many_picks_are_refused():
     with pytest.raises(ep_comm.ArgumentError, match="batch_invariant allows 524288"):
         ep_comm.Config(128, 8, 8, 65537, batch_invariant=True)
+
+
+def test_the_picks_to_add_can_be_named_at_home(device):
+    """As DeepEP's low-latency combine does: in another order, with one dropped, and with one that was never sent."""
+    x, ids = torch.ones(3, HIDDEN).bfloat16().to(device), torch.tensor([[0, 1, 4], [2, 2, 5], [0, 1, 2]]).to(device)
+    named, weights = ids.new_tensor([[4, -1, 0], [2, 2, 5], [0, 1, 3]]), x.new_tensor([[1, 8, 2]] * 3).float()
+
+    def step(comm):
+        batch = comm.prepare(x, ids, torch.full_like(weights, torch.nan), layout="masked", alignment=1)
+        partial = torch.where(batch.topk_ids == 1, torch.nan, batch.topk_ids + 1).expand(-1, -1, HIDDEN)
+        return str(comm.link.finalize(partial, batch, picks=(named, weights))[:, 0].tolist())
+
+    with virtual_ranks(CONFIG, 2, "one_sided", device=device) as ranks:
+        assert ranks.run(step) == ["[7.0, 39.0, nan]"] * 2

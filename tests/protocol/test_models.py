@@ -61,6 +61,10 @@ def two_sided(ranks, rounds, counts, programs=(1, 1), channels=1, window=8, flag
     return dict(model="two_sided", ranks=ranks, rounds=rounds, counts=counts, flags=flags, **sizes)
 
 
+def by_pick(*sizes, **options):
+    return one_sided(*sizes, **options) | {"model": "by_pick"}
+
+
 def small_steps(rounds, flags=(), counts=(0, 1)):
     return dict(model="small_steps", ranks=2, rounds=rounds, counts=counts, period=2, flags=flags)
 
@@ -73,6 +77,8 @@ SOUND = {
     "one_sided, 2 ranks, 2 senders": one_sided(2, 3, (0, 1, 2), senders=2, flags=["refusals"]),
     "one_sided, 3 ranks": one_sided(3, 3, (0, 1), flags=["refusals"]),
     "one_sided, 2 ranks, timeouts": one_sided(2, 2, (0, 2), senders=2, flags=["timeouts"]),
+    "by pick, 2 ranks, 2 senders": by_pick(2, 3, (0, 2), senders=2, flags=["refusals", "skips"]),
+    "by pick, 2 ranks, timeouts": by_pick(2, 2, (0, 2), senders=2, flags=["timeouts"]),
     "small steps": small_steps(3, counts=(1,)),
     "small steps, mismatches": small_steps(2, ["mismatches"], counts=(1,)),
     "two lanes, 3 ranks": lanes(3),
@@ -88,6 +94,7 @@ SOUND = {
 LARGE = {
     "one_sided, 3 steps, timeouts": one_sided(2, 3, (0, 1, 2), senders=2, flags=["timeouts"]),
     "one_sided, 3 ranks, timeouts": one_sided(3, 2, (1,), flags=["timeouts"]),
+    "by pick, 3 ranks": by_pick(3, 3, (0, 1), flags=["refusals"]),
     "small steps, refusals": small_steps(4, ["refusals"]),
     "small steps, timeouts": small_steps(2, ["timeouts"]),
 }
@@ -111,6 +118,10 @@ def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
         ("one_sided", "farewell", [DEADLOCK]),
         ("one_sided", "voiding", [STALE]),
         ("one_sided", "stream_order", [STALE, OVERWRITTEN]),
+        ("by_pick", "arrived", [STALE, OVERWRITTEN]),
+        ("by_pick", "ready", [STALE, OVERWRITTEN]),
+        ("by_pick", "arrival_count", [STALE]),
+        ("by_pick", "dead_rows", [STALE, OVERWRITTEN]),
         ("small_steps", "clearing", [STALE]),
         ("small_steps", "ready", [STALE, OVERWRITTEN]),
         ("small_steps", "started", [DEADLOCK]),
@@ -126,10 +137,11 @@ def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
     ],
 )
 def test_a_protocol_fails_without_a_safeguard(model, safeguard, failures, tmp_path):
-    trouble = {"farewell": ["refusals"], "voiding": ["timeouts"], "started": ["mismatches"]}
+    trouble = {"farewell": ["refusals"], "voiding": ["timeouts"], "dead_rows": ["timeouts"], "started": ["mismatches"]}
     flags = [f"without_{safeguard}", *trouble.get(safeguard, [])]
     models = (
         one_sided(2, 2, (0, 2), 2, flags),
+        by_pick(2, 2, (0, 2), 2, flags),
         two_sided(2, 2, (0, 4), flags=flags),
         lanes(2, flags),
         small_steps(3, flags),

@@ -75,7 +75,10 @@ def toy_experts(batch):
 
 
 def expected_output(comm, x, ids, weights, format="none", scale=None):
-    """Each rank's share is rounded for the wire, then they are added in rank order, on two_level island by island."""
+    """Each rank's share is rounded for the wire, then they are added in rank order, on two_level island by island.
+
+    In a return by pick, each pick's result is rounded, and they are added in the router's order.
+    """
     config = comm.config
     x = torch.nn.functional.pad(x.cpu(), (0, config.padded_size - config.hidden_size))
     rows = ep_comm.quantize(x, format, scale or scale_for(format)).dequantize()[:, : config.output_size]
@@ -91,7 +94,14 @@ def expected_output(comm, x, ids, weights, format="none", scale=None):
         sums = rows * torch.where(served, (ids + 1) * weights, 0).sum(1, keepdim=True)
         return torch.where(served.any(1, keepdim=True), on_wire(sums, combine_format), 0)
 
-    if comm.transport == "two_level" and len(comm.islands) > 1:
+    if config.batch_invariant:
+        served = torch.tensor([expert for experts in comm.placement for expert in experts])
+        for pick, expert in enumerate(ids.T[:, :, None]):
+            named = ids == expert
+            counts = torch.isin(expert, served) & ~named[:, :pick].any(1, keepdim=True)
+            result = rows * (expert + 1) * (weights * named).sum(1, keepdim=True)
+            total += torch.where(counts, on_wire(result, config.combine_format), 0)
+    elif comm.transport == "two_level" and len(comm.islands) > 1:
         for island in comm.islands:
             total += on_wire(sum(share(rank, "none") for rank in island).to(config.dtype), config.combine_format)
     else:

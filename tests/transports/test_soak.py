@@ -1,5 +1,6 @@
 """Many steps with no barriers, random delays, and every element compared."""
 
+import dataclasses
 import random
 import time
 
@@ -49,6 +50,14 @@ def test_alternating_formats_and_sizes(device, transport, full_length):
     is_quick = device.type == "cpu" and transport not in (*PEER_TRANSPORTS, "two_level")
     rounds = 1000 if full_length else 100 if is_quick else 16 if device.type == "cuda" else 8
     on_ranks(alternate_formats, 2, transport, device, rounds, config=small(ring_bytes=2**14))
+
+
+@pytest.mark.sample(2)
+@every_transport
+@pytest.mark.parametrize("full_length", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_alternating_returns_by_pick(device, transport, full_length):
+    config = small(ring_bytes=2**14, batch_invariant=True)
+    on_ranks(alternate_formats, 2, transport, device, 300 if full_length else 4, config=config)
 
 
 @every_transport
@@ -112,9 +121,16 @@ def test_soak_of_small_steps_among_larger_ones():
     soak_ranks("one_sided", 1, 90_000, counts)
 
 
-def soak_ranks(transport, first_step, steps, draw_counts):
+@pytest.mark.gpu
+@peer_transports
+def test_soak_of_returns_by_pick(transport):
+    config = dataclasses.replace(SOAK_CONFIG, batch_invariant=True)
+    soak_ranks(transport, 2**31 - 20_000, 50_000, lambda chance: [chance.randrange(49) for _ in range(8)], config)
+
+
+def soak_ranks(transport, first_step, steps, draw_counts, config=SOAK_CONFIG):
     graphs_per_rank, steps_per_graph, chance = 6, 10, random.Random(first_step)
-    ranks = VirtualRanks(SOAK_CONFIG, 8, transport, torch.device("cuda", 0), first_step)
+    ranks = VirtualRanks(config, 8, transport, torch.device("cuda", 0), first_step)
     wrong, graphs = torch.zeros(8, dtype=torch.int64, device="cuda"), []
     for comm in ranks:
         comm.warm_up(SOAK_FORMATS)

@@ -53,6 +53,7 @@ def expert_parallel(
     placement: placements.PlacementSpec = None,
     combine_format: str = "none",
     spare_slots: int | None = None,
+    batch_invariant: bool = False,
     **hub: Unpack[HubOptions],
 ) -> ExpertParallel:
     """Spread the routed experts of `model` over the ranks of `group`, in place. Collective.
@@ -61,9 +62,17 @@ def expert_parallel(
     has one row for each such set of ranks. With `checkpoint`, experts are read from there, quantized or not, and
     `arithmetic` and `hub` are as in `load_experts`. `global_scale` is one number, or one for each MoE layer. `device`,
     if given, is where the model is moved to. With `spare_slots`, even 0, each layer gets a placement of its own, and
-    `rebalance` works.
+    `rebalance` works. `batch_invariant` goes to both `Config` and `Experts`.
     """
-    config = Config(1, 1, 1, max_tokens_per_rank, timeout_s=timeout_s, combine_format=combine_format)
+    config = Config(
+        1,
+        1,
+        1,
+        max_tokens_per_rank,
+        timeout_s=timeout_s,
+        combine_format=combine_format,
+        batch_invariant=batch_invariant,
+    )
     if group is None and detect_launcher():
         init()
     ranks = Group.of(group, config.timeout_s, "expert_parallel")
@@ -87,7 +96,7 @@ def expert_parallel(
 
     def convert(index: int) -> Layer:
         module, activation = modules[index], activations[index]
-        experts = Experts(read(module, activation), backend)
+        experts = Experts(read(module, activation), backend, batch_invariant=batch_invariant)
         moe = MoE(comm, experts, format, scales[index], tag=module.name, placement=placed[index])
         return Layer(module, moe, activation, shards)
 

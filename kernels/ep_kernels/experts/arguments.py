@@ -9,6 +9,8 @@ import triton.language as tl
 from ep_kernels.experts.weight_layout import WeightLayout
 from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
 
+MOST_HOPPER_SLOTS = 256
+
 
 @dataclasses.dataclass(frozen=True)
 class Rows:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ep_kernels.experts.arguments import Gemm, Operands, Rows
+from ep_kernels.experts.arguments import MOST_HOPPER_SLOTS, Gemm, Operands, Rows
 from ep_kernels.experts.hopper.fragments.kernel import fragments_gemm_kernel
 from ep_kernels.experts.hopper.fragments.sizes import Sizes
 from ep_kernels.experts.hopper.kernel import hopper_gemm_kernel
@@ -17,8 +17,6 @@ from ep_kernels.experts.tile_model import Demand, likely_load, row_tiles
 from ep_kernels.numerics.scale_layout import COLUMN_MAJOR
 from ep_kernels.runtime.async_loads import tensor_map, tensor_map_type
 from ep_kernels.runtime.launch import load, multiprocessors
-
-_MOST_SLOTS = 256
 
 
 def _fits(gemm: Gemm) -> bool:
@@ -40,7 +38,7 @@ def takes(problem: Problem) -> bool:
     """Gated experts in 16-bit floats or 4 bits, or with no bias in whole fp8 blocks of 128 x 128 on rows likewise."""
     up, down = problem.gemms[0], problem.gemms[-1]
     is_alike = up.weights.gated and (up.on_fp8_cores == down.on_fp8_cores or up.is_folded)
-    return problem.sm == 90 and is_alike and up.most_slots <= _MOST_SLOTS and all(map(_fits, problem.gemms))
+    return problem.sm == 90 and is_alike and up.most_slots <= MOST_HOPPER_SLOTS and all(map(_fits, problem.gemms))
 
 
 def _least_saving(gemm: Gemm, demand: Demand | None) -> int:
