@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ep_comm.data.batch import Batch, OnDemand
+from ep_comm.data.batch import Batch, OnDemand, most_sorted_rows
 from ep_comm.data.config import Config
 from ep_comm.data.quantized import Quantized
 from ep_comm.data.route import Sizes
@@ -121,6 +121,8 @@ class Arranger:
             if plan.layout == "rows":
                 return self._live_rows(step, arrival, sizes)
             host_counts = list(sizes.host_counts)
+        elif plan.layout == "rows":
+            return self._live_rows_first(step, arrival)
         if plan.layout == "masked":
             batch = early or self.masked_batch(step)
         else:
@@ -164,12 +166,28 @@ class Arranger:
             route=step.route,
         )
 
+    def _live_rows_first(self, step: Step, arrival: Arrival) -> Batch:
+        """Sorted as if all picks were of one slot, which moves only the live rows and needs no count on the host."""
+        rows, route = step.plan.fixed_rows, step.route
+        batch = self._empty_batch(step, (rows,), None)
+        batch.counts, batch.offsets = batch.source.new_empty(1), batch.source.new_empty(2)
+        self._fill(step, dataclasses.replace(arrival, local_ids=arrival.local_ids.clamp(max=0)), batch, slots=1)
+        batch.counts = batch.offsets = route.local_ids = route.weights = None
+        assert route.positions is not None
+        # Dead rows go to a spare last one.
+        picks = batch.source.new_full((3, rows + 1, self._config.top_k), -1)
+        picks[2].zero_()
+        arrived = arrival.topk_ids, arrival.local_ids, arrival.topk_weights.view(torch.int32)
+        picks[:, route.positions[:, 0]] = torch.stack(arrived)
+        batch.topk_ids, batch.local_ids, weights = picks[:, :rows]
+        batch.topk_weights = weights.view(torch.float32)
+        return batch
+
     def _sorted_rows(self, step: Step, arrived: int, host_counts: list[int] | None) -> int:
         slots, alignment = step.plan.slots, step.plan.alignment
         if host_counts is not None:
             return sum(round_up(count, alignment) for count in host_counts)
-        picks = arrived * min(self._config.top_k, slots)
-        return (picks + min(picks, slots) * (alignment - 1)) // alignment * alignment
+        return step.plan.fixed_rows or most_sorted_rows(arrived, self._config.top_k, slots, alignment)
 
     def masked_batch(self, step: Step) -> Batch:
         """Not filled yet. Its shape is known before anything arrives."""
@@ -200,7 +218,7 @@ class Arranger:
             route=step.route,
         )
 
-    def _fill(self, step: Step, arrival: Arrival, batch: Batch) -> None:
+    def _fill(self, step: Step, arrival: Arrival, batch: Batch, slots: int = 0) -> None:
         plan, route, arrived, shape = step.plan, step.route, arrival.source.shape[0], batch.source.shape[:-1]
         kernel, programs, shares = self._launch(plan, arrived)
         route.local_ids, route.weights = arrival.local_ids, arrival.topk_weights
@@ -218,7 +236,7 @@ class Arranger:
             (values * plan.sends_rows, *others),
             (address(arrival.order), arrival.first_row, arrived),
             _fields(batch.activations, batch, extras),
-            (*tables, plan.slots, plan.alignment, shape[-1], int(plan.zero_dead_rows)),
+            (*tables, slots or plan.slots, plan.alignment, shape[-1], int(plan.zero_dead_rows)),
             shares,
         )
         if step.extras is not None and extras is not None:

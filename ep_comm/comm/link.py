@@ -116,18 +116,23 @@ class Link:
         self._run(self.transport.wait_back, step, target)
         return self._end(step, target, out)
 
-    def keep(self, batch: Batch) -> KeptRoute:
-        """The route of a batch that is open or on its way. Call it before the ids that were sent can change."""
+    def keep(self, batch: Batch, ids_stay: bool = False) -> KeptRoute:
+        """The route of a batch that is open or on its way. Call it before the ids that were sent can change.
+
+        With `ids_stay`, the caller promises that they never will, which saves their copy.
+        """
         with self.lock:
             step = next(step for step in self._lanes if step is not None and step.route is batch.route)
             plan, route, placement = step.plan, step.route, step.placement
+            picks = step.topk_ids if route.places is None else route.places
             return KeptRoute(
-                picks=step.topk_ids.clone() if route.places is None else route.places,
+                picks=picks if ids_stay or picks is route.places else picks.clone(),
                 holds_places=route.places is not None,
                 layout=plan.layout,
                 alignment=plan.alignment,
                 max_tokens=plan.max_tokens if plan.is_bounded else None,
                 sizes=route.sizes,
+                fixed_rows=plan.fixed_rows,
                 placement=None if placement is self.planner.placement(None) else placement,
                 table=placement.experts_by_rank,
                 tag_code=step.tag_code,
@@ -156,7 +161,7 @@ class Link:
         ids, exact, sends_rows = route.topk_ids(), route.sizes is not None, x is not None
         weights = torch.zeros_like(ids, dtype=torch.float32) if topk_weights is None else topk_weights
         options = Options(format, route.layout, route.alignment, exact, zero_dead_rows and sends_rows)
-        options = options._replace(sends_rows=sends_rows, returns=returns)
+        options = options._replace(sends_rows=sends_rows, returns=returns, fixed_rows=route.fixed_rows)
         return self.prepare(
             Request(x, ids, weights, options, route.max_tokens, tag, placement=route.placement, along=route)
         )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ep_comm.data.batch import LAYOUTS, OUT_IN_A_BATCH, Batch, holds
+from ep_comm.data.batch import LAYOUTS, OUT_IN_A_BATCH, Batch, holds, most_sorted_rows
 from ep_comm.data.config import Config
 from ep_comm.data.device_table import TableHolder
 from ep_comm.data.errors import ArgumentError
@@ -44,6 +44,7 @@ class Options(NamedTuple):
     lists_picks: bool = False
     sends_rows: bool = True
     returns: bool = True
+    fixed_rows: int = 0
 
 
 class Request(NamedTuple):
@@ -154,16 +155,20 @@ class Planner:
     def _new_plan(
         self, lane: int, tensors: tuple[Any, Any, Any], is_quantized: bool, options: Options, most: Any, slots: int
     ) -> StepPlan:
-        config, (format, layout, alignment, exact, zero_dead_rows, lists_picks, sends_rows, returns) = (
-            self._config,
-            options,
-        )
+        config = self._config
+        format, layout, alignment, exact, zero_dead_rows, lists_picks, sends_rows, returns, fixed_rows = options
         tokens = steps.check_inputs(config, self._device, *tensors, is_quantized or not sends_rows)
         code, encoding, row_major = self.format(format)
         max_tokens = steps.check_max_tokens(config, most, tokens)
         check_layout(layout, alignment, exact)
         layout = batch_layout(config, layout)
-        is_arranged = layout != "rows" or bool(exact)
+        is_arranged = layout != "rows" or bool(exact or fixed_rows)
+        if fixed_rows:
+            most_rows = self._ranks * max_tokens
+            if layout == "sorted":
+                most_rows = most_sorted_rows(most_rows, config.top_k, slots, int(alignment or 1))
+            if exact or layout == "masked" or fixed_rows < most_rows:
+                raise ArgumentError(f"fixed_rows must be at least {most_rows}, in a step that isn't exact or masked")
         return StepPlan(
             lane=lane,
             token_count=tokens,
@@ -184,6 +189,7 @@ class Planner:
             lists_picks=lists_picks,
             sends_rows=sends_rows,
             returns=returns,
+            fixed_rows=fixed_rows,
         )
 
     def step(self, lane: int, history: int, request: Request) -> Step:

@@ -69,6 +69,11 @@ class Batch:
     route: Route | None = dataclasses.field(default=None, repr=False)
 
 
+def most_sorted_rows(arrived: int, top_k: int, slots: int, alignment: int) -> int:
+    picks = arrived * min(top_k, slots)
+    return (picks + min(picks, slots) * (alignment - 1)) // alignment * alignment
+
+
 def holds(batch: Batch, address: int) -> bool:
     """Whether `address` is in the rows that arrived, or in those that are to return."""
     for tensor in (batch.activations.values, vars(batch)["expert_output"]):

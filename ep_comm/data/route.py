@@ -33,6 +33,7 @@ class KeptRoute:
     alignment: int
     max_tokens: int | None
     sizes: Sizes | None
+    fixed_rows: int
     placement: Placement | None
     """None for the communicator's own, so that another communicator with the same table can take the route."""
     table: Table

@@ -61,6 +61,8 @@ class StepPlan:
     """Otherwise only the picks travel."""
     returns: bool
     """Otherwise the step ends when its batch has arrived."""
+    fixed_rows: int
+    """If not 0, the batch has this many rows on every transport. In "rows", the live ones then come first."""
 
 
 class Extras(NamedTuple):
