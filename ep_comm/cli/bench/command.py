@@ -21,14 +21,17 @@ from ep_comm.cli.arrangement import (
     UnweightedOption,
     arrangements,
 )
+from ep_comm.cli.bench.experts import ExpertsRequest, bench_experts, show_experts
 from ep_comm.cli.bench.round_trip import OurExchange, RoundTrip, WrongAnswer, make_tokens, rounds_for
 from ep_comm.cli.bench.timing import Team
 from ep_comm.cli.host_memory import check_fits
 from ep_comm.cli.launching import Report, World, choices
+from ep_comm.cli.verify.layer import WEIGHT_FORMATS
 from ep_comm.data.config import TRANSPORTS, Config
 from ep_comm.data.errors import ArgumentError, UnavailableError
 from ep_comm.data.formats import FORMATS, check_format
 from ep_comm.data.printable import printable
+from ep_comm.experts.loops import LOOPS
 from ep_comm.ranks.launchers import detect_launcher
 
 _Row = dict[str, Any]
@@ -200,6 +203,20 @@ def _start(request: _Request, ranks: int | None, virtual: bool, device: str | No
     return Report(not any("failed" in row for row in data["results"]), data, functools.partial(_show, data))
 
 
+def _start_experts(request: ExpertsRequest, device: str | None) -> Report:
+    if request.weights not in WEIGHT_FORMATS:
+        raise ArgumentError(f"--weights can't be {request.weights!r}; the choices are {', '.join(WEIGHT_FORMATS)}")
+    if launcher := detect_launcher():
+        raise ArgumentError(f"--weights times one rank's experts, so it can't run under {launcher}")
+    data = launching.launch(bench_experts, request, ranks=1, virtual=True, device=device)
+    return Report(not any("failed" in row for row in data["results"]), data, functools.partial(show_experts, data))
+
+
+def _refuse(given: dict[str, object], why: str) -> None:
+    if flags := [flag for flag, is_given in given.items() if is_given]:
+        raise ArgumentError(f"leave out {', '.join(flags)}: {why}")
+
+
 def _list_option(*names: str, help: str) -> Any:
     return typer.Option(*names, help=f"{help} Repeat it, or separate values with commas.")
 
@@ -220,10 +237,21 @@ def bench(
     ] = None,
     model: Annotated[str | None, typer.Option(metavar="ID_OR_DIR", help="Take the shape from a config.json.")] = None,
     hidden: Annotated[int | None, typer.Option(help="The hidden size. On a GPU, 7168 by default.")] = None,
-    experts: Annotated[int | None, typer.Option(help="The number of experts. On a GPU, 256 by default.")] = None,
+    experts: Annotated[
+        int | None, typer.Option(help="The number of experts. On a GPU, 256, or 32 with --weights.")
+    ] = None,
     top_k: Annotated[int | None, typer.Option(help="Picks per token. On a GPU, 8 by default.")] = None,
     repeats: Annotated[
         int | None, typer.Option(min=1, max=10_000, help="Samples behind each median. On a GPU, 7.")
+    ] = None,
+    weights: Annotated[
+        str | None, typer.Option(help=f"Time one rank's experts instead, with weights in: {', '.join(WEIGHT_FORMATS)}.")
+    ] = None,
+    loops: Annotated[
+        list[str] | None, _list_option("--loop", "--loops", help=f"With --weights: {', '.join(LOOPS)}.")
+    ] = None,
+    intermediate: Annotated[
+        int | None, typer.Option(min=1, help="With --weights: the intermediate size. On a GPU, 2048 by default.")
     ] = None,
     layout: LayoutOption = None,
     alignment: AlignmentOption = 1,
@@ -235,18 +263,23 @@ def bench(
     """Time prepare + finalize, with no experts between them, on outputs that were checked first.
 
     Each rank gets a GPU if there are enough. Otherwise the ranks are virtual, on one GPU, and 8 by default.
+    With --weights, it times one rank's experts instead, on each --loop.
     """
 
     def work() -> Report:
         sizes = {"hidden_size": hidden, "num_experts": experts, "top_k": top_k}
+        shape = {name: size for name, size in (sizes | {"intermediate_size": intermediate}).items() if size is not None}
+        named, ways = choices("--format", formats, FORMATS), arrangements(layout, alignment, exact, unweighted)
+        if weights is not None:
+            given = {"--ranks": ranks is not None, "--virtual": virtual, "--transport": transports, "--layout": layout}
+            _refuse(given | {"--exact": exact, "--islands": islands > 1}, "--weights times one rank's experts alone")
+            own = ExpertsRequest(
+                weights, choices("--loop", loops, LOOPS), named, _counts(tokens), shape, model, repeats
+            )
+            return _start_experts(own, device)
+        _refuse({"--loop": loops, "--intermediate": intermediate}, "no experts run without --weights")
         request = _Request(
-            choices("--transport", transports, TRANSPORTS),
-            choices("--format", formats, FORMATS),
-            arrangements(layout, alignment, exact, unweighted),
-            _counts(tokens),
-            {name: size for name, size in sizes.items() if size is not None},
-            model,
-            repeats,
+            choices("--transport", transports, TRANSPORTS), named, ways, _counts(tokens), shape, model, repeats
         )
         return _start(request, ranks, virtual, device, islands)
 

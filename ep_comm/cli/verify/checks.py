@@ -26,3 +26,19 @@ def row_errors(actual: torch.Tensor, expected: torch.Tensor, least_size: torch.T
 
 def worst(errors: torch.Tensor) -> float:
     return errors.max().item() if len(errors) else 0.0
+
+
+def rows_beyond(errors: torch.Tensor, limit: float) -> str | None:
+    count = int((errors > limit).sum())
+    return f"{count} of {len(errors)} rows are off, by up to {worst(errors):.1e}" if count else None
+
+
+def rows_unlike_rounded(errors: torch.Tensor) -> str | None:
+    """Against a reference that rounds its intermediate as the experts do, rows are as close as 16-bit ones.
+
+    Only in a few does a value on the edge between two codes go the other way.
+    """
+    limit = _TOLERANCES[torch.bfloat16]
+    if (count := int((errors > limit).sum())) <= 1 + len(errors) // 4:
+        return None
+    return f"{count} of {len(errors)} rows are more than {limit:.1e} from fp32 with the same rounding between the GEMMs"

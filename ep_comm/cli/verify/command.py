@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Option
 
-from ep_comm.checkpoints.synthetic import WEIGHT_FORMATS
 from ep_comm.cli.arrangement import AlignmentOption, ExactOption, LayoutOption, UnweightedOption, arrangements
 from ep_comm.cli.launching import (
     DeviceOption,
@@ -20,6 +19,7 @@ from ep_comm.cli.launching import (
     run_command,
 )
 from ep_comm.cli.output_file import ForceOption, OutputFile
+from ep_comm.cli.verify.layer import WEIGHT_FORMATS
 from ep_comm.cli.verify.options import DTYPES, Options, check_before_start
 from ep_comm.cli.verify.run import run_all
 from ep_comm.cli.verify.table import show
@@ -27,6 +27,7 @@ from ep_comm.data.config import TRANSPORTS
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import FORMATS
 from ep_comm.diff.writing import OWNER_ONLY
+from ep_comm.experts.loops import LOOPS
 
 _LIST = "Repeat it, or separate names with commas."
 _real = functools.partial(Option, rich_help_panel="A real layer")
@@ -47,6 +48,7 @@ def verify(
     ] = None,
     weights: Annotated[str, Option(help=f"Round float weights to: {', '.join(WEIGHT_FORMATS)}.")] = "none",
     backend: Annotated[str, Option(help="The experts' backend: auto, torch, triton, cutlass or flashinfer.")] = "auto",
+    loop: Annotated[str, Option(help=f"The main loop of the triton backend: {', '.join(LOOPS)}.")] = "auto",
     tp: Annotated[int, Option(min=1, help="Split each expert between this many of the ranks.")] = 1,
     dtype: Annotated[str | None, Option(help=f"{', '.join(DTYPES)}. By default the model's, or bfloat16.")] = None,
     tokens: Annotated[int | None, Option(min=1, help="The largest token count of a rank.")] = None,
@@ -84,6 +86,7 @@ def verify(
             arrangements=arrangements(layout, alignment, exact, unweighted),
             weights=weights,
             backend=backend,
+            loop=loop,
             tp=tp,
             model=model,
             layer=layer,

@@ -5,13 +5,32 @@ from collections.abc import Sequence
 
 import torch
 
-from ep_comm.checkpoints import load_experts
+from ep_comm.checkpoints import load_experts, synthetic
 from ep_comm.checkpoints.sharding import shard
-from ep_comm.checkpoints.synthetic import quantize_weights
+from ep_comm.data.errors import ArgumentError
 from ep_comm.data.model.model_config import ModelShape
+from ep_comm.data.projection import Projection
+from ep_comm.data.quantized import quantize
 from ep_comm.data.weights import ExpertWeights
 
 _CPU = torch.device("cpu")
+WEIGHT_FORMATS = (*synthetic.WEIGHT_FORMATS, "mxfp8")
+
+
+def _in_mxfp8(projection: Projection) -> Projection:
+    rows, shape = quantize(projection.values.flatten(0, 1), "mxfp8"), projection.shape[:2]
+    assert rows.scales is not None
+    values, scales = rows.values.unflatten(0, shape), rows.scales.unflatten(0, shape)
+    return dataclasses.replace(projection, element="e4m3", values=values, scales=scales, block=(1, 32))
+
+
+def _rounded(weights: ExpertWeights, weight_format: str) -> ExpertWeights:
+    if weight_format != "mxfp8":
+        return synthetic.quantize_weights(weights, weight_format)
+    if weights.parts or weights.up.element != "float" or weights.down.element != "float":
+        raise ArgumentError("only unsharded float weights can be quantized to mxfp8")
+    gate = None if weights.gate is None else _in_mxfp8(weights.gate)
+    return dataclasses.replace(weights, gate=gate, up=_in_mxfp8(weights.up), down=_in_mxfp8(weights.down))
 
 
 def random_shape(groups: int) -> ModelShape:
@@ -38,7 +57,7 @@ class Layer:
             return load_experts(self.model, self.index, experts, tp_rank, tp_size, device=device, dtype=dtype)
         else:
             whole = load_experts(self.model, self.index, experts, device=_CPU, dtype=dtype)
-        return shard(quantize_weights(whole, self.weight_format), tp_rank, tp_size).to(device)
+        return shard(_rounded(whole, self.weight_format), tp_rank, tp_size).to(device)
 
     def _random(self, experts: Sequence[int]) -> ExpertWeights:
         """An expert's weights depend on its id alone, whichever rank asks."""

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import torch
 
-from ep_comm.checkpoints.synthetic import WEIGHT_FORMATS
 from ep_comm.cli.arrangement import Arrangement
 from ep_comm.cli.host_memory import check_fits
 from ep_comm.cli.launching import World
 from ep_comm.cli.output_file import OutputFile
-from ep_comm.cli.verify.layer import Layer, random_shape
+from ep_comm.cli.verify.layer import WEIGHT_FORMATS, Layer, random_shape
 from ep_comm.cli.verify.real_text import capture_tokens, read_text
 from ep_comm.cli.verify.tokens import (
     Step,
@@ -25,6 +24,7 @@ from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError, UnavailableError
 from ep_comm.data.model.model_config import read_model_shape
 from ep_comm.experts import _BACKENDS, _implementation
+from ep_comm.experts.loops import check_loop
 from ep_kernels.numerics.sizes import ceil_div
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -53,6 +53,7 @@ class Options:
     tokens: int | None
     seed: int
     timeout_s: float
+    loop: str = "auto"
 
     def __post_init__(self) -> None:
         if self.model is not None and self.sizes:
@@ -69,6 +70,7 @@ class Options:
         ):
             if given not in known:
                 raise ArgumentError(f"unknown {kind} {given!r}; the choices are {', '.join(known)}")
+        check_loop(self.loop, self.backend)
 
     @property
     def tokens_source(self) -> str:

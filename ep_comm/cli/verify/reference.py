@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
+from torch.nn import functional
 
 from ep_comm.cli.launching import World
 from ep_comm.cli.verify.checks import row_errors
@@ -13,7 +14,7 @@ from ep_comm.cli.verify.tokens import Tokens
 from ep_comm.data.formats import FORMATS, encoding_of
 from ep_comm.data.quantized import Quantized, quantize
 from ep_comm.data.weights import ExpertWeights
-from ep_comm.diff.reference import reference_layer
+from ep_comm.diff.reference import Rounding, reference_layer
 
 _EXPERTS_AT_ONCE = 8
 
@@ -34,6 +35,21 @@ def _global_scale(format: str, x: torch.Tensor, weights: ExpertWeights) -> float
     return largest / (x.abs().max().item() or 1.0)
 
 
+def rounding_between(weights: ExpertWeights, intermediate_format: str) -> Rounding | None:
+    """What the block-scaled loop does to the intermediate, if that is in MX or NVFP4."""
+    encoding, (first, stop) = encoding_of(intermediate_format), (weights.channels.start, weights.channels.stop)
+    if encoding.scale not in ("e8m0", "e4m3"):
+        return None
+
+    def rounded(hidden: torch.Tensor) -> torch.Tensor:
+        # The blocks start at the shard's padding. The CPU's quantizer shares no code with the kernels.
+        padded = functional.pad(hidden.to(weights.dtype), (first, stop % 2)).cpu()
+        scale = weights.hidden_global_scale if encoding.has_global_scale else None
+        return quantize(padded, intermediate_format, scale).dequantize()[:, first:stop].to(hidden.device)
+
+    return rounded
+
+
 @dataclasses.dataclass(frozen=True)
 class Reference:
     tokens: Tokens
@@ -52,6 +68,16 @@ class Reference:
             routing.repeat(len(self.sent), 1) for routing in (self.tokens.topk_ids, self.tokens.topk_weights)
         )
         return dict(zip(self.sent, reference_layer(x, ids, shares, weights).split(len(self.tokens)), strict=True))
+
+    def rounded_share_of(self, weights: ExpertWeights, intermediates: dict[str, str]) -> dict[str, torch.Tensor]:
+        """The same with `rounding_between`, for the formats that have one. `intermediates` is by format."""
+        picks = self.tokens.topk_ids, self.tokens.topk_weights
+        roundings = {first_alike(format): rounding_between(weights, own) for format, own in intermediates.items()}
+        return {
+            name: reference_layer(self.sent[name].dequantize(), *picks, weights, between=between)
+            for name, between in roundings.items()
+            if between is not None
+        }
 
     def outputs(self, layer: Layer, world: World) -> dict[str, torch.Tensor]:
         """The whole layer's output. The processes split the work, but not as the ranks do, and never cut an expert."""

@@ -28,6 +28,7 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.config import TRANSPORTS
 from ep_comm.data.errors import ArgumentError, FaultError, UnavailableError
 from ep_comm.data.formats import check_format
+from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts import Experts
 from ep_comm.layer.moe import MoE
 
@@ -59,6 +60,8 @@ class _Shard:
 
     experts: Experts
     expected: dict[str, torch.Tensor]
+    rounded: dict[str, torch.Tensor]
+    """The same with the intermediate rounded, for the formats in which the block-scaled loop does that."""
 
 
 class Run:
@@ -74,7 +77,7 @@ class Run:
         placement = placements.resolve(None, problem.config.num_experts, self.groups)
         ranks = range(self.groups) if world.virtual else [own_group]
         weights = {rank: problem.layer.load(placement[rank], self.tp_rank, options.tp) for rank in ranks}
-        experts = {rank: Experts(weights[rank].to(world.device), options.backend) for rank in ranks}
+        experts = {rank: Experts(weights[rank].to(world.device), options.backend, loop=options.loop) for rank in ranks}
         self._some_experts = some = experts[own_group]
         self.transports = options.transports or TRANSPORTS
         self.formats = options.formats or some.formats
@@ -86,11 +89,16 @@ class Run:
             raise ArgumentError("this model weights an expert's input, which finalize can't do; leave out --unweighted")
         # A rank with no expert can't tell what the backend does with them.
         self.intermediate = world.gather({format: some.link.intermediate_format(format) for format in self.formats})[0]
+        self.loops = world.gather({format: some.link.backend.main_loops(format) for format in self.formats})[0]
 
         world.say(f"computing the fp32 reference for {len(problem.tokens)} tokens")
         self.reference = Reference.of(problem.tokens, self.formats, weights[own_group])
-        self.shards = {rank: _Shard(experts[rank], self.reference.share_of(weights[rank])) for rank in ranks}
+        self.shards = {rank: self._shard(experts[rank], weights[rank]) for rank in ranks}
         self.outputs = self.reference.outputs(problem.layer, world)
+
+    def _shard(self, experts: Experts, weights: ExpertWeights) -> _Shard:
+        rounded = self.reference.rounded_share_of(weights, self.intermediate)
+        return _Shard(experts, self.reference.share_of(weights), rounded)
 
     def _process_groups(self) -> tuple[Any, Any]:
         """Neighbouring ranks split the same experts, and pass the same tokens."""
@@ -166,6 +174,7 @@ class Run:
             "faulted": any(problem["stage"] == "fault" for rank in ranks for problem in rank["problems"]),
             "tolerance": limit,
             "intermediate_format": self.intermediate[format],
+            "runs_on": self.loops[format],
             "quantization_error": quantization_error(self.outputs, format),
             "ranks": ranks,
             "diagnosis": None,
@@ -224,14 +233,18 @@ class Run:
             partial = partial.new_zeros(len(origins), partial.shape[1]).index_add(0, place, partial)
         # A rank's share of a token may be next to nothing, so it is held to the size of an average share at least.
         least_size = whole[origins].double().norm(dim=1) / math.sqrt(self.world.size)
-        share = self.shards[comm.rank].expected[name][origins]
+        shard = self.shards[comm.rank]
+        share = shard.rounded.get(name, shard.expected[name])[origins]
         for stage, errors in (
             ("experts", checks.row_errors(partial, share, least_size)),
             ("output", checks.row_errors(output, whole[step.rows(comm.rank)])),
         ):
             result[f"{stage}_error"] = max(result[f"{stage}_error"], checks.worst(errors))
-            if count := int((errors > limit).sum()):
-                problems.append((stage, f"{count} of {len(errors)} rows are off, by up to {checks.worst(errors):.1e}"))
+            wrong = checks.rows_beyond(errors, limit)
+            if stage == "experts" and name in shard.rounded:
+                wrong = wrong or checks.rows_unlike_rounded(errors)
+            if wrong:
+                problems.append((stage, wrong))
         return problems
 
     def _summary(self) -> Result:
@@ -242,6 +255,7 @@ class Run:
             "layer": {"model": options.model, "layer": options.layer, "weights": options.weights} | shape,
             "tokens": {"source": options.tokens_source, "counts": [step.counts for step in problem.steps]},
             "backend": experts.backend,
+            "loop": experts.loop,
             "backend_formats": experts.formats,
             "kernels": "compiled" if self.world.device.type == "cuda" else "interpreted",
             "seconds": round(time.monotonic() - self._started, 1),

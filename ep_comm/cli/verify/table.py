@@ -32,6 +32,10 @@ def show(result: Result, console: Console) -> None:
         if rounded != "none":
             formats = dict.fromkeys(case["format"] for case in cases if case["intermediate_format"] == rounded)
             say(f"With {', '.join(formats)}, the experts round to {rounded} between their GEMMs: the limit allows it.")
+    for loops in dict.fromkeys(case["runs_on"] for case in cases):
+        if loops is not None:
+            formats = dict.fromkeys(case["format"] for case in cases if case["runs_on"] == loops)
+            say(f"With {', '.join(formats)}, the experts run on {loops}.")
     for reason in result["not_run"]:
         say(f"Not run: {printable(reason)}", "yellow")
     failed = [case for case in cases if not case["ok"]]
