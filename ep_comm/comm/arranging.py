@@ -89,22 +89,22 @@ class Arranger:
     def __init__(self, config: Config, ranks: int, device: torch.device, sm_count: int) -> None:
         self._config, self._ranks, self._device, self._sm_count = config, ranks, device, sm_count
         self._lengths = (False, True) if ranks * config.max_tokens_per_rank > MOST_SHORT_ROWS else (False,)
-        self._kernels: dict[Encoding, list[tuple[Bound, Arranging]]] = {}
+        self._kernels: dict[tuple[Encoding, bool], list[tuple[Bound, Arranging]]] = {}
         self._launch = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_launch)
 
-    def kernels(self, encoding: Encoding) -> list[tuple[Bound, Arranging]]:
+    def kernels(self, encoding: Encoding, whole_rows: bool = False) -> list[tuple[Bound, Arranging]]:
         """For short batches, and for long ones if there can be any."""
-        if encoding not in self._kernels:
+        if (key := (encoding, whole_rows)) not in self._kernels:
             config, sm = self._config, architecture(self._device)
-            sizes = (config.padded_size, config.extra_bytes, config.top_k, config.batch_invariant, sm)
+            sizes = (config.padded_size, config.extra_bytes, config.top_k, whole_rows, sm)
             jobs = [Arranging.plan(encoding, *sizes, is_long) for is_long in self._lengths]
             options: dict[str, Any] = {"device": self._device, "overlap": True, "maxnreg": 128}
-            self._kernels[encoding] = [(load(arrange_kernel, num_warps=j.warps, JOB=j, **options), j) for j in jobs]
-        return self._kernels[encoding]
+            self._kernels[key] = [(load(arrange_kernel, num_warps=j.warps, JOB=j, **options), j) for j in jobs]
+        return self._kernels[key]
 
     def _plan_launch(self, plan: StepPlan, arrived: int) -> tuple[Bound, int, tuple[int, int]]:
         """The kernel, its programs, and the fields of `Shares`."""
-        kernel, job = self.kernels(plan.batch_encoding)[arrived > MOST_SHORT_ROWS]
+        kernel, job = self.kernels(plan.batch_encoding, plan.layout == "rows")[arrived > MOST_SHORT_ROWS]
         resident = kernel.programs_per_multiprocessor * self._sm_count
         share = round_up(max(1, ceil_div(arrived, resident)), job.copy_rows)
         runs = max(1, ceil_div(arrived, share))
@@ -168,19 +168,10 @@ class Arranger:
 
     def _live_rows_first(self, step: Step, arrival: Arrival) -> Batch:
         """Sorted as if all picks were of one slot, which moves only the live rows and needs no count on the host."""
-        rows, route = step.plan.fixed_rows, step.route
-        batch = self._empty_batch(step, (rows,), None)
-        batch.counts, batch.offsets = batch.source.new_empty(1), batch.source.new_empty(2)
-        self._fill(step, dataclasses.replace(arrival, local_ids=arrival.local_ids.clamp(max=0)), batch, slots=1)
-        batch.counts = batch.offsets = route.local_ids = route.weights = None
-        assert route.positions is not None
-        # Dead rows go to a spare last one.
-        picks = batch.source.new_full((3, rows + 1, self._config.top_k), -1)
-        picks[2].zero_()
-        arrived = arrival.topk_ids, arrival.local_ids, arrival.topk_weights.view(torch.int32)
-        picks[:, route.positions[:, 0]] = torch.stack(arrived)
-        batch.topk_ids, batch.local_ids, weights = picks[:, :rows]
-        batch.topk_weights = weights.view(torch.float32)
+        batch = self._empty_batch(step, (step.plan.fixed_rows,), None)
+        batch.offsets = batch.source.new_empty(2)
+        self._fill(step, arrival, batch)
+        batch.counts = batch.offsets = step.route.local_ids = step.route.weights = None
         return batch
 
     def _sorted_rows(self, step: Step, arrived: int, host_counts: list[int] | None) -> int:
@@ -197,7 +188,7 @@ class Arranger:
     def _empty_batch(self, step: Step, shape: tuple[int, ...], host_counts: list[int] | None) -> Batch:
         plan, device = step.plan, self._device
         width = self._config.padded_size * plan.sends_rows
-        encoding, by_row = plan.batch_encoding, (*shape, 1)
+        encoding, by_row = plan.batch_encoding, (*shape, self._config.top_k if plan.layout == "rows" else 1)
         values = torch.empty((*shape, width // encoding.packing), dtype=encoding.value_dtype, device=device)
         scales = encoding.empty_scales(shape[-1], width, device, shape[:-1])
         global_scale = torch.empty(1, dtype=torch.float32, device=device) if encoding.has_global_scale else None
@@ -211,32 +202,34 @@ class Arranger:
             OnDemand(self._output, *shape),
             layout=plan.layout,
             alignment=plan.alignment,
-            counts=ids.new_empty(plan.slots),
+            counts=ids.new_empty(1 if plan.layout == "rows" else plan.slots),
             offsets=ids.new_empty(plan.slots + 1) if plan.layout == "sorted" else None,
             host_counts=host_counts,
             slot_experts=step.placement.slot_experts,
             route=step.route,
         )
 
-    def _fill(self, step: Step, arrival: Arrival, batch: Batch, slots: int = 0) -> None:
+    def _fill(self, step: Step, arrival: Arrival, batch: Batch) -> None:
         plan, route, arrived, shape = step.plan, step.route, arrival.source.shape[0], batch.source.shape[:-1]
         kernel, programs, shares = self._launch(plan, arrived)
         route.local_ids, route.weights = arrival.local_ids, arrival.topk_weights
         route.positions = positions = torch.empty_like(arrival.local_ids)
         if self._config.batch_invariant:
-            route.positions = torch.empty_like(positions)
+            route.positions = route.pick_positions = torch.empty_like(positions)
+        elif plan.layout == "sorted":
+            route.pick_positions = torch.empty_like(positions)
         extras_in = extras = None
         if step.extras is not None:
             extras_in = arrival.extras.contiguous()
             extras = extras_in.new_empty((shape.numel(), round_up(self._config.extra_bytes, 16)))
         values, *others = _fields(arrival, arrival, extras_in)
-        tables = positions.data_ptr(), route.positions.data_ptr(), address(batch.counts), address(batch.offsets)
+        tables = positions.data_ptr(), address(route.pick_positions), address(batch.counts), address(batch.offsets)
         kernel(
             programs,
             (values * plan.sends_rows, *others),
             (address(arrival.order), arrival.first_row, arrived),
             _fields(batch.activations, batch, extras),
-            (*tables, slots or plan.slots, plan.alignment, shape[-1], int(plan.zero_dead_rows)),
+            (*tables, 1 if plan.layout == "rows" else plan.slots, plan.alignment, shape[-1], int(plan.zero_dead_rows)),
             shares,
         )
         if step.extras is not None and extras is not None:

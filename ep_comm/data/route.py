@@ -62,6 +62,8 @@ class Route:
 
     In a return by pick, a result is in its own pick's column.
     """
+    pick_positions: torch.Tensor | None = None
+    """Of a sorted batch, or a return by pick: the same numbers, each in its own pick's column."""
     places: torch.Tensor | None = None
     """For a return by pick: int32 [tokens, top_k], the rank, slot and id of each of this rank's own picks, or -1."""
     lists: PickLists | None = None

@@ -46,7 +46,7 @@ class Order(NamedTuple):
 class Arrangement(NamedTuple):
     positions: tl.int64
     pick_positions: tl.int64
-    """For a return by pick: the same numbers, but each in its pick's column."""
+    """If wanted: the same numbers, but each in its pick's column."""
     counts: tl.int64
     offsets: tl.int64
     """None in a masked batch."""
@@ -78,21 +78,22 @@ class Arranging:
     copy_bytes: int
     fill_rows: int
     warps: int
-    by_pick: bool
+    whole_rows: bool
+    """Then a row keeps all its picks, and gets one position, as if they were all of one slot."""
     is_long: bool = False
     """Then values leave the cache first, so that scattered scales stay until their lines are whole."""
 
     @classmethod
     def plan(
-        cls, encoding: Encoding, width: int, extra_bytes: int, top_k: int, by_pick: bool, sm: int, is_long: bool
+        cls, encoding: Encoding, width: int, extra_bytes: int, top_k: int, whole_rows: bool, sm: int, is_long: bool
     ) -> "Arranging":
         value_bytes, picks = encoding.value_bytes(width), power_of_two_above(top_k)
         sizes = (encoding, value_bytes, encoding.scale_columns(width), ceil_div(extra_bytes, 16) * 4, top_k)
         widest = power_of_two_above(value_bytes)
         if sm == INTERPRETER:
-            return cls(*sizes, 256, max(4, 512 // picks), 64, min(widest, 4096), 256, 4, by_pick)
+            return cls(*sizes, 256, max(4, 512 // picks), 64, min(widest, 4096), 256, 4, whole_rows)
         if not is_long:
-            return cls(*sizes, max(32, 1024 // picks), max(2, 32 // picks), 2, min(widest, 8192), 32, 4, by_pick)
+            return cls(*sizes, max(32, 1024 // picks), max(2, 32 // picks), 2, min(widest, 8192), 32, 4, whole_rows)
         copy_bytes = min(widest, 8192)
         return cls(
             *sizes,
@@ -102,13 +103,17 @@ class Arranging:
             copy_bytes,
             256,
             8,
-            by_pick,
+            whole_rows,
             True,
         )
 
     @property
     def padded_picks(self) -> int:
         return power_of_two_above(self.top_k)
+
+    @property
+    def row_picks(self) -> int:
+        return self.top_k if self.whole_rows else 1
 
     @property
     def stored_columns(self) -> int:
@@ -162,7 +167,8 @@ def _count(
         while first < end:
             indices = first + tl.arange(0, JOB.scan_rows)
             rows = _arrived_rows(order, indices, indices < end)
-            hits = _hits(_load_picks(arrived.local_ids, rows, indices < end, tl.int32, -1, JOB), first_slot)
+            slots = _load_picks(arrived.local_ids, rows, indices < end, tl.int32, -1, JOB)
+            hits = _hits(tl.minimum(slots, 0) if JOB.whole_rows else slots, first_slot)
             both += hits * tl.where(indices < start, 0x10001, 1)[:, None]
             first += JOB.scan_rows
         summed = tl.sum(both, axis=0)
@@ -182,7 +188,8 @@ def _place(
     JOB: tl.constexpr,
 ) -> tl.tensor:
     """Give the rows' picks of these slots their positions, write their small fields, and advance the `cursors`."""
-    slots = _load_picks(arrived.local_ids, rows, exists, tl.int32, -1, JOB)
+    local_ids = _load_picks(arrived.local_ids, rows, exists, tl.int32, -1, JOB)
+    slots = tl.minimum(local_ids, 0) if JOB.whole_rows else local_ids
     ids = _load_picks(arrived.topk_ids, rows, exists, tl.int32, -1, JOB)
     weights = _load_picks(arrived.topk_weights, rows, exists, tl.float32, 0.0, JOB)
     sources = tl.load(pointer(arrived.source, tl.int64) + rows, exists)
@@ -190,16 +197,21 @@ def _place(
     # A row that names a slot again gets no second place: its first pick takes all the weight.
     same, is_earlier = slots[:, :, None] == slots[:, None, :], (picks[None, :] < picks[:, None])[None]
     kept = (slots >= 0) & (tl.max((same & is_earlier).to(tl.int32), axis=2) == 0)
-    weights = tl.sum(tl.where(same, weights[:, None, :], 0.0), axis=2)
+    if not JOB.whole_rows:
+        weights = tl.sum(tl.where(same, weights[:, None, :], 0.0), axis=2)
 
     hits = _hits(slots, first_slot)
     places = cursors[None, :] + tl.cumsum(hits, axis=0) - hits
     is_slot = (slots - first_slot)[:, :, None] == tl.arange(0, SLOTS_AT_ONCE)[None, None, :]
     positions = tl.sum(tl.where(is_slot, places[:, None, :], 0), axis=2)
     now = kept & ((slots & -SLOTS_AT_ONCE) == first_slot)
-    tl.store(pointer(batch.topk_ids, tl.int32) + positions, ids, now)
-    tl.store(pointer(batch.local_ids, tl.int32) + positions, slots, now)
-    tl.store(pointer(batch.topk_weights, tl.float32) + positions, weights, now)
+    cells, stored = positions, now
+    if JOB.whole_rows:
+        own = tl.max(tl.where(now, positions, -1), axis=1)[:, None]
+        cells, stored = own.to(tl.int64) * JOB.top_k + picks[None, :], (own >= 0) & (picks[None, :] < JOB.top_k)
+    tl.store(pointer(batch.topk_ids, tl.int32) + cells, ids, stored)
+    tl.store(pointer(batch.local_ids, tl.int32) + cells, local_ids, stored)
+    tl.store(pointer(batch.topk_weights, tl.float32) + cells, weights, stored)
     tl.store(pointer(batch.source, tl.int64) + positions, sources[:, None], now)
 
     # A row lists its positions first, and the picks that have none fill its list from the end.
@@ -208,9 +220,8 @@ def _place(
     unplaced = ~kept & exists[:, None] & (picks[None, :] < JOB.top_k) & (first_slot == 0)
     listed = pointer(arrangement.positions, tl.int32) + rows[:, None] * JOB.top_k + columns
     tl.store(listed, tl.where(kept, positions, -1), now | unplaced)
-    if JOB.by_pick:
-        listed = pointer(arrangement.pick_positions, tl.int32) + rows[:, None] * JOB.top_k + picks[None, :]
-        tl.store(listed, tl.where(kept, positions, -1), now | unplaced)
+    listed = pointer(arrangement.pick_positions, tl.int32) + rows[:, None] * JOB.top_k + picks[None, :]
+    tl.store(listed, tl.where(kept, positions, -1), (now | unplaced) & (arrangement.pick_positions != 0))
     return cursors + tl.sum(hits, axis=0)
 
 
@@ -296,9 +307,11 @@ def _kill(
         rows = first + tl.arange(0, JOB.fill_rows)
         positions = group.to(tl.int64) * arrangement.group_rows + rows
         exists = (rows < end) & (rows < arrangement.group_rows)
-        tl.store(pointer(batch.topk_ids, tl.int32) + positions, -1, exists)
-        tl.store(pointer(batch.local_ids, tl.int32) + positions, -1, exists)
-        tl.store(pointer(batch.topk_weights, tl.float32) + positions, 0.0, exists)
+        for pick in range(JOB.row_picks):
+            cells = positions * JOB.row_picks + pick
+            tl.store(pointer(batch.topk_ids, tl.int32) + cells, -1, exists)
+            tl.store(pointer(batch.local_ids, tl.int32) + cells, -1, exists)
+            tl.store(pointer(batch.topk_weights, tl.float32) + cells, 0.0, exists)
         tl.store(pointer(batch.source, tl.int64) + positions, -1, exists)
         columns = tl.arange(0, 4)[None, :]
         for column in range(0, JOB.stored_columns, 4):

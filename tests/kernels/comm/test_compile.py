@@ -146,8 +146,10 @@ def test_a_return_by_pick_compiles_in_warm_up(transport, sm, combine_format):
 def test_arranging_compiles_for_every_scale_layout(sm, format):
     """The scales of a sorted or masked batch travel row-major, so only this kernel sees their layout."""
     with compile_only(sm) as kernels:
-        Arranger(ep_comm.Config(2880, 32, 4, 4), 2, torch.device("cpu"), 132).kernels(encoding_of(format))
-    assert [kernel.name for kernel in kernels] == ["arrange_kernel"]
+        arranger = Arranger(ep_comm.Config(2880, 32, 4, 4), 2, torch.device("cpu"), 132)
+        for whole_rows in (False, True):
+            arranger.kernels(encoding_of(format), whole_rows)
+    assert [kernel.name for kernel in kernels] == ["arrange_kernel"] * 2
     assert_fit(kernels, sm)
 
 
