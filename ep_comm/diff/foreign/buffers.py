@@ -110,7 +110,7 @@ def _once_received(call: ForeignCall, result: tuple[Any, ...], finish: Callable[
 
 
 class DeepEpTap(_BufferTap):
-    METHODS = ("dispatch", "combine", "low_latency_dispatch", "low_latency_combine")
+    METHODS: tuple[str, ...] = ("dispatch", "combine", "low_latency_dispatch", "low_latency_combine")
 
     def _before_dispatch(self, call: ForeignCall, given: Arguments) -> None:
         self._send(call, given, lambda: len(given["num_tokens_per_expert"]))

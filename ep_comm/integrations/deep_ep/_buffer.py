@@ -1,38 +1,19 @@
 """`Buffer`: DeepEP's names, parameter order and defaults, and the refusal of what ep_comm lacks."""
 
-import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from ep_comm.comm.communicator import Communicator
 from ep_comm.data.errors import ArgumentError
-from ep_comm.data.quantized import describe
 from ep_comm.integrations.deep_ep import _low_latency as low_latency
 from ep_comm.integrations.deep_ep import _normal as normal
 from ep_comm.integrations.deep_ep._arguments import refuse
-from ep_comm.integrations.deep_ep._channel import Channels
+from ep_comm.integrations.deep_ep._channels import Channels
 from ep_comm.integrations.deep_ep._config import Config, low_latency_bytes
-from ep_comm.integrations.deep_ep._events import EventHandle, EventOverlap, event_if, run_on
-
-_LIVE_CHANNELS: weakref.WeakSet[Channels] = weakref.WeakSet()
-_LIVE_LOCK = threading.Lock()
-
-
-def live_communicators() -> list[Communicator]:
-    """Of all buffers of this process. A buffer has none until tokens go through it. Thread-safe."""
-    with _LIVE_LOCK:
-        live = list(_LIVE_CHANNELS)
-    return [comm for channels in live for comm in channels.communicators()]
-
-
-def check_buffers() -> None:
-    """Raise any fault that a buffer of this process has recorded. Doesn't wait for the device. Thread-safe."""
-    for comm in live_communicators():
-        comm.check(wait=False)
+from ep_comm.integrations.deep_ep._events import CommStreams, EventHandle, EventOverlap, run_on
+from ep_comm.integrations.deep_ep._payload import Tokens
 
 
 def _lacking(name: str) -> Callable[..., NoReturn]:
@@ -67,25 +48,21 @@ class Buffer:
         use_fabric: bool = False,
     ) -> None:
         refuse("Buffer", enable_shrink=enable_shrink, comm=comm if group is None else None)
-        if not isinstance(group, dist.ProcessGroup):
-            raise ArgumentError(f"group must be a process group that includes this process, not {describe(group)}")
-        self.group, self.rank, self.group_size = group, group.rank(), group.size()
+        self.channels = Channels(group)
+        self.group, self.rank, self.group_size = group, self.channels.rank, self.channels.size
         self.num_nvl_bytes, self.num_rdma_bytes, self.low_latency_mode = num_nvl_bytes, num_rdma_bytes, low_latency_mode
         self.explicitly_destroy, self.enable_shrink = explicitly_destroy, False
-        self._channels = Channels(group)
-        self._streams: dict[int, torch.cuda.Stream] = {}
-        with _LIVE_LOCK:
-            _LIVE_CHANNELS.add(self._channels)
+        self._streams, self._low_latency = CommStreams(), low_latency.LowLatency(self.channels, group)
 
     def check(self, *, wait: bool = True) -> None:
         """Wait for the calls and graph replays so far, and raise any fault. DeepEP has no such call.
 
         `wait=False` raises only what the device has found already, as every dispatch and combine does first.
         """
-        self._channels.check(wait)
+        self.channels.check(wait)
 
     def destroy(self) -> None:
-        self._channels.close()
+        self.channels.close()
 
     @staticmethod
     def is_sm90_compiled() -> bool:
@@ -116,18 +93,7 @@ class Buffer:
 
     def get_comm_stream(self) -> torch.cuda.Stream:
         """The stream of normal mode, on the current device."""
-        device = torch.cuda.current_device()
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device, priority=-1)
-        return self._streams[device]
-
-    def _stream_for(self, x: Any) -> torch.cuda.Stream | None:
-        tensor = x[0] if isinstance(x, tuple) else x
-        if not isinstance(tensor, torch.Tensor) or not tensor.is_cuda:
-            return None
-        if tensor.device.index != torch.cuda.current_device():
-            raise ArgumentError(f"the tensors are on {tensor.device}, which must be the current device")
-        return self.get_comm_stream()
+        return self._streams.current()
 
     def get_dispatch_layout(
         self,
@@ -138,14 +104,14 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, None, torch.Tensor, torch.Tensor, EventOverlap]:
         """Tokens per rank, None, picks per expert, whether each token goes to each rank, and an event."""
-        self._channels.check()
-        streams = (self._stream_for(topk_idx), previous_event, async_finish)
+        self.channels.check()
+        streams = (self._streams.beside(topk_idx), previous_event, async_finish)
         layout, event = run_on(*streams, normal.layout_of, topk_idx, num_experts, self.group_size)
         return layout.tokens_per_rank, None, layout.picks_per_expert, layout.is_token_in_rank, event
 
     def dispatch(
         self,
-        x: normal.Tokens,
+        x: Tokens,
         handle: Any = None,
         num_tokens_per_rank: torch.Tensor | None = None,
         num_tokens_per_rdma_rank: torch.Tensor | None = None,
@@ -161,17 +127,17 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Any, Any, Any, Any, EventOverlap]:
         """The rows that arrive, their local ids and weights, the picks of each local expert, a handle and an event."""
-        self._channels.check()
-        streams = (self._stream_for(x), previous_event, async_finish)
+        self.channels.check()
+        streams = (self._streams.beside(x), previous_event, async_finish)
         if handle is not None:
             refuse("a dispatch from a handle", topk_idx=topk_idx, topk_weights=topk_weights)
-            rows, event = run_on(*streams, normal.dispatch_again, self._channels, x, handle)
+            rows, event = run_on(*streams, normal.dispatch_again, self.channels, x, handle)
             return rows, None, None, None, None, event
         if num_tokens_per_rank is None or num_tokens_per_expert is None or is_token_in_rank is None:
             raise ArgumentError("dispatch needs a handle, or else the results of get_dispatch_layout")
         layout = normal.Layout(num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank)
         arguments = (x, layout, topk_idx, topk_weights, expert_alignment, num_worst_tokens)
-        results, event = run_on(*streams, normal.dispatch, self._channels, *arguments)
+        results, event = run_on(*streams, normal.dispatch, self.channels, *arguments)
         return (*results, event)
 
     def combine(
@@ -179,16 +145,16 @@ class Buffer:
         x: torch.Tensor,
         handle: Any,
         topk_weights: torch.Tensor | None = None,
-        bias: normal.Tokens | None = None,
+        bias: Tokens | None = None,
         config: Config | None = None,
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
         """Each token's sum of the rows of `x`, which the caller has weighted; the same for `topk_weights`; an event."""
-        self._channels.check()
-        streams = (self._stream_for(x), previous_event, async_finish)
-        sums, event = run_on(*streams, normal.combine, self._channels, x, handle, topk_weights, bias)
+        self.channels.check()
+        streams = (self._streams.beside(x), previous_event, async_finish)
+        sums, event = run_on(*streams, normal.combine, self.channels, x, handle, topk_weights, bias)
         return (*sums, event)
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
@@ -207,22 +173,25 @@ class Buffer:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: torch.Tensor | None = None,
         **fork_options: Any,
     ) -> tuple[Any, torch.Tensor, Any, EventOverlap, low_latency.Hook | None]:
         """Rows by local expert, their counts, a handle, an event, and the hook after which the first two are ready."""
-        self._channels.check()
+        self.channels.check()
         refuse("low_latency_dispatch", dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats, **fork_options)
-        rows, counts, handle, hook = low_latency.dispatch(
-            self._channels,
+        return self._low_latency.low_latency_dispatch(
             x,
             topk_idx,
             num_max_dispatch_tokens_per_rank,
             num_experts,
-            low_latency.format_of(use_fp8, round_scale, use_ue8m0),
+            low_latency.format_of(use_fp8, round_scale, use_ue8m0, use_nvfp4),
+            x_global_scale,
             cumulative_local_expert_recv_stats,
+            async_finish,
             return_recv_hook,
         )
-        return rows, counts, handle, event_if(async_finish), hook
 
     def low_latency_combine(
         self,
@@ -239,16 +208,17 @@ class Buffer:
         **fork_options: Any,
     ) -> tuple[torch.Tensor, EventOverlap, low_latency.Hook | None]:
         """Each token's weighted sum of its rows in `x`, an event, and the hook after which the sums are ready."""
-        self._channels.check()
+        self.channels.check()
         refuse(
             "low_latency_combine",
             use_logfmt=use_logfmt,
             combine_wait_recv_cost_stats=combine_wait_recv_cost_stats,
             **fork_options,
         )
-        arguments = (x, topk_idx, topk_weights, handle, zero_copy, out, return_recv_hook)
-        sums, hook = low_latency.combine(self._channels, *arguments)
-        return sums, event_if(async_finish), hook
+        rows = low_latency.filled_buffer(handle) if zero_copy else x
+        return self._low_latency.low_latency_combine(
+            rows, topk_idx, topk_weights, handle, out, async_finish, return_recv_hook
+        )
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> torch.Tensor:
         """Where to write the rows for the handle's next `low_latency_combine(zero_copy=True)`."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ep_comm.diff.recorder import muted
-from ep_comm.integrations.deep_ep._channel import Channels, Shape
+from ep_comm.integrations.deep_ep._channels import Channels, Mode, Shape
 from ep_kernels.numerics.sizes import round_up
 
 
@@ -28,7 +28,7 @@ def take_census(
     first_pick, end = 1 + ranks, 1 + ranks + picks.shape[1]
     # fp32 counts exactly up to 2**24, far past a communicator's largest capacity.
     shape = Shape(round_up(end, 32), torch.float32, ranks, 1, ranks, device)
-    comm = channels.get("normal-mode counts", shape, lanes=1).comm
+    comm = channels.get(Mode("normal-mode counts", trips=1), shape).comm
 
     letters = torch.full((ranks, shape.hidden), tokens, dtype=torch.float32, device=device)
     letters[:, 1:first_pick], letters[:, first_pick:end] = tokens_per_rank, picks

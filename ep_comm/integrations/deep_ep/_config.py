@@ -3,7 +3,7 @@
 import dataclasses
 
 from ep_comm.data import config as settings
-from ep_comm.integrations.deep_ep._channel import OPEN_BATCHES
+from ep_comm.integrations.deep_ep._channels import OPEN_BATCHES
 
 # The hint isn't told top_k, which changes it by well under 1%.
 _USUAL_TOP_K = 8

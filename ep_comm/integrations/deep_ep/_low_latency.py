@@ -1,24 +1,32 @@
-"""Low-latency mode: a masked batch, with the router weights sent only at combine."""
+"""V1's low-latency mode: a masked batch, whose router weights are given only at its combine."""
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from ep_comm.comm.planning import Options, Request
+from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError
-from ep_comm.data.quantized import describe
-from ep_comm.diff.recorder import muted
+from ep_comm.data.quantized import Quantized, describe
+from ep_comm.data.route import KeptRoute
+from ep_comm.diff.foreign.buffers import DeepEpTap
+from ep_comm.diff.foreign.call import Site, place_in
 from ep_comm.integrations.deep_ep._arguments import check_shape
-from ep_comm.integrations.deep_ep._channel import Channel, Channels, Shape, Trip
-from ep_kernels.runtime.torch_private import write_count
+from ep_comm.integrations.deep_ep._channels import OPEN_BATCHES, Channels, Mode, Shape, log
+from ep_comm.integrations.deep_ep._events import EventOverlap, event_if
+from ep_comm.integrations.deep_ep._trips import Trip
+from ep_comm.protocol.step import WEIGHT_DTYPES, check_tensor
+from ep_kernels.numerics.sizes import ceil_div
 
 Hook = Callable[[], None]
 
-# The narrowest row that needs no padding on the wire.
-_NARROW = 16
-# DeepEP's shape has exactly ranks x capacity rows a slot, and servers size their own buffers by that.
-_MASKED: dict[str, Any] = {"layout": "masked", "alignment": 1}
+_MODE = Mode("low-latency mode", OPEN_BATCHES, weighs_at_combine=True)
+_NVFP4 = "nvfp4_swizzled"
+_GEMM_ROWS = 128
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,11 +35,9 @@ class LowLatencyHandle:
 
     shape: Shape
     trip: Trip
-    topk_idx: torch.Tensor
+    route: KeptRoute
     source: torch.Tensor
     counts: torch.Tensor
-    callers_ids: tuple[torch.Tensor, int | None]
-    """The tensor of which `topk_idx` is a copy, and its count of writes then."""
     combine_buffer: torch.Tensor | None = None
 
     @property
@@ -49,16 +55,17 @@ class LowLatencyHandle:
 
     def _ranges(self) -> torch.Tensor:
         """int64 [slots, ranks]: the first of a rank's rows in the high half, and their number in the low."""
-        ranks, device = self.trip.channel.comm.size, self.shape.device
-        live = torch.arange(self.source.shape[1], device=device) < self.counts[:, None]
-        sent_by = self.source[..., :1] == torch.arange(ranks, device=device)
+        live = torch.arange(self.source.shape[1], device=self.shape.device) < self.counts[:, None]
+        sent_by = self.source[..., :1] == self.trip.channel.rank_numbers
         counts = (sent_by & live[..., None]).sum(1)
         return (counts.cumsum(1) - counts) << 32 | counts
 
 
-def format_of(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> str:
+def format_of(use_fp8: bool, round_scale: bool, use_ue8m0: bool, use_nvfp4: bool) -> str:
+    if use_nvfp4 and use_fp8:
+        raise ArgumentError("use_nvfp4 needs use_fp8=False")
     if not use_fp8:
-        return "none"
+        return _NVFP4 if use_nvfp4 else "none"
     if use_ue8m0 and not round_scale:
         raise ArgumentError("use_ue8m0 stores only exponents, so it needs round_scale=True")
     if use_ue8m0:
@@ -66,127 +73,154 @@ def format_of(use_fp8: bool, round_scale: bool, use_ue8m0: bool) -> str:
     return "fp8_block_ue8m0_column_major" if round_scale else "fp8_block_column_major"
 
 
-def _rows_channel(channels: Channels, shape: Shape) -> Channel:
-    return channels.get("low-latency mode", shape)
+class _Tap(DeepEpTap):
+    METHODS = ("low_latency_dispatch", "low_latency_combine")
 
 
-def _weights_channel(channels: Channels, shape: Shape) -> Channel:
-    return channels.get("low-latency weights", shape._replace(hidden=_NARROW, dtype=torch.bfloat16), lanes=1)
+class LowLatency:
+    """A step's recording would lack the weights, so these calls are recorded as DeepEP's own are, by their names."""
 
+    def __init__(self, channels: Channels, group: dist.ProcessGroup | None) -> None:
+        self._channels = channels
+        _Tap(self, lambda: Site(place_in(group), "Buffer"))
 
-def _unset_weights(topk_idx: torch.Tensor) -> torch.Tensor:
-    """`combine` overwrites them where they arrive, so they aren't worth a launch to fill."""
-    return torch.empty_like(topk_idx, dtype=torch.float32)
-
-
-def dispatch(
-    channels: Channels,
-    x: torch.Tensor,
-    topk_idx: torch.Tensor,
-    capacity: int,
-    experts: int,
-    format: str,
-    totals: torch.Tensor | None,
-    with_hook: bool,
-) -> tuple[Any, torch.Tensor, LowLatencyHandle, Hook | None]:
-    check_shape("x", x, "tokens", "hidden")
-    check_shape("topk_idx", topk_idx, "tokens", "top_k")
-    if totals is not None:
-        check_shape("cumulative_local_expert_recv_stats", totals, experts // channels.size)
-    shape = Shape(x.shape[1], x.dtype, experts, topk_idx.shape[1], capacity, x.device)
-    channel = _rows_channel(channels, shape)
-    _weights_channel(channels, shape)
-    # SGLang empties tensors in place, and the caller may reuse its ids before the combine.
-    callers_ids = topk_idx, write_count(topk_idx)
-    x, topk_idx = x.detach(), topk_idx.clone(memory_format=torch.contiguous_format)
-    if with_hook:
-        trip, arriving = channel.start(x, topk_idx, _unset_weights(topk_idx), format, **_MASKED)
-        batch = arriving.early
-        assert batch is not None
-    else:
-        trip = channel.prepare(x, topk_idx, _unset_weights(topk_idx), format, **_MASKED)
-        batch = trip.batch()
-    counts = batch.counts
-    assert counts is not None
-
-    def receive() -> None:
-        nonlocal totals
-        trip.arrive()
+    def low_latency_dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        capacity: int,
+        num_experts: int,
+        format: str,
+        global_scale: torch.Tensor | None,
+        totals: torch.Tensor | None,
+        async_finish: bool,
+        with_hook: bool,
+    ) -> tuple[Any, torch.Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
+        channels = self._channels
+        check_shape("x", x, "tokens", "hidden")
+        check_shape("topk_idx", topk_idx, "tokens", "top_k")
         if totals is not None:
-            totals.add_(counts)
-            totals = None
+            check_shape("cumulative_local_expert_recv_stats", totals, num_experts // channels.size)
+        if format == _NVFP4 and not (isinstance(global_scale, torch.Tensor) and global_scale.numel()):
+            raise ArgumentError(f"use_nvfp4 needs a tensor as x_global_scale, not {describe(global_scale)}")
+        # Servers pass a scale for each expert, of which DeepEP reads the first.
+        scale = global_scale.flatten()[:1] if format == _NVFP4 and global_scale is not None else None
+        shape = Shape(x.shape[1], x.dtype, num_experts, topk_idx.shape[1], capacity, x.device)
+        is_first, channel = not channels.has(_MODE, shape), channels.get(_MODE, shape)
+        if is_first:
+            _warn_of_short_slots(channels.size, capacity)
 
-    if not with_hook:
-        receive()
-    values, scales = batch.activations.values, batch.activations.scales
-    handle = LowLatencyHandle(shape, trip, topk_idx, batch.source, counts, callers_ids)
-    return values if scales is None else (values, scales), counts.detach(), handle, receive if with_hook else None
+        # SGLang empties tensors in place. Nothing reads these weights, so they aren't worth a launch to fill.
+        x, ids, weights = x.detach(), topk_idx.detach(), torch.empty_like(topk_idx, dtype=torch.float32)
+        if with_hook and channel.link.transport.reads_inputs_until_wait:
+            x, ids = x.clone(), ids.clone()
+        # DeepEP's shape has exactly ranks x capacity rows a slot, and servers size their own buffers by that.
+        request = Request(x, ids, weights, Options(format, "masked", 1), global_scale=scale)
+        if with_hook:
+            trip, batch = channel.start(request)
+        else:
+            trip = channel.prepare(request)
+            batch = trip.batch()
+        counts = batch.counts
+        assert counts is not None
+        handle = LowLatencyHandle(shape, trip, channel.link.keep(batch), batch.source, counts)
 
+        def receive() -> None:
+            nonlocal totals
+            trip.arrive()
+            if totals is not None:
+                totals.add_(counts)
+                totals = None
 
-def check_handle(handle: Any) -> None:
-    if not isinstance(handle, LowLatencyHandle):
-        raise ArgumentError(f"handle must come from low_latency_dispatch, not be {describe(handle)}")
+        if not with_hook:
+            receive()
+        rows = _as_deep_ep_gives(batch.activations)
+        return rows, counts.detach(), handle, event_if(async_finish), receive if with_hook else None
+
+    def low_latency_combine(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        handle: LowLatencyHandle,
+        out: torch.Tensor | None,
+        async_finish: bool,
+        with_hook: bool,
+    ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
+        shape, route = _checked(handle).shape, handle.route
+        check_shape("x", x, *handle.rows_shape)
+        check_tensor("topk_idx", topk_idx, route.picks.shape, (torch.int64, torch.int32), shape.device)
+        check_tensor("topk_weights", topk_weights, route.picks.shape, WEIGHT_DTYPES, shape.device)
+        ids, weights = topk_idx.detach().long().contiguous(), topk_weights.detach().float().contiguous()
+        handle.combine_buffer = None
+        if out is None:
+            out = torch.empty((len(ids), shape.hidden), dtype=shape.dtype, device=shape.device)
+
+        trip = self._channels.get(_MODE, shape).way_back(route, handle.trip)
+        options: dict[str, Any] = {"picks": (ids, weights)}
+        if not trip.channel.comm.config.batch_invariant:
+            options = {"weighted": False}
+            _send_weights_ahead(trip, route, ids, weights)
+        (trip.send_back if with_hook else trip.finalize)(x, out.detach(), **options)
+        return out, event_if(async_finish), trip.finish if with_hook else None
 
 
 def combine_buffer(handle: LowLatencyHandle) -> torch.Tensor:
-    check_handle(handle)
-    if handle.combine_buffer is None:
+    if _checked(handle).combine_buffer is None:
         handle.combine_buffer = torch.empty(handle.rows_shape, dtype=handle.shape.dtype, device=handle.shape.device)
-    return handle.combine_buffer.detach()
+    return filled_buffer(handle).detach()
 
 
-def _as_dispatched(handle: LowLatencyHandle, topk_idx: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """The weight of each pick of the dispatch. A combine may reorder or drop picks. One that it adds gives NaN."""
-    ids, (callers, writes) = handle.topk_idx, handle.callers_ids
-    if topk_idx is callers and write_count(topk_idx) == writes:
-        # As servers call it, in the fewest launches. Inference tensors count no writes, so the ids are still compared.
-        return torch.where(topk_idx == ids, weights, torch.nan).masked_fill_(topk_idx < 0, 0)
-    same = topk_idx[:, :, None] == ids[:, None, :]
+def filled_buffer(handle: LowLatencyHandle) -> torch.Tensor:
+    if (buffer := _checked(handle).combine_buffer) is None:
+        raise ArgumentError("zero_copy needs the rows in get_next_low_latency_combine_buffer(handle)")
+    return buffer
+
+
+def _checked(handle: Any) -> LowLatencyHandle:
+    if not isinstance(handle, LowLatencyHandle):
+        raise ArgumentError(f"handle must come from low_latency_dispatch, not be {describe(handle)}")
+    return handle
+
+
+def _warn_of_short_slots(ranks: int, capacity: int) -> None:
+    """The API fixes a slot's rows, and the caller allocates the results, so no padding of ours could help."""
+    if ranks * capacity % _GEMM_ROWS and {"deep_gemm", "vllm.third_party.deep_gemm"} & sys.modules.keys():
+        log.warning(
+            "DeepGEMM's masked GEMM writes whole tiles of up to %d rows, which can overwrite the next expert's results "
+            "if an expert has %d rows. Make ranks times num_max_dispatch_tokens_per_rank a multiple of %d",
+            *(_GEMM_ROWS, ranks * capacity, _GEMM_ROWS),
+        )
+
+
+def _as_deep_ep_gives(rows: Quantized) -> Any:
+    values, scales = rows.values, rows.scales
+    if scales is None:
+        return values
+    if rows.format != _NVFP4:
+        return values, scales
+    # The same memory, with the dimensions in the order that FlashInfer's grouped GEMM takes.
+    tiles = scales.view(len(values), ceil_div(values.shape[1], 128), ceil_div(rows.width, 64), 32, 4, 4)
+    return values.permute(1, 2, 0), tiles.view(torch.float8_e4m3fn).permute(3, 4, 1, 5, 2, 0)
+
+
+def _send_weights_ahead(trip: Trip, route: KeptRoute, ids: torch.Tensor, weights: torch.Tensor) -> None:
+    """For a return of sums. A combine may reorder or drop the dispatch's picks. One that it adds gives NaN."""
+    same = (ids[:, :, None] == route.topk_ids()[:, None, :]) & (ids >= 0)[:, :, None]
     # A token has one row for an expert that it named twice, so only the first of those picks carries a weight.
-    first = same & (same.cumsum(2) == 1)
-    weights = torch.where(same.any(2), weights, torch.nan).masked_fill_(topk_idx < 0, 0)
-    return (first * weights[:, :, None]).sum(1)
-
-
-def combine(
-    channels: Channels,
-    x: torch.Tensor,
-    topk_idx: torch.Tensor,
-    topk_weights: torch.Tensor,
-    handle: LowLatencyHandle,
-    zero_copy: bool,
-    out: torch.Tensor | None,
-    with_hook: bool,
-) -> tuple[torch.Tensor, Hook | None]:
-    check_handle(handle)
-    shape, ids = handle.shape, handle.topk_idx
-    if zero_copy:
-        if handle.combine_buffer is None:
-            raise ArgumentError("zero_copy needs the rows in get_next_low_latency_combine_buffer(handle)")
-        x = handle.combine_buffer
-    check_shape("x", x, *handle.rows_shape)
-    check_shape("topk_idx", topk_idx, *ids.shape)
-    check_shape("topk_weights", topk_weights, *ids.shape)
-    handle.combine_buffer = None
-    if out is None:
-        out = torch.empty((len(ids), shape.hidden), dtype=shape.dtype, device=shape.device)
-
-    channel, trip = _rows_channel(channels, shape), handle.trip
-    if not trip.is_open or trip.channel is not channel:
-        # The same ids give the same rows, so any payload opens the way back.
-        blank = torch.zeros((len(ids), shape.hidden), dtype=shape.dtype, device=shape.device)
-        trip = channel.prepare(blank, ids, _unset_weights(ids), **_MASKED)
-
-    # A token's picks are summed before they travel, so its weights must first reach the ranks that serve it.
-    courier = _weights_channel(channels, shape).comm
-    nothing = torch.empty((len(ids), _NARROW), dtype=torch.bfloat16, device=shape.device)
+    weights = torch.where(same & (same.cumsum(2) == 1), weights[:, :, None], 0).sum(1)
+    weights.masked_fill_(((ids >= 0) & ~same.any(2)).any(1, keepdim=True), torch.nan)
     batch = trip.batch()
-    with muted():
-        delivered = courier.prepare(nothing, ids, _as_dispatched(handle, topk_idx, topk_weights), **_MASKED)
-    batch.topk_weights.copy_(delivered.topk_weights)
-    if with_hook:
-        trip.send_back(x.detach(), out.detach(), weighted=False)
-    else:
-        trip.finalize(x, out, weighted=False)
-    courier.finalize(delivered.expert_output, delivered)
-    return out, trip.finish if with_hook else None
+    delivered = trip.channel.link.prepare_along(route, None, topk_weights=weights, returns=False)
+    batch.topk_weights = delivered.topk_weights
+    _skip_weightless_results(batch)
+
+
+def _skip_weightless_results(batch: Batch) -> None:
+    """The row of a dropped pick may hold NaN, which a weight of zero wouldn't cancel."""
+    assert batch.route is not None and batch.route.positions is not None
+    positions = batch.route.positions
+    is_skipped = (positions < 0) | (batch.topk_weights.view(-1)[positions] == 0)
+    # A row's list ends at its first -1.
+    order = is_skipped.to(torch.uint8).argsort(dim=1, stable=True)
+    batch.route.positions = positions.masked_fill(is_skipped, -1).gather(1, order)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ep_comm.data.errors import ArgumentError, FaultError
-from ep_comm.integrations.deep_ep._buffer import check_buffers, live_communicators
+from ep_comm.integrations.deep_ep._channels import check_buffers, live_communicators
 
 SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _PATROL_S = 0.5

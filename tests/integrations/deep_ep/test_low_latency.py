@@ -1,14 +1,18 @@
 import gc
+import logging
 import os
+import sys
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ep_comm
-from ep_comm.integrations.deep_ep._buffer import check_buffers
+from ep_comm.diff.diagnosis import diagnose
+from ep_comm.integrations.deep_ep._channels import check_buffers
 from ep_comm.testing import run_ranks
 from tests.integrations.deep_ep.common import (
     CAPACITY,
@@ -25,6 +29,7 @@ from tests.integrations.deep_ep.common import (
     real,
     tokens_of,
 )
+from tests.launches import launched_kernels
 
 FORMS = {
     "bf16": {"use_fp8": False},
@@ -216,27 +221,87 @@ def test_too_many_tokens_on_one_rank_raise_on_all():
     run_ranks(too_many_tokens, RANKS, device="cpu")
 
 
-def combine_with_other_ids():
-    buffer, x = new_buffer(), torch.ones(2, HIDDEN, dtype=torch.bfloat16, device=here())
-    weights = torch.tensor([[8.0, 2.0, 0.5]] * 2, device=here())
+def combine_with_other_ids(transport, by_pick):
+    os.environ["EP_COMM_DEEP_EP_TRANSPORT"] = transport
+    if transport == "auto" and not by_pick:
+        os.environ["EP_COMM_ISLAND"] = str(dist.get_rank() // 2)
+    buffer, x = new_buffer(), torch.ones(2, 128, dtype=torch.bfloat16, device=here())
+    weights, experts = torch.tensor([[8.0, 2.0, 0.5]] * 2, device=here()), LOCAL * dist.get_world_size()
 
-    def outputs(change):
+    def outputs(change, spoiled=None):
         ids = torch.tensor([[0, 1, 3], [2, 2, 0]], device=here())
-        rows, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAPACITY, EXPERTS, use_fp8=False)
-        y, _, _ = buffer.low_latency_combine(masked_experts(rows, counts), change(ids), weights, handle)
+        rows, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, 2, experts, use_fp8=False)
+        results = masked_experts(rows, counts)
+        if spoiled is not None and spoiled // LOCAL == dist.get_rank():
+            results[spoiled % LOCAL] = torch.nan
+        y, _, _ = buffer.low_latency_combine(results, change(ids), weights, handle)
         return str(y[:, 0].tolist())
 
-    def reverse_in_place(ids):
-        return ids.copy_(ids.flip(1))
-
-    assert outputs(lambda ids: ids) == outputs(torch.clone) == "[14.0, 30.5]"
-    assert outputs(lambda ids: ids.flip(1)) == outputs(reverse_in_place) == "[36.5, 15.5]"
-    assert outputs(lambda ids: ids.new_tensor([[3, -1, 0], [-1, 2, -1]])) == "[32.5, 6.0]"
-    assert outputs(lambda ids: ids.new_tensor([[0, 2, 3], [2, 2, 0]])) == "[nan, 30.5]"
+    assert outputs(lambda ids: ids) == "[14.0, 30.5]"
+    assert outputs(lambda ids: ids.flip(1).int()) == "[36.5, 15.5]"
     with torch.inference_mode():
-        assert outputs(reverse_in_place) == "[nan, nan]"
+        assert outputs(lambda ids: ids.copy_(ids.flip(1))) == "[36.5, 15.5]"
+    assert outputs(lambda ids: ids.new_tensor([[3, -1, 1], [-1, 2, -1]]), spoiled=0) == "[33.0, 6.0]"
+    assert outputs(lambda ids: ids.new_tensor([[0, 2, 3], [2, 2, 0]])) == "[nan, 30.5]"
+    (comm,) = buffer.channels.communicators()
+    assert comm.config.batch_invariant == by_pick and comm.stats().steps == (5 if by_pick else 10)
     buffer.destroy()
 
 
-def test_a_combine_weighs_the_experts_that_its_own_ids_name(device):
-    run_ranks(combine_with_other_ids, RANKS, device=device)
+@pytest.mark.parametrize(
+    "transport, by_pick, ranks",
+    [("auto", True, 2), ("naive", False, 2), pytest.param("auto", False, 4, marks=pytest.mark.slow)],
+)
+def test_a_combine_may_reorder_and_drop_picks(device, transport, by_pick, ranks):
+    run_ranks(combine_with_other_ids, ranks, transport, by_pick, device=device)
+
+
+def nvfp4():
+    buffer, rank, counts = new_buffer(), dist.get_rank(), [8, 3]
+    x, ids, weights = tokens_of(rank, counts[rank])
+    everyones_x, everyones_ids, _ = all_tokens(counts)
+    options = {"use_fp8": False, "use_nvfp4": True, "x_global_scale": torch.full((LOCAL,), 600.0, device=here())}
+    (values, scales), got, handle, _, _ = buffer.low_latency_dispatch(x, ids, CAPACITY, EXPERTS, **options)
+    assert values.shape == (ROOM, HIDDEN // 2, LOCAL) and values.permute(2, 0, 1).is_contiguous()
+    assert scales.shape == (32, 4, 1, 4, HIDDEN // 64, LOCAL) and scales.permute(5, 2, 4, 0, 1, 3).is_contiguous()
+    assert (values.dtype, scales.dtype) == (torch.uint8, torch.float8_e4m3fn)
+    results = x.new_empty((LOCAL, ROOM, HIDDEN))
+    for slot, count in enumerate(got.tolist()):
+        picked = everyones_x[(everyones_ids == rank * LOCAL + slot).any(1)]
+        wanted = ep_comm.quantize(picked, "nvfp4", 600.0)
+        assert torch.equal(values[:count, :, slot], wanted.values)
+        assert torch.equal(scales[:count, 0, 0, :, :, slot].mT.flatten(1).float(), wanted.scales.float())
+        results[slot, :count] = picked * (rank * LOCAL + slot + 1)
+    assert_near(buffer.low_latency_combine(results, ids, weights, handle)[0], layer_output(x, ids, weights))
+
+
+def test_nvfp4_arrives_as_flashinfers_grouped_gemm_reads_it(device):
+    run_ranks(nvfp4, RANKS, device=device)
+
+
+def on_one_rank(folder):
+    os.environ["EP_COMM_DEEP_EP_TRANSPORT"] = "one_sided"
+    buffer, (x, ids, weights) = new_buffer(), tokens_of(0, 4)
+    x, weights = x.requires_grad_(), weights.requires_grad_()
+
+    def step(capacity):
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, capacity, EXPERTS, use_fp8=False)
+        y = buffer.low_latency_combine(rows.requires_grad_(), ids, weights, handle)[0]
+        assert not y.requires_grad
+
+    sys.modules["deep_gemm"] = mock.Mock()
+    with mock.patch.object(logging.getLogger("ep_comm.deep_ep"), "warning") as warning:
+        step(128)
+        step(4)
+        with launched_kernels() as kernels:
+            step(4)
+    assert kernels == ["dispatch_kernel", "arrange_kernel", "pick_return_kernel"]
+    assert [call.args[2] for call in warning.mock_calls] == [4]
+    with ep_comm.record(folder):
+        step(4)
+
+
+def test_a_round_trip_is_three_launches_and_records_its_weights(tmp_path):
+    run_ranks(on_one_rank, 1, tmp_path, device="cpu")
+    diagnosis = diagnose(tmp_path)
+    assert diagnosis.ok and diagnosis.checked_rows["summed"] == 3, diagnosis.text

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -63,6 +64,20 @@ def test_vllm_does_not_start_without_the_plugin_that_checks_for_faults(real_deep
     assert sys.modules["deep_ep"] is deep_ep
 
 
+def test_the_events_are_also_in_utils(real_deep_ep):
+    ours = deep_ep.EventHandle, deep_ep.EventOverlap
+    with mock.patch.dict(sys.modules):
+        deep_ep.install()
+        from deep_ep.utils import EventHandle, EventOverlap
+        from deep_ep.utils.event import EventOverlap as AsInDeepEp2
+    assert (EventHandle, EventOverlap) == ours and AsInDeepEp2 is EventOverlap
+    waits, event = [], EventOverlap(EventHandle())
+    event.register_hook_after_wait(lambda: waits.append(event.event))
+    with event(release_handle=True):
+        assert not waits
+    assert len(waits) == 1 and waits[0] is not None and event.event is None
+
+
 def test_probed_names_are_absent_and_hints_are_bytes():
     assert not hasattr(deep_ep, "ElasticBuffer") and not hasattr(deep_ep.Buffer, "low_latency_dispatch_fp4")
     config = deep_ep.Buffer.get_dispatch_config(8)
@@ -85,7 +100,10 @@ def refusals():
         return buffer.low_latency_combine(rows, ids, weights, handle, **options)
 
     for message, call in {
-        "use_nvfp4, x_global_scale": lambda: send(use_nvfp4=True, x_global_scale=torch.ones(2)),
+        "needs use_fp8=False": lambda: send(use_nvfp4=True, x_global_scale=torch.ones(2)),
+        "as x_global_scale, not None": lambda: send(use_fp8=False, use_nvfp4=True),
+        "use_ue8m0_for_sf": lambda: send(use_ue8m0_for_sf=True),
+        "topk_weights is on meta": lambda: buffer.low_latency_combine(rows, ids, weights.to("meta"), handle),
         "dispatch_wait_recv_cost_stats": lambda: send(dispatch_wait_recv_cost_stats=torch.ones(2)),
         "needs round_scale": lambda: send(use_ue8m0=True),
         "use_logfmt": lambda: send_back(use_logfmt=True),
@@ -94,7 +112,7 @@ def refusals():
         "come from low_latency_dispatch": lambda: buffer.low_latency_combine(rows, ids, weights, route),
         "come from dispatch": lambda: buffer.combine(x, handle),
         r"x must be a tensor of shape \[3, hidden\]": lambda: buffer.combine(x, route),
-        "one scale for 128": lambda: dispatch(buffer, (x, torch.ones(4, 16)), ids, weights),
+        "4 bytes each": lambda: dispatch(buffer, (x, x), ids, weights),
         "num_worst_tokens is 3": lambda: dispatch(buffer, x, ids, weights, num_worst_tokens=3),
         "get_dispatch_layout": lambda: buffer.dispatch(x),
         "enable_shrink": lambda: deep_ep.Buffer(dist.group.WORLD, enable_shrink=True),

@@ -111,6 +111,34 @@ def reused_handles():
     assert torch.equal(buffer.combine(rows[:, : HIDDEN // 2], handle)[0], x[:, : HIDDEN // 2] * copies)
 
 
+def any_bytes():
+    buffer, rank, counts = new_buffer(), dist.get_rank(), [5, 0]
+    x, ids, weights = tokens_of(rank, counts[rank])
+    arriving = (all_tokens(counts)[1] // LOCAL == rank).any(1)
+    noise = torch.randint(256, (5, 1024), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).to(x.device)
+    fp8 = torch.float8_e4m3fn
+    for parts in (
+        [(fp8, HIDDEN)],
+        [(torch.int8, HIDDEN)],
+        [(torch.uint8, HIDDEN // 2), (torch.int32, HIDDEN // 64)],
+        [(fp8, HIDDEN), (torch.float32, 1)],
+        [(fp8, HIDDEN), (torch.int32, HIDDEN // 128)],
+        [(torch.bfloat16, HIDDEN), (torch.float32, 3)],
+    ):
+        stored = [noise[:, -count * dtype.itemsize :].contiguous() for dtype, count in parts]
+        sent = tuple(part.view(dtype)[: len(x)] for part, (dtype, _) in zip(stored, parts, strict=True))
+        rows, *_, handle, _ = dispatch(buffer, sent if len(sent) == 2 else sent[0], ids, weights)
+        for got, given, wanted in zip(rows if len(sent) == 2 else [rows], sent, stored, strict=True):
+            assert got.dtype == given.dtype and got.is_contiguous()
+            assert torch.equal(got.view(torch.uint8), wanted[arriving])
+        y = buffer.combine(x.new_ones((len(got), HIDDEN)), handle)[0]
+        assert y[:, 0].tolist() == [len({e // LOCAL for e in row if e >= 0}) for row in ids.tolist()]
+
+
+def test_rows_and_scales_of_any_type_keep_their_bytes(device):
+    run_ranks(any_bytes, RANKS, device=device)
+
+
 def test_handles_are_routes_that_can_be_used_again(device):
     run_ranks(reused_handles, RANKS, device=device)
 
