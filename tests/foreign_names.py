@@ -41,10 +41,10 @@ def _accesses(tree):
 
 
 def _annotated(declarations, imported):
-    """The class of each variable. Inside a kernel, Triton's types don't say what attributes a value has."""
-    texts = {name: ast.unparse(annotation).removesuffix(" | None") for name, annotation in declarations if annotation}
+    """The class of each variable. `Any`, and Triton's types inside a kernel, don't say what attributes a value has."""
+    texts = {name: ast.unparse(kind).strip("'").removesuffix(" | None") for name, kind in declarations if kind}
     kinds = {name: _spelled_out(text, imported) for name, text in texts.items() if re.fullmatch(r"[\w.]+", text)}
-    return {name: kind for name, kind in kinds.items() if kind and not re.match(r"triton\..*language\b", kind)}
+    return {name: kind for name, kind in kinds.items() if kind and not re.match(r"typing\.|triton\..*language\b", kind)}
 
 
 def dotted_names(source):

@@ -7,7 +7,7 @@ value needs nothing. After any other, the ranks agree again if the host can tell
 import collections
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import forward_context
@@ -15,6 +15,9 @@ from vllm.model_executor import utils as model_utils
 
 from ep_comm.data.errors import ArgumentError
 from ep_kernels.runtime.torch_private import write_count
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.experts.trtllm_nvfp4_moe import TrtLlmNvFp4ExpertsModular
 
 Exchange = Callable[[Any], list[Any]]
 """Gives every rank's value. Collective."""
@@ -137,7 +140,7 @@ def _nan_unless_uniform(scale: torch.Tensor, layers: Iterable[torch.Tensor]) -> 
 
 
 @torch.inference_mode()
-def _derive_constants(experts: Any) -> None:
+def _derive_constants(experts: "TrtLlmNvFp4ExpertsModular") -> None:
     """TensorRT-LLM's experts keep multiples of the alphas. To process the weights again would scale the alphas too."""
     if not hasattr(experts, "g1_scale_c"):
         return
