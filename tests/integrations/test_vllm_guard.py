@@ -71,7 +71,7 @@ def test_every_reply_of_a_worker_is_checked(h):
     calls = [lambda: wrapper.execute_model(None), lambda: wrapper.sample_tokens(None), wrapper.execute_dummy_batch]
     comm = connected()
     connected().close()
-    with mock.patch.object(comm, "check", wraps=comm.check) as check:
+    with mock.patch.object(comm.link, "check", wraps=comm.link.check) as check:
         assert [call() for call in calls] == ["tokens"] * 3
     assert check.call_args_list == [mock.call(wait=False)] * 3
     replay(comm, expert=7)

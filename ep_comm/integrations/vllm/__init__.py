@@ -1,4 +1,4 @@
-"""ep_comm as the prepare-finalize of vLLM.
+"""ep_comm as the prepare-finalize of vLLM, or as its whole routed layer.
 
 vLLM imports this package in every process once ep_comm is installed, and only logs an exception raised by that
 import. So nothing here imports vLLM or torch until `register` finds that ep_comm is turned on.
@@ -8,9 +8,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ep_comm.data.errors import ArgumentError
-from ep_comm.integrations.vllm._contract import check_contract, check_worker_contract
-from ep_comm.integrations.vllm._log import show_library_log
+from ep_comm.integrations.vllm import _settings, _switch
+from ep_comm.integrations.vllm._contract import check_contract
 
 if TYPE_CHECKING:
     from ep_comm.integrations.vllm._adapter import EpCommPrepareAndFinalize
@@ -19,30 +18,17 @@ __all__ = ["EpCommPrepareAndFinalize", "register"]
 
 
 def register() -> None:
-    """The `vllm.general_plugins` entry point. Does nothing without EP_COMM_TRANSPORT or our DeepEP layer."""
-    transport = os.environ.get("EP_COMM_TRANSPORT")
+    """The `vllm.general_plugins` entry point. Unless ep_comm is turned on, it only makes its name known."""
+    _switch.listen()
+    transport = _settings.transport()
     if not transport and not _stands_in_for_deep_ep():
         return
-    from ep_comm.data.config import TRANSPORTS
-
-    if transport and transport not in ("auto", *TRANSPORTS):
-        raise ArgumentError(f"EP_COMM_TRANSPORT is {transport!r}; choose from auto, {', '.join(TRANSPORTS)}")
-    timeout = os.environ.get("EP_COMM_TIMEOUT_S")
-    try:
-        timeout_s = float(timeout) if timeout else None
-    except ValueError:
-        raise ArgumentError(f"EP_COMM_TIMEOUT_S must be a number of seconds, not {timeout!r}") from None
-    check_worker_contract()
-    from ep_comm.integrations.vllm._guard import install_guard, settle_timeout
-
-    timeout_s = settle_timeout(timeout_s)
+    timeout_s = _switch.start_guard()
     if transport:
         check_contract()
         from ep_comm.integrations.vllm._plugin import install
 
         install(transport, timeout_s)
-    install_guard()
-    show_library_log()
 
 
 def _stands_in_for_deep_ep() -> bool:

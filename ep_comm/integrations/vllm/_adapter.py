@@ -18,18 +18,17 @@ from ep_comm.comm.connecting import connect
 from ep_comm.data.batch import Batch
 from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError, MismatchError
-from ep_comm.integrations.vllm import _topology
+from ep_comm.integrations.vllm import _same_bits, _topology
 from ep_comm.integrations.vllm._input_scale import InputScale
 from ep_comm.integrations.vllm._log import log_once
 from ep_comm.integrations.vllm._quantization import UNQUANTIZED, Wire, choose_wire
 from ep_comm.integrations.vllm._rebind import wrap
+from ep_comm.integrations.vllm._settings import SETUP_TIMEOUT_S
 from ep_comm.ranks.group import Group
 from ep_kernels.numerics.sizes import round_up
 
 # vLLM makes one adapter per layer. Layers of one shape share their buffers.
 _COMMUNICATORS: dict[tuple[Any, ...], Communicator] = {}
-# Ranks load and compile at their own pace, however short a step's timeout is.
-_SETUP_TIMEOUT_S = 600.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +68,7 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
     ) -> None:
         super().__init__()
         self._transport, self._group, self._timeout_s = transport, group, timeout_s
+        self._is_invariant = _same_bits.is_asked_for()
         self._experts: Any = None
         # vLLM carries this over to a rebuilt kernel, by this name.
         self._lora_context: Any = None
@@ -114,6 +114,8 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         self._layer = _LAYERS.setdefault(id(moe), _Layer(moe, len(_LAYERS)))
         if self._group is None:
             self._group = _topology.token_group(moe)
+        if self._is_invariant:
+            _same_bits.check_scales(fused_experts.quant_config)
         self._quantized_wire = None
         if not fused_experts.expects_unquantized_inputs:
             layer, exchange = self._layer, functools.partial(self._exchange, "input scales")
@@ -198,7 +200,7 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
     def _exchange(self, topic: str, value: Any) -> list[Any]:
         """Every rank's `value`. Ranks that reload different layers must not take each other's for their own."""
         ours = f"the {topic} of MoE layer {self._layer.number}"
-        answers = Group.of(self._group, max(self._timeout_s, _SETUP_TIMEOUT_S)).exchange([ours, value])
+        answers = Group.of(self._group, max(self._timeout_s, SETUP_TIMEOUT_S)).exchange([ours, value])
         for rank, (theirs, _) in enumerate(answers):
             if theirs != ours:
                 raise MismatchError(f"rank {rank} came to agree on {theirs}, but this rank on {ours}", rank)
@@ -237,7 +239,9 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
     def _connect(
         self, a1: torch.Tensor, top_k: int, num_experts: int, experts: tuple[int, ...], wire: Wire
     ) -> Communicator:
-        width = a1.shape[1]
+        width, has_lora = a1.shape[1], self._lora_context is not None
+        if self._is_invariant:
+            _same_bits.check_placement(self._layer.moe, self.num_dispatchers(), has_lora)
         # Every rank's experts, and not only ours, say whether a communicator fits, so all ranks decide alike.
         placement = tuple(map(tuple, self._exchange("experts", experts)))
         config = Config(
@@ -250,7 +254,9 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             placement=placement,
             padded_size=round_up(width, wire.alignment),
             output_size=self._experts.output_hidden_dim(width),
-            extra_bytes=0 if self._lora_context is None else torch.int32.itemsize,
+            extra_bytes=torch.int32.itemsize * has_lora,
+            # LoRA's kernels need all of a token's picks in one row. Its sum is invariant while no expert moves.
+            batch_invariant=self._is_invariant and not has_lora,
         )
         capturable = self._transport == "auto" and bool(self._layer.moe.max_capture_size)
         key = (self._group, self._transport, a1.device, config, capturable)
@@ -264,6 +270,8 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
 
     def _announce(self, transport: str, wire: Wire) -> None:
         line = f"ep_comm moves MoE tokens: transport {transport}, {self.num_dispatchers()} ranks, format {wire.format}"
+        if self._is_invariant:
+            line += ", batch-invariant"
         if wire.quantized_on_arrival:
             line += f", quantized on arrival because {wire.quantized_on_arrival}"
         log_once(logging.INFO, line)

@@ -2,18 +2,37 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from vllm import distributed
 
 from ep_comm.data.errors import ArgumentError
+from ep_comm.integrations.vllm._settings import BACKEND
+
+_Own = TypeVar("_Own")
 
 
 class _Stage(NamedTuple):
     made_a_step: bool
     layers_move_tokens: list[bool]
     """For vLLM's own MoE layers in the served model. Of a layer that the model brings, nothing is known."""
+
+
+def connect_whole_layers(worker: Any, config: Any) -> None:
+    """With `--moe-backend ep_comm`, some layers must be ours. Collective among all workers."""
+    if config.kernel_config.moe_backend != BACKEND or not config.model_config.is_moe or config.is_mm_encoder_only:
+        return
+    from ep_comm.integrations.vllm._whole.takeover import connect_layers
+
+    if not any(_every_stage(connect_layers(worker.get_model()), config.parallel_config.pipeline_parallel_size)):
+        raise ArgumentError(
+            "--moe-backend ep_comm can't run this model: it brings MoE layers of its own, in place of vLLM's"
+        )
+
+
+def is_asked_to_move_tokens() -> bool:
+    return _setting() is not None
 
 
 def refuse_bypass(worker: Any, config: Any, made_a_step: bool) -> None:
@@ -55,7 +74,7 @@ def _layers_move_tokens(worker: Any) -> list[bool]:
     return [moe.moe_parallel_config.use_all2all_kernels for moe in configs if hasattr(moe, "moe_parallel_config")]
 
 
-def _every_stage(own: _Stage, count: int) -> list[_Stage]:
+def _every_stage(own: _Own, count: int) -> list[_Own]:
     """A stage may hold only dense layers."""
     stages = [own] * count
     if count > 1:

@@ -44,6 +44,21 @@ _WORKER_PARAMETERS = {
     "vllm.v1.executor.abstract:Executor.get_class": "vllm_config",
     "vllm.v1.outputs:AsyncModelRunnerOutput.get_output": "self",
 }
+_METHOD = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
+_LAYER_PARAMETERS = {
+    f"{_MOE}.routed_experts:RoutedExperts._get_quant_method": "self prefix quant_config moe_config",
+    f"{_METHOD}.apply": "self layer x topk_weights topk_ids shared_experts shared_experts_input",
+    f"{_METHOD}.maybe_roundup_sizes": "self hidden_size intermediate_size_per_partition act_dtype moe_parallel_config",
+    f"{_METHOD}.process_weights_after_loading": "self layer",
+    "vllm.model_executor.layers.quantization.online.requantization:skip_checkpoint_backend_selection": "",
+    "vllm.model_executor.layers.quantization.online.fp8:_Fp8OnlineMoEBase._setup_kernel": (
+        "self layer w13 w2 w13_scale w2_scale w13_input_scale w2_input_scale"
+    ),
+    "vllm.model_executor.model_loader.reload.direct:_module_refusal": "model",
+    "vllm.model_executor.model_loader.reload.layerwise:_place_kernel_tensors": "layer info",
+}
+# The layer sets these, and would give wrong results if vLLM no longer read them.
+_LAYER_NAMES = (f"{_METHOD}.supports_internal_mk", f"{_MOE}.config:FusedMoEConfig.tp_shard_with_padding")
 _IMPLEMENTED = {
     *("prepare", "finalize", "activation_format", "topk_indices_dtype"),
     *("max_num_tokens_per_rank", "num_dispatchers", "output_is_reduced"),
@@ -58,6 +73,10 @@ def check_worker_contract() -> None:
     _check("worker interface", _first_worker_difference)
 
 
+def check_layer_contract() -> None:
+    _check("quantization methods", _first_layer_difference)
+
+
 def _check(interface: str, first_difference: Callable[[], str | None]) -> None:
     if importlib.util.find_spec("vllm") is None:
         raise UnavailableError("ep_comm.integrations.vllm needs vLLM, which is not installed")
@@ -69,7 +88,7 @@ def _check(interface: str, first_difference: Callable[[], str | None]) -> None:
         raise UnavailableError(
             f"ep_comm does not recognise the {interface} of vLLM {_find('vllm:__version__')}: {difference}. "
             "It is known to fit 0.35 and 0.36. "
-            "Unset EP_COMM_TRANSPORT and EP_COMM_DEEP_EP to run without ep_comm."
+            "To run without ep_comm, unset EP_COMM_TRANSPORT and EP_COMM_DEEP_EP, and drop --moe-backend ep_comm."
         )
 
 
@@ -95,6 +114,12 @@ def _first_worker_difference() -> str | None:
     if missing := {"unique_reply_rank", "kv_output_aggregator"} - set(inspect.signature(call).parameters):
         return f"collective_rpc no longer takes {', '.join(sorted(missing))}"
     return None
+
+
+def _first_layer_difference() -> str | None:
+    for name in _LAYER_NAMES:
+        _find(name)
+    return _other_parameters(_LAYER_PARAMETERS)
 
 
 def _first_difference() -> str | None:

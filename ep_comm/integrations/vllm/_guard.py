@@ -22,10 +22,11 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ep_comm.comm.observers import PROCESS_OBSERVERS
 from ep_comm.data.errors import ArgumentError, FaultError
-from ep_comm.integrations.vllm._bypass import refuse_bypass
+from ep_comm.integrations.vllm._bypass import connect_whole_layers, is_asked_to_move_tokens, refuse_bypass
 from ep_comm.integrations.vllm._input_scale import follow_refills
 from ep_comm.integrations.vllm._log import log_once
 from ep_comm.integrations.vllm._rebind import wrap
+from ep_comm.integrations.vllm._settings import BACKEND
 
 _REPLIES_WITH_TOKENS = ("execute_model", "sample_tokens")
 _PATROL_S = 0.5
@@ -35,6 +36,8 @@ _GRACE_S = 10.0
 
 class _Watch:
     """Learns of every communicator of the process, be it the adapter's or the DeepEP layer's, from its first step."""
+
+    reads_partials = False
 
     def __init__(self) -> None:
         self._communicators: set[Any] = set()
@@ -140,7 +143,7 @@ def _refuse_deaf_executor(config: Any) -> None:
         raise ArgumentError(
             f"ep_comm can't run several workers a replica under {config.parallel_config.distributed_executor_backend}: "
             "it takes a step's tokens from one worker, so those of a step that faulted on another would get out. "
-            "Use --distributed-executor-backend mp or ray, or unset EP_COMM_TRANSPORT and EP_COMM_DEEP_EP"
+            "Use --distributed-executor-backend mp or ray, or turn ep_comm off"
         )
 
 
@@ -150,7 +153,9 @@ def _guard_worker(original: Any, wrapper: Any) -> None:
     launched_outside = parallel.distributed_executor_backend == "external_launcher"
     stage_size = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
     workers = stage_size * parallel.pipeline_parallel_size
-    if workers > 1:
+    # With tensor parallelism alone, the whole layer's workers take the same steps apart, and see the same faults.
+    alone = not (parallel.enable_expert_parallel or parallel.pipeline_parallel_size > 1 or is_asked_to_move_tokens())
+    if workers > 1 and not (alone and wrapper.vllm_config.kernel_config.moe_backend == BACKEND):
         _refuse_deaf_executor(wrapper.vllm_config)
     original(wrapper)
     # An earlier pipeline stage has no tokens to wait for, so its last reply to a step waits for its stream.
@@ -169,6 +174,7 @@ def _guard_worker(original: Any, wrapper: Any) -> None:
 
 def _warm_up(wrapper: Any, warm_up: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The last thing before the server starts. By its end the model has run, even if it is eager."""
+    connect_whole_layers(wrapper.worker, wrapper.vllm_config)
     times = _checked(False, warm_up, *args, **kwargs)
     refuse_bypass(wrapper.worker, wrapper.vllm_config, _WATCH.has_seen_a_step)
     return times
