@@ -1,4 +1,5 @@
 import contextlib
+import fnmatch
 import json
 import os
 import tempfile
@@ -12,7 +13,8 @@ import typer
 
 from tests.integrations.vllm_server import answers, trials
 from tests.integrations.vllm_server.answers import Distance
-from tests.integrations.vllm_server.cases import CASES, REFERENCES, stock, yardstick
+from tests.integrations.vllm_server.cases import CASES, REFERENCES, on_the_cpu, stock, yardstick
+from tests.integrations.vllm_server.reference import Reference
 from tests.integrations.vllm_server.server import Failed, Server
 
 
@@ -20,7 +22,7 @@ class Check:
     def __init__(self, folder, timeout_s, start_s):
         self._folder, self._timeout_s, self._start_s = folder, timeout_s, start_s
         self._jobs, self._servers, self._printing, self._began = {}, [], threading.Lock(), time.monotonic()
-        self._failed = set()
+        self._failed, self._references, self._following = set(), {}, threading.Lock()
 
     def run(self, cases, references, jobs, port):
         """Returns the names of the servers that failed."""
@@ -28,7 +30,7 @@ class Check:
         # The references go first, because the cases wait for their answers.
         servers = {name: case for name, case in references.items() if case.model in models} | cases
         with ThreadPoolExecutor(jobs) as pool:
-            list(pool.map(lambda model: model.save(self._folder / model.name), models))
+            list(pool.map(self._save, models))
             try:
                 for index, (name, case) in enumerate(servers.items()):
                     self._jobs[name] = pool.submit(self._try, name, case, port + 2 * index, name in cases)
@@ -40,6 +42,10 @@ class Check:
                     server.kill()
                 raise
         return sorted(self._failed)
+
+    def _save(self, model):
+        with self._reported(model.name):
+            model.save(self._folder / model.name)
 
     def _say(self, name, line):
         with self._printing:
@@ -66,6 +72,8 @@ class Check:
                 return got
             server.wait_until_healthy(self._start_s)
             self._say(name, "started")
+            if "--load-format dummy" in case.flags:
+                server.order("reload")
             before = server.order("report")
             (server.folder / "record_now").touch()
             got |= {"alone": answers.ask_one_by_one(server), "together": answers.ask_at_once(server)}
@@ -77,13 +85,15 @@ class Check:
             if under_test:
                 with self._reported(name):
                     self._say(name, trials.prove_what_ran(case, before, after))
+                    if case.is_whole:
+                        self._say(name, trials.prove_the_whole_layer(case, before, after))
             if case.recorded:
                 diff = aside.submit(trials.diff_recording, server)
             if case.stalled:
                 self._say(name, trials.stall(server))
         if under_test and got:
             with self._reported(name):
-                self._compare(name, case, got)
+                (self._compare_with_fp32 if case.is_whole else self._compare)(name, case, got)
             with self._reported(name):
                 if diff:
                     self._say(name, diff.result())
@@ -109,21 +119,46 @@ class Check:
         if not Distance.between(expected, got["alone"] + got["together"]).is_within(bound):
             raise Failed(f"further from stock vLLM than {answers.ALLOWANCE:g} times the yardstick")
 
+    def _compare_with_fp32(self, name, case, got):
+        given, model = got["alone"] + got["together"], case.model
+        # transformers changes torch's defaults while it loads.
+        with self._following:
+            if model not in self._references:
+                self._references[model] = Reference(model, self._folder / f"{model.name}_unquantized")
+            prompts = answers.PROMPTS[: answers.ALONE] + answers.PROMPTS
+            expected, rounded, spoilt = self._references[model].follow(prompts, given)
+        bound, control = Distance.between(expected, rounded), Distance.between(expected, spoilt)
+        new_tokens = [{key: values[-answers.NEW_TOKENS :] for key, values in answer.items()} for answer in expected]
+        ours = Distance.between(new_tokens, given)
+        self._say(name, f"yardstick, transformers in fp32 against itself in the server's precision: {bound}")
+        self._say(name, f"fp32 against itself without one expert: {control}")
+        self._say(name, f"fp32 against ep_comm: {ours}")
+        if control.is_within(bound):
+            raise Failed("the bound is so loose that it would pass a lost expert")
+        if not ours.is_within(bound):
+            raise Failed(f"further from fp32 than {answers.ALLOWANCE:g} times the yardstick")
+        if "VLLM_BATCH_INVARIANT" in case.environment and got["alone"] != got["together"][: answers.ALONE]:
+            raise Failed("a prompt's answer depends on its batch")
+
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help=f"By default all of: {', '.join(CASES)}.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(help=f"Names or patterns. By default all of: {', '.join(CASES)}.")
+    ] = None,
     folder: Annotated[Path | None, typer.Option(help="A new folder for the models, logs and answers.")] = None,
     jobs: Annotated[int, typer.Option(help="Servers at a time.")] = max(1, len(os.sched_getaffinity(0)) // 2),
     port: Annotated[int, typer.Option(help="The first port. Each server takes two.")] = 8100,
     timeout_s: Annotated[float, typer.Option(help="ep_comm's timeout, which a stalled rank outlasts.")] = 30,
     start_s: Annotated[int, typer.Option(help="How long a server may take to start.")] = 600,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Run the whole layer's cases with no GPU.")] = False,
 ):
     """Compare `vllm serve` with and without ep_comm, with all ranks on one GPU, and stall a rank."""
-    if unknown := set(names or ()) - set(CASES):
+    known = {name: on_the_cpu(case) for name, case in CASES.items() if case.is_whole} if cpu else CASES
+    if unknown := [name for name in names or () if not fnmatch.filter(known, name)]:
         raise typer.BadParameter(f"no such case: {', '.join(sorted(unknown))}")
     folder = (folder or Path(tempfile.mkdtemp(prefix="vllm-server-check-"))).absolute()
     print(f"Logs: {folder}/NAME/server.log", flush=True)
-    cases = {name: CASES[name] for name in names or CASES}
+    cases = {name: known[name] for pattern in names or "*" for name in fnmatch.filter(known, pattern)}
     failed = Check(folder, timeout_s, start_s).run(cases, REFERENCES, jobs, port)
     print(f"Failed: {', '.join(failed)}" if failed else f"All {len(cases)} cases passed.")
     raise typer.Exit(bool(failed))

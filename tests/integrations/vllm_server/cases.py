@@ -1,7 +1,10 @@
 """The servers of the check."""
 
 import dataclasses
+import json
 
+from tests.integrations import vllm_cpu
+from tests.integrations.vllm_server.checkpoints import GptOss, Granite, Qwen
 from tests.integrations.vllm_server.models import Model
 
 BF16, FP8 = Model(1024, fp8=False), Model(1024, fp8=True)
@@ -11,7 +14,7 @@ WIDE_FP8 = Model(2048, fp8=True)
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    model: Model
+    model: Model | Qwen | Granite
     flags: str = ""
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     replicas: int = 2
@@ -25,6 +28,11 @@ class Case:
     recorded: bool = False
     refusal: str | None = None
     """If the server must not start, a part of the error."""
+
+    @property
+    def is_whole(self):
+        """ep_comm runs the whole layer. Such a case is compared with fp32, since stock vLLM can't run them all."""
+        return "--moe-backend ep_comm" in self.flags
 
     @property
     def in_graphs(self):
@@ -51,6 +59,15 @@ def _adapter(transport):
     return {"environment": {"EP_COMM_TRANSPORT": transport}, "transport": transport.replace("auto", "one_sided")}
 
 
+def _whole(model, flags="", tp=1, replicas=1, **more):
+    if tp > 1:
+        flags += f" --tensor-parallel-size {tp} --distributed-executor-backend mp --disable-custom-all-reduce"
+    sizes = {"replicas": replicas, "workers_per_replica": tp}
+    return Case(model, f"--moe-backend ep_comm {flags}", transport="one_sided", **sizes, **more)
+
+
+_EPLB = {"num_redundant_experts": 2, "step_interval": 16, "window_size": 8, "use_async": False}
+_EPLB_FLAGS = "--enable-eplb --eplb-config " + json.dumps(_EPLB | {"communicator": "torch_nccl"}).replace(" ", "")
 _DEEP_GEMM = "--moe-backend deep_gemm"
 _DEEP_EP = {"EP_COMM_DEEP_EP": "1"}
 _LOW_LATENCY = f"{_DEEP_GEMM} --all2all-backend deepep_low_latency"
@@ -79,4 +96,24 @@ CASES = {
     "deepep_high_throughput": Case(WIDE_FP8, _HIGH_THROUGHPUT, _DEEP_EP, stalled="idle", for_good=True),
     "deepep_low_latency_dbo": Case(WIDE_FP8, f"{_LOW_LATENCY} {_MICROBATCHES}", _DEEP_EP),
     "deepep_high_throughput_dbo": Case(WIDE_FP8, f"{_HIGH_THROUGHPUT} {_MICROBATCHES}", _DEEP_EP),
+    "whole_granite": _whole(Granite()),
+    "whole_granite_dp2": _whole(Granite(), replicas=2, stalled="idle"),
+    "whole_awq_tp4": _whole(Qwen("awq"), tp=4),
+    "whole_awq_tp8": _whole(Qwen("awq"), tp=8),
+    "whole_gptq_tp4": _whole(Qwen("gptq"), tp=4),
+    "whole_gptq_tp8": _whole(Qwen("gptq"), tp=8),
+    "whole_mxfp4_tp2": _whole(GptOss("mxfp4", intermediate=320), tp=2),
+    "whole_nvfp4": _whole(Qwen("compressed_nvfp4")),
+    "whole_fp8_eplb": _whole(Qwen("fp8_block"), _EPLB_FLAGS, replicas=2, stalled="serving", for_good=True),
+    "whole_int4_dp2_tp2": _whole(Qwen("compressed_int4"), tp=2, replicas=2),
+    "whole_reloaded": _whole(Qwen("fp8_block"), "--load-format dummy"),
+    "whole_batch_invariant": _whole(Qwen("bf16"), environment={"VLLM_BATCH_INVARIANT": "1"}),
 }
+
+
+def on_the_cpu(case):
+    """The whole layer's torch experts, under vLLM's real server. There are no graphs, and no kernel of ours runs."""
+    environment = case.environment | vllm_cpu.ENVIRONMENT
+    return dataclasses.replace(
+        case, flags=f"{case.flags} --enforce-eager", environment=environment, transport="all_to_all"
+    )

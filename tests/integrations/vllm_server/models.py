@@ -13,6 +13,7 @@ VOCABULARY, LAYERS, EXPERTS, TOP_K, INTERMEDIATE, HEAD, BLOCK = 1024, 2, 16, 4, 
 class Model:
     hidden: int
     fp8: bool
+    layers, top_k = LAYERS, TOP_K
 
     @property
     def name(self):

@@ -38,13 +38,16 @@ def register():
 
 
 class _Agent:
+    reads_partials = False
+
     def __init__(self, worker, replica):
         self._worker, self._replica, self._folder = worker, replica, Path(os.environ[FOLDER_VARIABLE])
-        self._counts, self._communicators, self._obeyed = collections.Counter(), set(), set()
+        self._counts, self._loads, self._obeyed = collections.Counter(), {}, set()
         self._stall, self._steps_left, self._main_thread = None, None, threading.current_thread()
 
     def attach(self):
         import torch
+        from triton.compiler import CompiledKernel
         from vllm.model_executor.layers.fused_moe.experts.batched_deep_gemm_moe import BatchedDeepGemmExperts
         from vllm.model_executor.layers.fused_moe.experts.deep_gemm_moe import DeepGemmExperts
 
@@ -55,6 +58,13 @@ class _Agent:
             setattr(self._worker, name, functools.partial(self._step, getattr(self._worker, name)))
         for experts in (DeepGemmExperts, BatchedDeepGemmExperts):
             experts.apply = self._counted("deep_gemm", experts.apply)
+        load = CompiledKernel.__init__
+
+        def counted_load(kernel, source, *args, **kwargs):
+            self._counts["kernels"] += getattr(source, "fn", source).__module__.startswith("ep_kernels")
+            load(kernel, source, *args, **kwargs)
+
+        CompiledKernel.__init__ = counted_load
         replay = torch.cuda.CUDAGraph.replay
 
         def counted_replay(graph):
@@ -73,14 +83,13 @@ class _Agent:
 
         return counted
 
-    def prepared(self, comm, *_):
-        self._communicators.add(comm)
+    def prepared(self, comm, step, _):
+        self._loads[id(step.placement)] = step.placement.load
+        self._counts[f"transport {comm.transport_name}"] = 1
 
     def finalizing(self, *_):
         self._counts["microbatched calls"] += threading.current_thread() is not self._main_thread
         self._stall_if_due()
-
-    def serving(self, *_): ...
 
     def finalized(self, *_): ...
 
@@ -96,11 +105,31 @@ class _Agent:
                 (self._folder / "stall_now").touch()
         return step(*scheduled)
 
+    def serving(self, comm, layer, experts):
+        self._counts[f"experts {getattr(experts, 'backend', None)}"] = 1
+
     def _report(self):
         return self._counts | collections.Counter(
-            picks=sum(int(comm.expert_load.sum()) for comm in self._communicators),
-            **{f"transport {comm.transport}": 1 for comm in self._communicators},
+            moved=self._slots_that_eplb_changed(),
+            picks=sum(int(load.sum()) for load in self._loads.values()),
         )
+
+    def _slots_that_eplb_changed(self):
+        eplb = getattr(getattr(self._worker, "model_runner", None), "eplb_state", None)
+        changed = 0
+        for state in eplb.model_states.values() if eplb else ():
+            first = eplb.build_initial_global_physical_to_logical_map(
+                state.model.num_routed_experts, state.model.num_redundant_experts
+            )
+            changed += sum(
+                a != b for row in state.physical_to_logical_map.tolist() for a, b in zip(row, first, strict=True)
+            )
+        return changed
+
+    def _reload(self):
+        for holder in (self._worker, self._worker.model_runner):
+            holder.load_config.load_format = "auto"
+        self._worker.reload_weights()
 
     def _lose_an_expert(self):
         if self._replica == 1:

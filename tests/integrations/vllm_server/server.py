@@ -183,6 +183,7 @@ def declare_plugins(folder):
     """Servers find plugins by their entry points. ep_comm's are repeated here, so that it needn't be installed."""
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     groups["vllm.general_plugins"]["server_check"] = f"{plugin.__name__}:register"
+    groups["vllm.platform_plugins"]["server_check"] = "tests.integrations.vllm_cpu:platform_name"
     lines = [line for group, points in groups.items() for line in (f"[{group}]", *map(" = ".join, points.items()))]
     metadata = folder / "server_check-0.dist-info"
     metadata.mkdir(parents=True)

@@ -7,7 +7,6 @@ import sys
 import time
 
 from tests.integrations.vllm_server import answers
-from tests.integrations.vllm_server.models import LAYERS, TOP_K
 from tests.integrations.vllm_server.server import Failed
 
 STREAMED_TOKENS = 24
@@ -17,7 +16,7 @@ def prove_what_ran(case, before, after):
     """From the workers' reports around the prompts. The device counts the picks, so those of replays are included."""
     counts, transports = after - before, sorted(key.split()[1] for key in after if key.startswith("transport "))
     asked = answers.PROMPTS[: answers.ALONE] + answers.PROMPTS
-    needed = sum(len(prompt) + answers.NEW_TOKENS - 1 for prompt in asked) * TOP_K * LAYERS
+    needed = sum(len(prompt) + answers.NEW_TOKENS - 1 for prompt in asked) * case.model.top_k * case.model.layers
     line = (
         f"ep_comm served {counts['picks']} picks on {', '.join(transports) or 'no transport'} (the prompts need "
         f"{needed}); {counts['replays']} graph replays; microbatches in {counts['microbatched calls']} calls and "
@@ -26,9 +25,26 @@ def prove_what_ran(case, before, after):
     if (
         counts["picks"] < needed
         or (case.transport and transports != [case.transport])
-        or bool(after["deep_gemm"]) != case.model.fp8
+        or bool(after["deep_gemm"]) != (not case.is_whole and case.model.fp8)
         or bool(counts["replays"]) != case.in_graphs
         or bool(counts["microbatched calls"] + counts["microbatched replays"]) != ("--enable-dbo" in case.flags)
+    ):
+        raise Failed(f"not the path that the case names: {line}")
+    return line
+
+
+def prove_the_whole_layer(case, before, after):
+    backends = sorted(key.split()[1] for key in after if key.startswith("experts "))
+    late, on_gpu = (after - before)["kernels"], case.in_graphs
+    line = (
+        f"the experts are ep_comm's {', '.join(backends)}; {before['kernels']} of its kernels were loaded at start-up, "
+        f"and {late} in a request; EPLB has changed {after['moved']} slots"
+    )
+    if (
+        backends != ["triton" if on_gpu else "torch"]
+        or bool(before["kernels"]) != on_gpu
+        or late
+        or bool(after["moved"]) != ("--enable-eplb" in case.flags)
     ):
         raise Failed(f"not the path that the case names: {line}")
     return line
