@@ -1,0 +1,163 @@
+"""One vLLM engine with one MoE backend, in a process of its own. It reads a `Job` and writes its result beside it."""
+
+import dataclasses
+import json
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.end_to_end.models import ROUTINGS, Model, RandomCheckpoint, set_routing
+
+OURS = "ep_comm"
+_DECODE_PROMPT, _CHECKED_REQUESTS, _CHECKED_STEPS = 8, 16, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    requests: tuple[int, ...] = (1, 16, 64, 256)
+    prefills: tuple[tuple[int, int], ...] = ((1, 1024), (4, 2048))
+    """Requests, and the tokens of each. They make one step."""
+    steps: int = 64
+    rounds: int = 5
+    engine: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """More arguments of vLLM's `LLM`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    model: Model
+    backend: str
+    sizes: Sizes
+    only_start: bool = False
+
+    def as_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Job":
+        fields = json.loads(text)
+        return cls(**fields | {"model": Model(**fields["model"]), "sizes": Sizes(**fields["sizes"])})
+
+
+def start(job: Job, folder: Path) -> Any:
+    from vllm import LLM
+    from vllm.model_executor.model_loader import register_model_loader
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    from ep_comm.integrations.vllm import register
+
+    @register_model_loader("random")
+    class RandomLoader(DummyModelLoader):
+        """Through the model's own loader, so that backends which pad in different ways hold the same weights."""
+
+        def load_weights(self, model: Any, *_: Any, **__: Any) -> None:
+            with torch.no_grad():
+                model.load_weights(iter(RandomCheckpoint(job.model, next(model.parameters()).device)))
+
+    register()  # A checkout that isn't installed has no entry point.
+    sizes = job.sizes
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(job.model.config()))
+    longest = max(_DECODE_PROMPT + 8 + sizes.steps, *(length + 1 for _, length in sizes.prefills))
+    most_requests = max(_CHECKED_REQUESTS, *sizes.requests)
+    settings = {
+        "max_model_len": longest,
+        "max_num_seqs": most_requests,
+        "max_num_batched_tokens": max(
+            longest, _DECODE_PROMPT * most_requests, *(n * length for n, length in sizes.prefills)
+        ),
+        "kv_cache_memory_bytes": 4 << 30,
+        "enable_prefix_caching": False,
+        "compilation_config": {"cudagraph_capture_sizes": list(sizes.requests)},
+    }
+    return LLM(
+        str(folder), moe_backend=job.backend, load_format="random", skip_tokenizer_init=True, **settings | sizes.engine
+    )
+
+
+class Requests:
+    """The same prompts, in the same order, for every backend."""
+
+    def __init__(self, llm: Any, model: Model) -> None:
+        self._llm, self._vocabulary, self._generator = llm, model.vocabulary, torch.Generator().manual_seed(0)
+
+    def _prompts(self, count: int, length: int) -> list[dict[str, list[int]]]:
+        tokens = torch.randint(self._vocabulary, (count, length), generator=self._generator)
+        return [{"prompt_token_ids": ids} for ids in tokens.tolist()]
+
+    def _generate(self, prompts: list[dict[str, list[int]]], each: list[dict[str, Any]]) -> list[Any]:
+        from vllm import SamplingParams
+
+        settings = [SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **own) for own in each]
+        return self._llm.generate(prompts, settings, use_tqdm=False)
+
+    def seconds(self, count: int, length: int, new_tokens: int) -> float:
+        prompts, began = self._prompts(count, length), time.perf_counter()
+        self._generate(prompts, [{"max_tokens": new_tokens}] * count)
+        return time.perf_counter() - began
+
+    def log_probabilities(self, prefill_length: int) -> dict[str, list[float]]:
+        """Of fixed tokens. In decoding, each request is allowed one token only, so that no two backends part."""
+        (prompt,) = self._prompts(1, prefill_length)
+        (output,) = self._generate([prompt], [{"max_tokens": 1, "prompt_logprobs": 0}])
+        read = zip(output.prompt_logprobs[1:], prompt["prompt_token_ids"][1:], strict=True)
+        prompts = self._prompts(_CHECKED_REQUESTS, _DECODE_PROMPT)
+        forced = [own["prompt_token_ids"][0] for own in prompts]
+        each = [{"max_tokens": _CHECKED_STEPS, "logprobs": 0, "allowed_token_ids": [token]} for token in forced]
+        decoded = zip(self._generate(prompts, each), forced, strict=True)
+        return {
+            "prefill": [step[token].logprob for step, token in read],
+            "decode": [step[token].logprob for output, token in decoded for step in output.outputs[0].logprobs[1:]],
+        }
+
+
+def measure(llm: Any, job: Job, routing: str) -> dict[str, Any]:
+    sizes, requests = job.sizes, Requests(llm, job.model)
+    (busiest,) = llm.apply_model(lambda loaded: set_routing(loaded, job.model, routing))
+    answers = requests.log_probabilities(sizes.prefills[0][1])
+
+    def step(count: int) -> float:
+        """The difference leaves out the prefill, and the start and the end of a call."""
+        longer, shorter = (requests.seconds(count, _DECODE_PROMPT, 8 + more) for more in (sizes.steps, 0))
+        return (longer - shorter) / sizes.steps
+
+    # The first round of each is a warm-up.
+    rounds = range(1 + sizes.rounds)
+    seconds = {f"decode, {count}": [step(count) for _ in rounds][1:] for count in sizes.requests}
+    for count, length in sizes.prefills:
+        seconds[f"prefill, {count * length:,}"] = [requests.seconds(count, length, 1) for _ in rounds][1:]
+    times = {case: 1000 * statistics.median(own) for case, own in seconds.items()}
+    return {"ms": times, "rounds_s": seconds, "busiest": busiest, "answers": answers}
+
+
+def run(job: Job, folder: Path) -> dict[str, Any]:
+    import vllm
+    from vllm.model_inspection import collect_layer_backends
+
+    began = time.perf_counter()
+    llm = start(job, folder)
+    result: dict[str, Any] = {"start_s": time.perf_counter() - began}
+    (layers,) = llm.apply_model(collect_layer_backends)
+    kernels = sorted({layer.backend for layer in layers if layer.kind == "moe"})
+    if not kernels or (kernels == ["EpComm"]) != (job.backend == OURS):
+        raise RuntimeError(f"--moe-backend {job.backend} ran {kernels}")
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    result |= {"kernel": ", ".join(kernels), "machine": f"{gpu}, vLLM {vllm.__version__}, torch {torch.__version__}"}
+    return result if job.only_start else result | {"routings": {name: measure(llm, job, name) for name in ROUTINGS}}
+
+
+def main() -> None:
+    path = Path(sys.argv[1])
+    result = run(Job.from_json(path.read_text()), path.parent.parent / "model")
+    path.with_name("result.json").write_text(json.dumps(result))
+    sys.stdout.flush()
+    os._exit(0)  # An engine can take long to shut down.
+
+
+if __name__ == "__main__":
+    main()
