@@ -1,6 +1,6 @@
-"""DeepEP's V1 API on ep_comm's communicator. After `install()`, `import deep_ep` gives this module.
+"""DeepEP's V1 and V2 APIs on ep_comm's communicator. After `install()`, `import deep_ep` gives this module.
 
-Servers probe for `ElasticBuffer` and `Buffer.low_latency_dispatch_fp4`, so those names must stay undefined.
+Servers probe for `Buffer.low_latency_dispatch_fp4`, so that name must stay undefined.
 They also import this module when it is off, so the API, and torch, are imported only when they are used.
 """
 
@@ -16,16 +16,31 @@ if TYPE_CHECKING:
 
     from ep_comm.integrations.deep_ep._buffer import Buffer
     from ep_comm.integrations.deep_ep._config import Config
+    from ep_comm.integrations.deep_ep._elastic import ElasticBuffer
+    from ep_comm.integrations.deep_ep._elastic_handle import EPHandle
     from ep_comm.integrations.deep_ep._events import EventHandle, EventOverlap
 
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "install", "register", "topk_idx_t"]
+__all__ = [
+    "Buffer",
+    "Config",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "install",
+    "register",
+    "topk_idx_t",
+]
 
 _HOMES = {
     "Buffer": f"{__name__}._buffer:Buffer",
     "Config": f"{__name__}._config:Config",
+    "EPHandle": f"{__name__}._elastic_handle:EPHandle",
+    "ElasticBuffer": f"{__name__}._elastic:ElasticBuffer",
     "EventHandle": f"{__name__}._events:EventHandle",
     "EventOverlap": f"{__name__}._events:EventOverlap",
     "topk_idx_t": "torch:int64",
+    "utils": f"{__name__}.utils:",
 }
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.
@@ -61,6 +76,8 @@ def register() -> None:
     if setting == "1":
         _refuse_unguarded_vllm()
         install()
+        # Otherwise vLLM refuses deepep_v2 without NCCL's GPU-initiated networking, which ep_comm doesn't use.
+        os.environ.setdefault("EP_DISABLE_GIN", "1")
 
 
 def _refuse_unguarded_vllm() -> None:

@@ -74,7 +74,7 @@ class Channels:
         if is_capturing(shape.device):
             raise ArgumentError(f"the first call with {shape} sets up memory, so make it before capturing a graph")
         experts_per_rank(shape.experts, self.size)
-        sizes, timeout_s = (shape.hidden, shape.experts, shape.top_k, shape.capacity), self._timeout_s or _timeout_s()
+        sizes, timeout_s = (shape.hidden, shape.experts, shape.top_k, shape.capacity), _timeout_s(self._timeout_s)
         config = Config(*sizes, shape.dtype, timeout_s, max_in_flight=mode.trips, batch_invariant=mode.by_pick)
         # DeepEP's programs often make the GPU their default device, but connecting also makes host tensors.
         with torch.device("cpu"):
@@ -172,7 +172,9 @@ def _transport() -> str:
     return os.environ.get("EP_COMM_DEEP_EP_TRANSPORT") or "auto"
 
 
-def _timeout_s() -> float:
+def _timeout_s(chosen_s: float | None) -> float:
+    if chosen_s is not None:
+        return chosen_s
     setting = os.environ.get("EP_COMM_TIMEOUT_S") or _TIMEOUT_S
     try:
         return float(setting)

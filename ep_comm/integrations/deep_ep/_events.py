@@ -68,6 +68,7 @@ class CommStreams:
 
     def __init__(self) -> None:
         self._streams: dict[int, torch.cuda.Stream] = {}
+        self._last: torch.cuda.Stream | None = None
 
     def current(self) -> torch.cuda.Stream:
         device = torch.cuda.current_device()
@@ -82,6 +83,22 @@ class CommStreams:
         if tensor.device.index != torch.cuda.current_device():
             raise ArgumentError(f"the tensors are on {tensor.device}, which must be the current device")
         return self.current()
+
+    def take_turn(self, stream: torch.cuda.Stream | None) -> None:
+        """Order a call on `stream`, or on the current one, after the last call, as if all were on one stream.
+
+        Otherwise two communicators' waiting kernels could fill the GPU, in another order on each rank.
+        """
+        if not self._streams:
+            return
+        current = torch.cuda.current_stream()
+        last, self._last = self._last or current, stream or current
+        if last != self._last:
+            with torch.cuda.stream(last):
+                was_capturing = torch.cuda.is_current_stream_capturing()
+            # CUDA forbids an edge into or out of a graph.
+            if was_capturing == torch.cuda.is_current_stream_capturing():
+                self._last.wait_stream(last)
 
 
 def run_on(

@@ -75,7 +75,7 @@ def _refuse_bypass(scheduler: Any, batch: Any) -> None:
     if not live_communicators() and scheduler.pp_group.is_last_rank and not batch.forward_mode.is_prebuilt():
         raise ArgumentError(
             "EP_COMM_DEEP_EP is set, but the model has run, and none of its tokens went through ep_comm. "
-            "That takes an MoE model and --moe-a2a-backend deepep. Pass those, or unset the variable"
+            "That takes an MoE model and --moe-a2a-backend deepep or deepep_v2. Pass those, or unset the variable"
         )
 
 

@@ -38,6 +38,15 @@ def layer_output(x, ids, weights):
     return x.float() * ((ids + 1) * weights).sum(1, keepdim=True)
 
 
+def in_form(x, form):
+    """Each row's scales follow from its own values, and are column-major as SGLang's are."""
+    if form == "bf16":
+        return x
+    exponents = (x[:, :4] > 0).int() + torch.arange(124, 128, dtype=torch.int32, device=x.device)
+    scales = exponents.to(torch.uint8).view(-1).view(torch.int32)[:, None] if form == "packed" else exponents / 100
+    return x.to(torch.float8_e4m3fn), (scales if form == "packed" else scales.float()).T.contiguous().T
+
+
 def real(rows):
     if not isinstance(rows, tuple):
         return rows.float()

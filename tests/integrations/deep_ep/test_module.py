@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import sys
 import tomllib
 from pathlib import Path
@@ -24,6 +25,7 @@ ROOT = Path(__file__).parents[3]
 def real_deep_ep(tmp_path, monkeypatch):
     (tmp_path / "deep_ep.py").write_text("IS_REAL = True")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if name != "EP_DISABLE_GIN"})
     yield
     sys.modules.pop("deep_ep", None)
 
@@ -41,6 +43,7 @@ def test_the_entry_points_shadow_deep_ep_only_if_asked(real_deep_ep, monkeypatch
     assert entry_point(group)() is None and entry_point(group)() is None
     assert importlib.util.find_spec("deep_ep") is not None
     assert (importlib.import_module("deep_ep") is deep_ep) == (setting == "1")
+    assert hasattr(sys.modules["deep_ep"], "ElasticBuffer") == ("EP_DISABLE_GIN" in os.environ) == (setting == "1")
 
 
 def test_a_late_install_and_a_strange_setting_are_errors(real_deep_ep, monkeypatch):
@@ -79,7 +82,7 @@ def test_the_events_are_also_in_utils(real_deep_ep):
 
 
 def test_probed_names_are_absent_and_hints_are_bytes():
-    assert not hasattr(deep_ep, "ElasticBuffer") and not hasattr(deep_ep.Buffer, "low_latency_dispatch_fp4")
+    assert not hasattr(deep_ep.Buffer, "low_latency_dispatch_fp4")
     config = deep_ep.Buffer.get_dispatch_config(8)
     assert config == deep_ep.Config(num_sms=20) and config.get_rdma_buffer_size_hint(14336, 8) == 0
     assert config.get_nvl_buffer_size_hint(14336, 8) == 32 * 2**20

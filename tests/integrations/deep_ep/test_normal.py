@@ -14,21 +14,13 @@ from tests.integrations.deep_ep.common import (
     all_tokens,
     assert_near,
     dispatch,
+    in_form,
     layer_output,
     new_buffer,
     real,
     tokens_of,
     weighted_experts,
 )
-
-
-def in_form(x, form):
-    """Each row's scales follow from its own values, and are column-major as SGLang's are."""
-    if form == "bf16":
-        return x
-    exponents = (x[:, :4] > 0).int() + torch.arange(124, 128, dtype=torch.int32, device=x.device)
-    scales = exponents.to(torch.uint8).view(-1).view(torch.int32)[:, None] if form == "packed" else exponents / 100
-    return x.to(torch.float8_e4m3fn), (scales if form == "packed" else scales.float()).T.contiguous().T
 
 
 def round_trip(buffer, form, counts, worst=0):
