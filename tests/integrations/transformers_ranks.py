@@ -258,6 +258,7 @@ def refuse_bad_input(folder):
     refused(model, "has 2 entries", format="nvfp4", global_scale=[1.0, 2.0])
     refused(model, "global_scale", format="nvfp4")
     refused(model, "fp7", format="fp7")
+    refused(model, "loop 'block_scaled' can't take these weights", loop="block_scaled")
     build(num_local_experts=6).save_pretrained(folder)
     refused(model, "num_experts 6", checkpoint=folder)
     assert distance(model, reference) == 0, "a refusal must leave the model as it was"

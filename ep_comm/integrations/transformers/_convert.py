@@ -47,6 +47,7 @@ def expert_parallel(
     arithmetic: Arithmetic = None,
     transport: str = "auto",
     backend: str = "auto",
+    loop: str = "auto",
     device: torch.device | str | None = None,
     max_tokens_per_rank: int = 256,
     timeout_s: float = 300.0,
@@ -96,7 +97,7 @@ def expert_parallel(
 
     def convert(index: int) -> Layer:
         module, activation = modules[index], activations[index]
-        experts = Experts(read(module, activation), backend, batch_invariant=batch_invariant)
+        experts = Experts(read(module, activation), backend, batch_invariant=batch_invariant, loop=loop)
         moe = MoE(comm, experts, format, scales[index], tag=module.name, placement=placed[index])
         return Layer(module, moe, activation, shards)
 
