@@ -37,10 +37,11 @@ class ScaledTiling(Tiling):
 
 
 # A short and a tall tile, with the depth for 8-bit rows. With eight warps, a thread's share of a turn's scales would
-# be too small for an asynchronous copy.
+# be too small for an asynchronous copy. Unless it is given them all, an older ptxas spills the tall one to stay at 168
+# registers. A recent one spills it if it is.
 SM_100 = (
     ScaledTiling(32, 128, 128, 4, 4, registers=168, in_tensor_memory=True),
-    ScaledTiling(128, 256, 128, 4, 4, swap=False, in_tensor_memory=True),
+    ScaledTiling(128, 256, 128, 4, 4, swap=False, registers=None if IS_RECENT_TRITON else 255, in_tensor_memory=True),
 )
 # The sums stay in registers, and there are 99 KB of shared memory. Triton would multiply mixed elements in bf16.
 SM_120 = (
@@ -48,7 +49,10 @@ SM_120 = (
     ScaledTiling(128, 128, 128, 8, 3, swap=False, mixes_elements=False),
 )
 # Hopper is here to test sm_100's code, in as tall a tile as its registers hold.
-SM_90 = dataclasses.replace(SM_100[0], registers=None), dataclasses.replace(SM_100[1], outputs=128, warps=8, stages=3)
+SM_90 = (
+    dataclasses.replace(SM_100[0], registers=None),
+    dataclasses.replace(SM_100[1], outputs=128, warps=8, stages=3, registers=None),
+)
 
 
 def is_native(sm: int) -> bool:
