@@ -35,6 +35,7 @@ NEEDS = {
     "deep_gemm": lambda: _without_package("vllm") and _without_package("deep_gemm"),
     "vllm": lambda: _without_package("vllm"),
     "vllm_server": lambda: _without_package("vllm") or _without_package("fastapi"),
+    "sglang": lambda: _without_package("sglang"),
     "peft": lambda: _without_package("peft"),
     "quantizers": lambda: next(filter(None, map(_without_package, ("auto_round", "gptqmodel", "modelopt"))), None),
     "spin": lambda: _without_programs("spin", "gcc"),

@@ -62,10 +62,18 @@ class ExpertsCheck:
             tolerance=self.tolerance,
         )
 
-    def _run(self, x: torch.Tensor | None = None, weights: ExpertWeights | None = None, power: int = 1) -> torch.Tensor:
+    def _run(
+        self,
+        x: torch.Tensor | None = None,
+        weights: ExpertWeights | None = None,
+        power: int = 1,
+        picks: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         received, weights = self.rank.received, weights or self.weights
         x = measure.fit_width(self.rank.decoded if x is None else x, weights.hidden_size)
-        y = reference_layer(x, received["topk_ids"], self.rank.applied_weights**power, weights)
+        y = reference_layer(
+            x, received["topk_ids"] if picks is None else picks, self.rank.applied_weights**power, weights
+        )
         return self.gain * measure.fit_width(y, self.actual.shape[1])
 
     def _errors(self, expected: torch.Tensor) -> torch.Tensor:
@@ -89,14 +97,17 @@ class ExpertsCheck:
             return measure.found_among(self.rank.results[bad], before.results, 0) if before and before.experts else None
 
         stale = causes.stale(self.call, int(bad.sum()), "the experts' results", found_in)
-        return stale or causes.nan_began(self.actual[bad], _NAN_HERE) or self._one_expert(bad)
+        return stale or causes.nan_began(self.actual[bad], _NAN_HERE) or self._one_expert(expected, bad)
 
-    def _one_expert(self, bad: torch.Tensor) -> Cause | None:
-        """A small router weight can hide an expert's fault, so some of its rows may pass."""
+    def _one_expert(self, expected: torch.Tensor, bad: torch.Tensor) -> Cause | None:
+        """A small router weight hides an expert's fault. So each row must be off in proportion to that expert's part."""
         picks = self.rank.received["topk_ids"]
-        if (culprit := one_expert(picks, bad)) is None or bad.sum() < max(2, culprit.rows / 2):
+        if (culprit := one_expert(picks, bad)) is None or bad.sum() < 2 or culprit.rows == len(bad):
             return None
-        if culprit.rows == len(bad):
+        alone = self._run(picks=picks.masked_fill(picks != culprit.expert, -1))
+        errors, part = self._errors(expected), measure.norms(alone) / measure.norms(expected).clamp(min=1e-300)
+        predicted = part * (errors / part)[bad].median()
+        if (predicted[~bad] > 3 * self.tolerance).any() or (errors > 3 * predicted + self.tolerance).any():
             return None
         text = f"Expert {culprit.expert} differs from the model's, and this rank's other experts are right."
         return Cause("one_expert_wrong", f"{text} Its weights or scales on this rank are damaged, or are another's.")

@@ -177,6 +177,9 @@ class Diagnosis:
             self.error_map = ErrorMap.of(verdict)
         if not self.findings or (self.findings[0].step, self.findings[0].layer) == (step, layer):
             cause, explanation = verdict.explain() or (None, DONT_KNOW)
+        # A step may have too few rows to tell, or stale ones from before the recording.
+        elif self.named is None and _spot(self.findings[0]) == (run, layer, verdict.stage, group, verdict.rank):
+            cause, explanation = verdict.explain() or (None, DONT_KNOW)
         rows, worst = verdict.rows[verdict.bad], verdict.errors[verdict.bad].max().item()
         where = run, step, layer, tag, verdict.stage, group, verdict.rank, rows[:_MOST_ROWS].tolist()
         what = len(rows), len(verdict.rows), worst, verdict.symptom, cause, explanation
@@ -193,6 +196,11 @@ class Diagnosis:
     @property
     def first(self) -> Finding | None:
         return self.findings[0] if self.findings else None
+
+    @property
+    def named(self) -> Finding | None:
+        """The first finding, or a later one of its layer, stage and rank, whichever first has a cause."""
+        return next((one for one in self.findings if one.cause and _spot(one) == _spot(self.findings[0])), None)
 
     @property
     def damage(self) -> list[str]:
@@ -235,6 +243,7 @@ class Diagnosis:
         tag = f" ({first.tag})" if isinstance(first.tag, str) else ""
         where = f"step {first.step}, layer {first.layer}{tag}, stage {first.stage}, rank {first.rank}"
         where += f" of {first.group}" * self.has_groups + f" in {first.run}" * (len(self.runs) > 1)
+        named = self.named
         unit = "rows" if first.stage in STAGES[1:3] else "tokens"
         symptom = f"{first.bad_rows} of {first.checked_rows} {unit} {first.symptom}"
         columns = f"{self._first_columns} ({first.bad_columns} of {first.checked_columns})"
@@ -244,6 +253,7 @@ class Diagnosis:
             *([("Columns", columns)] * bool(first.columns)),
             *([] if first.expert is None else [("Expert", first.owner)]),
             ("Cause", first.explanation or DONT_KNOW),
+            *([(f"Cause at step {named.step}", named.explanation or "")] if named and named is not first else []),
             *scope,
         ]
 
@@ -267,6 +277,10 @@ class Diagnosis:
                 lines.append(f"... and {self.finding_count - len(table) + 1} more")
         remarks = [f"Damage: {text}" for text in self.damage] + [f"Note: {text}" for text in self.notes]
         return "\n".join(map(printable, lines + [""] * bool(remarks) + remarks))
+
+
+def _spot(finding: Finding) -> tuple[str, int, str, str, int]:
+    return finding.run, finding.layer, finding.stage, finding.group, finding.rank
 
 
 def _covered(run: Coverage) -> str:

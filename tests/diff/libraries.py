@@ -8,6 +8,9 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
+from ep_comm.diff.recorder import muted
+from tests.diff import cpu_graphs
+
 _DONE = SimpleNamespace(event=None)
 
 
@@ -29,6 +32,40 @@ def _sums(results, token, counts):
     total = torch.zeros(sum(counts), results.shape[1]).index_add(0, token[token >= 0], results[token >= 0].float())
     dist.all_reduce(total)
     return total.split(counts)[dist.get_rank()].bfloat16()
+
+
+class InKernels:
+    """A `Buffer` whose low-latency calls `cpu_graphs` can capture: they write into tensors of fixed addresses."""
+
+    def __init__(self, buffer):
+        self._buffer, self._handle = buffer, None
+
+    def __getattr__(self, name):
+        return getattr(self._buffer, name)
+
+    def low_latency_dispatch(self, x, ids, capacity, experts, use_fp8, **_):
+        shape = experts // dist.get_world_size(), capacity * dist.get_world_size(), x.shape[1]
+        rows = [torch.zeros(shape, dtype=torch.float8_e4m3fn if use_fp8 else x.dtype)]
+        rows += [torch.zeros(shape[0], shape[2] // 128, shape[1]).mT] * use_fp8
+        counts = torch.zeros(shape[0], dtype=torch.int32)
+
+        @muted()
+        def receive():
+            sent = self._buffer.low_latency_dispatch(x, ids, capacity, experts, use_fp8=use_fp8)
+            got, arrived, self._handle = sent[:3]
+            for ours, theirs in zip((*rows, counts), (*(got if use_fp8 else [got]), arrived), strict=True):
+                ours.copy_(theirs)
+
+        return tuple(rows) if use_fp8 else rows[0], counts, object(), None, cpu_graphs.opaque(receive)
+
+    def low_latency_combine(self, x, topk_idx, topk_weights, handle, out=None, **_):
+        out = x.new_empty(len(topk_idx), x.shape[2]) if out is None else out
+
+        @muted()
+        def receive():
+            self._buffer.low_latency_combine(x, topk_idx, topk_weights, self._handle, out=out)
+
+        return out, None, cpu_graphs.opaque(receive)
 
 
 class ElasticBuffer:

@@ -22,7 +22,7 @@ from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedM
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 from vllm.v1.worker.worker_base import WorkerBase
 
-from ep_comm.diff.recorder import muted, record_if_the_environment_asks
+from ep_comm.diff.recorder import record_if_the_environment_asks
 from ep_comm.integrations import deep_ep, recording
 from tests.diff import cpu_graphs, libraries, runs
 from tests.integrations import vllm_harness as harness
@@ -134,36 +134,6 @@ def _deep_ep_kind(module, name):
     return getattr(importlib.import_module(f"{prepare_finalize.__name__}.{module}"), name)
 
 
-class _KernelsOf:
-    """DeepEP's low-latency calls as a graph sees them: kernels that write into tensors of fixed addresses."""
-
-    def __init__(self, buffer):
-        self._buffer, self._handle = buffer, None
-
-    def low_latency_dispatch(self, x, ids, capacity, experts, use_fp8, **_):
-        shape = experts // dist.get_world_size(), capacity * dist.get_world_size(), x.shape[1]
-        rows = [torch.zeros(shape, dtype=harness.FP8 if use_fp8 else x.dtype)]
-        rows += [torch.zeros(shape[0], shape[2] // 128, shape[1]).mT] * use_fp8
-        counts = torch.zeros(shape[0], dtype=torch.int32)
-
-        @muted()
-        def receive():
-            got, arrived, self._handle, _, _ = self._buffer.low_latency_dispatch(
-                x, ids, capacity, experts, use_fp8=use_fp8
-            )
-            for ours, theirs in zip((*rows, counts), (*(got if use_fp8 else [got]), arrived), strict=True):
-                ours.copy_(theirs)
-
-        return tuple(rows) if use_fp8 else rows[0], counts, object(), None, cpu_graphs.opaque(receive)
-
-    def low_latency_combine(self, results, ids, weights, handle, out, **_):
-        @muted()
-        def receive():
-            self._buffer.low_latency_combine(results, ids, weights, self._handle, out=out)
-
-        return out, None, cpu_graphs.opaque(receive)
-
-
 class Worker(WorkerBase):
     """`transport` is one of vLLM's prepare-finalizes. By default, vLLM chooses."""
 
@@ -209,7 +179,7 @@ class Worker(WorkerBase):
             case "low_latency":
                 kind = _deep_ep_kind("deepep_ll", "DeepEPLLPrepareAndFinalize")
                 kind.SUPPORTED_HIDDEN_SIZES = [self._model.hidden]
-                between = kind(_KernelsOf(self.buffer), CAPACITY, size, use_fp8_dispatch=is_fp8)
+                between = kind(libraries.InKernels(self.buffer), CAPACITY, size, use_fp8_dispatch=is_fp8)
             case "v2" | "v2_expand":
                 buffer, kind = (
                     libraries.ElasticBuffer(dist.group.WORLD),

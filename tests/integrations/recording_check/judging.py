@@ -39,7 +39,7 @@ def judge_healthy(part, model):
 def judge_faulty(part, model, fault, experts_per_rank):
     """With no `experts_per_rank`, every rank has a shard of every expert."""
     diagnosis = diagnose(part, model=model)
-    first = diagnosis.first
+    first = diagnosis.named
     if first is None or (first.layer, first.cause) != (faults.LAYER, CAUSES[fault]):
         raise Failed(f"expected {CAUSES[fault]} in layer {faults.LAYER}:\n{diagnosis.text}")
     # A share is missed by the owners of its tokens, whose finding says whose it was.
@@ -52,5 +52,5 @@ def judge_faulty(part, model, fault, experts_per_rank):
     if fault == faults.EXPERT and first.expert != (expert := faults.RANK * (experts_per_rank or 0) + faults.SLOT):
         raise Failed(f"expected expert {expert}:\n{diagnosis.text}")
     return "; ".join(
-        f"{label}: {text}" for label, text in diagnosis.headline() if label in ("First divergence", "Cause")
+        f"{label}: {text}" for label, text in diagnosis.headline() if label.startswith(("First divergence", "Cause"))
     )
