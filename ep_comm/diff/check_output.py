@@ -11,7 +11,7 @@ from ep_comm.diff.islands import with_islands
 from ep_comm.diff.matching import Tokens
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.report import Cause, Verdict
-from ep_comm.diff.way_back import WayBack, on_wire, row_sums, spread
+from ep_comm.diff.way_back import WayBack, as_returned, on_wire, row_sums, spread
 
 
 class Shares:
@@ -25,7 +25,7 @@ class Shares:
         for rank in call.ranks.values():
             if rank.received and rank.experts:
                 token, rows = self._sums[rank.rank] = row_sums(tokens, rank)
-                self.by_rank[rank.rank] = token, on_wire(rows, rank)
+                self.by_rank[rank.rank] = token, as_returned(rows, rank)
         self.are_known = torch.ones(len(tokens.x), dtype=torch.bool)
         """By token: none of its partials is missing from the recording."""
         if len(self.by_rank) < call.info.size:
@@ -44,7 +44,10 @@ class Shares:
         total = torch.zeros(len(chosen), width)
         for number in self.by_rank:
             rank, token = self.tokens.call.ranks[number], self.tokens.of_rows[number]
-            rows = rank.experts["partial"] * rank.applied_weights.sum(dim=1, keepdim=True)
+            rows, weights = rank.experts["partial"], rank.applied_weights.sum(dim=1, keepdim=True)
+            if rank.info.by_pick:
+                rows = on_wire(rank.results, rank).float() * (weights if "unweighted" in rank.experts else 1)
+            rows = rows * weights
             total += spread(token[token != NOBODY], rows[token != NOBODY], chosen, len(self.are_known), width)
         return total
 
@@ -53,7 +56,8 @@ class Shares:
         """How this call's transport rounds. For `two_level`, the outputs of all ranks must show it."""
         tokens, plain = self.tokens, WayBack(self.tokens, self._sums)
         ranks = [rank for rank in tokens.call.ranks.values() if rank.input and rank.output]
-        if tokens.call.info.transport != "two_level" or tokens.call.info.combine_format == "none" or not self._sums:
+        info = tokens.call.info
+        if info.transport != "two_level" or info.combine_format == "none" or info.by_pick or not self._sums:
             return plain
         width = ranks[0].output["y"].shape[1]
         chosen = torch.cat([(tokens.owner == rank.rank).nonzero()[:, 0] for rank in ranks])
@@ -79,6 +83,14 @@ def _tolerance(rank: Rank) -> float:
     # Ours add in fp32 and round once. Others may round after every addition.
     additions = 1 if rank.info.own_quantizer else rank.input["topk_ids"].shape[1]
     return 2 * measure.noise("none", rank.dtype) * additions**0.5
+
+
+def _adds_unsent_picks(rank: Rank) -> torch.Tensor:
+    """bool by token."""
+    sent = rank.input["topk_ids"]
+    if (ids := rank.output.get("topk_ids")) is None:
+        return torch.zeros(len(sent), dtype=torch.bool)
+    return ((ids >= 0) & (ids[:, :, None] != sent[:, None]).all(dim=2)).any(dim=1)
 
 
 def check_output(shares: Shares, rank: Rank) -> Verdict:
@@ -116,6 +128,8 @@ def check_output(shares: Shares, rank: Rank) -> Verdict:
         return hits
 
     def explain() -> Cause | None:
+        if _adds_unsent_picks(rank)[tokens.number[chosen]][bad].all():
+            return Cause("pick_never_sent", "finalize was asked to add a pick that prepare hadn't sent.")
         if not actual[bad].isfinite().all():
             return causes.nan_began(actual[bad], "in finalize: the partials are finite, but their sum is not")
         for cause, predicted in hypotheses():

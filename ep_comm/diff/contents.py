@@ -16,7 +16,7 @@ from ep_kernels.numerics.encoding import PLAIN_ELEMENTS
 
 Tensors = dict[str, torch.Tensor]
 _MOST_RANKS, _MOST_IDS, _MOST_ROWS = 2**16, 2**20, 2**26
-_MOST_UNBACKED_SCALES = 2**22
+_MOST_UNBACKED_SCALES, _MOST_PICKS = 2**22, 64
 _FLOATS, _INTEGERS = (*PLAIN_ELEMENTS, torch.float64), (torch.int32, torch.int64)
 _TYPES = {
     **dict.fromkeys(("x", "partial", "y"), tuple(PLAIN_ELEMENTS)),
@@ -26,7 +26,7 @@ _TYPES = {
     "rows": (torch.int64,),
     "padding": (torch.bool,),
 }
-_OF_A_CALL = ("size", "placement", "num_experts")
+_OF_A_CALL = ("size", "placement", "num_experts", "by_pick")
 _OF_A_RANK = ("experts", "layout", "ends_only", "transport", "own_quantizer", "combine_format", "tp_rank", "tp_size")
 
 
@@ -59,6 +59,7 @@ class Info:
     input_format: str = "none"
     unchecked_sums: str | None = None
     possible_gain: float | None = None
+    by_pick: bool = False
 
     @classmethod
     def parse(cls, raw: Any) -> "Info":
@@ -88,6 +89,7 @@ class Info:
         ):
             if format not in FORMATS:
                 raise Unreadable(f"uses the format {format!r}, which this ep_comm doesn't know; upgrade ep_comm")
+        require(not info.by_pick or info.layout != "rows", "its layout")
         require(info.combine_format in COMBINE_FORMATS, "its combine_format")
         return info
 
@@ -130,7 +132,9 @@ def check_stage(stage: str, tensors: Tensors, info: Info, rows: int | None) -> N
         require(weights is None or weights.shape == (len(tensors["partial"]), 1), "topk_weights")
         require(weights is None or info.layout != "rows", "its layout")
     else:
-        _require_matrices(tensors, "y", rows=rows)
+        has_picks = bool(tensors.keys() & {"topk_ids", "topk_weights"})
+        _require_matrices(tensors, "y", *("topk_ids", "topk_weights") * has_picks, rows=rows)
+        require(not has_picks or (info.by_pick and tensors["topk_ids"].shape[1] <= _MOST_PICKS), "topk_ids")
 
 
 def _check_received(tensors: Tensors, info: Info) -> None:

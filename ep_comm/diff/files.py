@@ -78,7 +78,7 @@ def left_out(status: dict[str, Any]) -> dict[str, list[int]]:
 def encode_stage(tensors: dict[str, torch.Tensor], info: dict[str, Any]) -> bytes:
     copies = [expert for experts in info.get("placement", ()) for expert in experts]
     version = 2 if info.get("layout", "rows") != "rows" or len(set(copies)) < len(copies) else 1
-    version = 3 if info.get("needs_matching") else version
+    version = 3 if info.get("needs_matching") or info.get("by_pick") else version
     return safetensors.torch.save(tensors, {"ep_comm_recording": str(version), "info": json.dumps(info)})
 
 

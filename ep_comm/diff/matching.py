@@ -28,12 +28,23 @@ def _look_up(rows: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     return torch.tensor([index.get(tuple(key), NOBODY) for key in rows.tolist()], dtype=torch.int64)
 
 
+def _weights_at_home(rank: Rank) -> torch.Tensor:
+    """What `finalize` was given, in the order of the picks that were sent. It matches the two by id."""
+    sent, ids, weights = rank.input["topk_ids"], rank.output["topk_ids"], rank.output["topk_weights"]
+    added = torch.where(sent[:, :, None] == ids[:, None], weights[:, None], 0).sum(dim=2)
+    is_repeat = (sent[:, :, None] == sent[:, None]).tril(-1).any(dim=2)
+    return torch.where((sent == ids).all(dim=1, keepdim=True), weights, added.masked_fill(is_repeat, 0))
+
+
 class Tokens:
     """The inputs of all the ranks that recorded one, in rank order, and the token of each rank's live rows."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
         senders = [rank for rank in call.ranks.values() if rank.input]
+        weighing_at_home = [rank for rank in senders if "topk_weights" in rank.output]
+        for rank in weighing_at_home:
+            rank.input["topk_weights"] = _weights_at_home(rank)
         self.x, self.ids, self.weights = (
             torch.cat([rank.input[name] for rank in senders]) for name in ("x", "topk_ids", "topk_weights")
         )
@@ -43,9 +54,12 @@ class Tokens:
         self.served = {rank.rank: rank.holds(self.ids) for rank in call.ranks.values()}
         """By rank, bool [tokens, top_k]: the picks that are its to serve."""
         self.of_rows = {rank.rank: self._match(rank) for rank in call.ranks.values() if rank.received}
-        for number in self.of_rows:
-            if "topk_weights" not in call.ranks[number].received:
-                self._give_weights(call.ranks[number])
+        late = torch.isin(self.owner, torch.tensor([rank.rank for rank in weighing_at_home])).nonzero()[:, 0]
+        for rank in (call.ranks[number] for number in self.of_rows):
+            if "topk_weights" not in rank.received:
+                rank.learn_weights(self._weights_of_rows(rank))
+            elif len(late):
+                rank.replace_weights(torch.isin(self.of_rows[rank.rank], late), self._weights_of_rows(rank))
         if any("padding" in rank.input for rank in senders):
             self._drop_padding(senders)
         holders = collections.defaultdict(list)
@@ -129,12 +143,12 @@ class Tokens:
                 matched[rows] = token[due][found].masked_fill(found == NOBODY, NOBODY)
         return matched
 
-    def _give_weights(self, rank: Rank) -> None:
+    def _weights_of_rows(self, rank: Rank) -> torch.Tensor:
         token, known = self.of_rows[rank.rank], self.of_rows[rank.rank] != NOBODY
         picked = self.ids[token[known]] == rank.received["topk_ids"][known]
         weights = torch.ones(len(token), 1)
         weights[known] = self.weights[token[known]].float().masked_fill(~picked, 0).sum(dim=1, keepdim=True)
-        rank.learn_weights(weights)
+        return weights
 
     def _drop_padding(self, senders: list[Rank]) -> None:
         """A server may send its padding to experts. Such rows may hold anything, and nobody reads their results."""

@@ -12,7 +12,7 @@ from ep_comm.data.config import Config
 from ep_comm.data.placement import Placement
 from ep_comm.data.quantized import global_scale_tensor
 from ep_comm.diff import batches, layouts
-from ep_comm.diff.take import Keeper, Picked, Take, find_live, write_output
+from ep_comm.diff.take import Keeper, Picked, Take, find_live
 from ep_comm.protocol.step import Step
 from ep_kernels.numerics.encoding import Encoding
 
@@ -25,6 +25,7 @@ class OwnCall:
         self._keeper, config, plan = keeper, comm.config, step.plan
         facts = {"transport": comm.transport_name, "own_quantizer": not plan.is_quantized, "layout": batch.layout}
         facts |= {"num_experts": config.num_experts, "format": plan.format, "combine_format": config.combine_format}
+        facts |= {"by_pick": True} if config.batch_invariant else {}
         encoding = plan.encoding if plan.is_quantized else None
         keeper.keep(
             functools.partial(_write_input, facts, step.placement, expectation, config, encoding),
@@ -52,12 +53,13 @@ class OwnCall:
         )
 
     def computed(self, step: Step, batch: Batch, partial: torch.Tensor) -> None:
-        is_unweighted = step.plan.layout != "rows" and step.result_weights is not None
+        is_unweighted = step.plan.layout != "rows" and (step.result_weights is not None or bool(step.picks_at_home))
         weights = self._live(batch, batch.topk_weights) if is_unweighted else None
         self._keeper.keep(_write_experts, partial=self._live(batch, partial), topk_weights=weights)
 
-    def returned(self, output: torch.Tensor) -> None:
-        self._keeper.keep(write_output, y=output)
+    def returned(self, step: Step, output: torch.Tensor) -> None:
+        ids, weights = step.picks_at_home or (None, None)
+        self._keeper.keep(_write_output, y=output, topk_ids=ids, topk_weights=weights)
 
     def _live(self, batch: Batch, tensor: torch.Tensor) -> Picked:
         return Picked(batches.by_row(batch, tensor), self._rows)
@@ -101,3 +103,10 @@ def _write_experts(take: Take, partial: torch.Tensor, topk_weights: torch.Tensor
     take.save(
         "experts", partial=take.live(partial), topk_weights=None if topk_weights is None else take.live(topk_weights)
     )
+
+
+def _write_output(
+    take: Take, y: torch.Tensor, topk_ids: torch.Tensor | None, topk_weights: torch.Tensor | None
+) -> None:
+    ids = None if topk_ids is None else topk_ids.clamp(-1, torch.iinfo(torch.int32).max).int()
+    take.save("output", y=y, topk_ids=ids, topk_weights=topk_weights)

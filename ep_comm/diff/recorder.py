@@ -113,7 +113,7 @@ class Recorder:
 
     def finalized(self, comm: Watched, step: Step, output: torch.Tensor) -> None:
         if call := self._calls.pop(step, None):
-            call.returned(output)
+            call.returned(step, output)
 
     def _group_of(self, comm: Watched) -> str:
         group = comm.group

@@ -45,6 +45,8 @@ class Rank:
     def add(self, stage: str, tensors: Tensors, info: Info) -> None:
         before = {"experts": self.received.get("rows"), "output": self.input.get("x")}.get(stage)
         check_stage(stage, tensors, info, None if before is None else len(before))
+        if stage == "output" and self.input and "topk_ids" in tensors:
+            require(tensors["topk_ids"].shape == self.input["topk_ids"].shape, "topk_ids")
         tensors |= {name: tensors[name].float() for name in ("topk_weights", "global_scale") if name in tensors}
         if stage == "experts" and "topk_weights" in tensors:
             # Every check is of weighted partials. These are what finalize makes of unweighted ones.
@@ -63,6 +65,13 @@ class Rank:
         self.received["topk_weights"] = weights
         if "unweighted" in self.experts and "topk_weights" not in self.experts:
             _weigh(self.experts, weights)
+
+    def replace_weights(self, rows: torch.Tensor, weights: torch.Tensor) -> None:
+        """`rows` is bool. The owners of those rows' tokens applied these weights, and not the ones that they sent."""
+        self.received["topk_weights"] = torch.where(rows[:, None], weights, self.received["topk_weights"])
+        if "unweighted" in self.experts:
+            self.experts["partial"] = self.experts["unweighted"]
+            _weigh(self.experts, torch.where(rows[:, None], weights, self.applied_weights))
 
     def keep_rows(self, kept: torch.Tensor) -> None:
         for tensors, names in ((self.received, _RECEIVED_BY_ROW), (self.experts, _EXPERTS_BY_ROW)):

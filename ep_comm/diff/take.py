@@ -107,7 +107,3 @@ class Take:
 
     def live(self, tensor: torch.Tensor) -> torch.Tensor:
         return rows_of(tensor, self.held["live"])
-
-
-def write_output(take: Take, y: torch.Tensor) -> None:
-    take.save("output", y=y)

@@ -23,15 +23,21 @@ def on_wire(rows: torch.Tensor, rank: Rank) -> torch.Tensor:
     return layouts.decode(*quantize_torch(rows, None, wire), None, wire)
 
 
+def as_returned(sums: torch.Tensor, rank: Rank) -> torch.Tensor:
+    """In a return by pick no sum travels, so none is rounded."""
+    return sums if rank.info.by_pick else on_wire(sums, rank)
+
+
 def row_sums(tokens: Tokens, rank: Rank) -> tuple[torch.Tensor, torch.Tensor]:
     """The token of each row that `rank` returns, and the row. Picks are added in fp32, in the router's order."""
     known = tokens.of_rows[rank.rank] != NOBODY
     token, rows = tokens.of_rows[rank.rank][known], rank.experts["partial"][known]
     if not rank.has_one_pick:
         return token, rows
+    rows = on_wire(rank.results, rank)[known] if rank.info.by_pick else rank.results[known]
     if "unweighted" in rank.experts:
         # The kernel weighs and adds a pick in one rounding.
-        rows = rank.experts["unweighted"][known].double() * rank.applied_weights[known]
+        rows = rows.double() * rank.applied_weights[known]
     pick = (tokens.ids[token] == rank.received["topk_ids"][known]).int().argmax(dim=1)
     token, place = token.unique(return_inverse=True)
     sums = torch.zeros(len(token), rows.shape[1])
@@ -66,7 +72,7 @@ class WayBack:
             if self.islands:
                 total += self.of_island(members, shares)
             else:
-                total += on_wire(shares[members[0]], self.tokens.call.ranks[members[0]])
+                total += as_returned(shares[members[0]], self.tokens.call.ranks[members[0]])
         return total
 
 
