@@ -9,7 +9,7 @@ import torch
 
 from ep_comm.data.weights import ExpertWeights, Projection
 from ep_comm.diff import causes, layouts, measure
-from ep_comm.diff.culprit import one_expert
+from ep_comm.diff.culprit import one_expert, suspects
 from ep_comm.diff.recording import Call, Rank
 from ep_comm.diff.reference import reference_layer
 from ep_comm.diff.report import Cause, Verdict
@@ -44,21 +44,20 @@ class ExpertsCheck:
     def verdict(self) -> Verdict:
         expected = self._run()
         # Whether the experts or the model apply a routed scaling factor depends on the server's kernel.
-        if (gain := self.rank.info.possible_gain) and self._errors(gain * expected).sum() < self._errors(
-            expected
-        ).sum():
+        gain = self.rank.info.possible_gain
+        if gain and self._errors(gain * expected).sum() < self._errors(expected).sum():
             self.gain, expected = gain, gain * expected
         errors = self._errors(expected)
         bad, symptom = errors > self.tolerance, f"differ from the fp32 experts by more than {self.tolerance:.2g}"
         parts = self.rank.received["rows"], self.actual, expected, errors, bad
-        picks = self.rank.received["topk_ids"]
+        plausible = self._plausible_picks(expected, errors)
         return Verdict(
             "experts",
             self.rank.rank,
             *parts,
             symptom,
-            lambda: self._explain(expected, bad),
-            picks,
+            lambda: self._explain(expected, bad) or _one_expert_wrong(plausible, bad),
+            self.rank.received["topk_ids"] if plausible is None else plausible,
             tolerance=self.tolerance,
         )
 
@@ -97,20 +96,25 @@ class ExpertsCheck:
             return measure.found_among(self.rank.results[bad], before.results, 0) if before and before.experts else None
 
         stale = causes.stale(self.call, int(bad.sum()), "the experts' results", found_in)
-        return stale or causes.nan_began(self.actual[bad], _NAN_HERE) or self._one_expert(expected, bad)
+        return stale or causes.nan_began(self.actual[bad], _NAN_HERE)
 
-    def _one_expert(self, expected: torch.Tensor, bad: torch.Tensor) -> Cause | None:
-        """A small router weight hides an expert's fault. So each row must be off in proportion to that expert's part."""
-        picks = self.rank.received["topk_ids"]
-        if (culprit := one_expert(picks, bad)) is None or bad.sum() < 2 or culprit.rows == len(bad):
+    def _plausible_picks(self, expected: torch.Tensor, errors: torch.Tensor) -> torch.Tensor | None:
+        """The picks, less the experts that all bad rows share by chance. None unless that leaves one to blame.
+
+        A small router weight hides an expert's fault. So a row must be off in proportion to the expert's part in it.
+        """
+        picks, bad = self.rank.received["topk_ids"], errors > self.tolerance
+        if bad.sum() < 2 or bad.all():
             return None
-        alone = self._run(picks=picks.masked_fill(picks != culprit.expert, -1))
-        errors, part = self._errors(expected), measure.norms(alone) / measure.norms(expected).clamp(min=1e-300)
-        predicted = part * (errors / part)[bad].median()
-        if (predicted[~bad] > 3 * self.tolerance).any() or (errors > 3 * predicted + self.tolerance).any():
-            return None
-        text = f"Expert {culprit.expert} differs from the model's, and this rank's other experts are right."
-        return Cause("one_expert_wrong", f"{text} Its weights or scales on this rank are damaged, or are another's.")
+        plausible = picks
+        for _, expert in suspects(picks, bad):
+            alone = self._run(picks=picks.masked_fill(picks != expert, -1))
+            part = measure.norms(alone) / measure.norms(expected).clamp(min=1e-300)
+            predicted = part * (errors / part)[bad].median()
+            if (predicted[~bad] > 3 * self.tolerance).any() or (errors > 3 * predicted + self.tolerance).any():
+                plausible = plausible.masked_fill(picks == expert, -1)
+        culprit = one_expert(plausible, bad)
+        return None if culprit is None or culprit.rows == len(bad) else plausible
 
     def _hypotheses(self, expected: torch.Tensor) -> Iterator[tuple[Cause, torch.Tensor, torch.Tensor | slice]]:
         """Each mistake, what it would give, and the rows for which that can be known."""
@@ -188,3 +192,10 @@ class ExpertsCheck:
         if self._errors(predicted).mean() < 0.7 * self._errors(rescaled).mean() and not is_inverse:
             text = f"the rows were quantized with {scale:.6g}, but this rank's experts use about {scale / factor:.3g}"
             yield Cause("global_scale_differs", f"The global scale differs: {text}."), predicted, slice(None)
+
+
+def _one_expert_wrong(picks: torch.Tensor | None, bad: torch.Tensor) -> Cause | None:
+    if picks is None or (culprit := one_expert(picks, bad)) is None:
+        return None
+    text = f"Expert {culprit.expert} differs from the model's, and this rank's other experts are right."
+    return Cause("one_expert_wrong", f"{text} Its weights or scales on this rank are damaged, or are another's.")

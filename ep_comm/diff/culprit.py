@@ -8,18 +8,23 @@ import torch
 from ep_comm.diff.report import Culprit, Verdict
 
 
-def one_expert(picks: torch.Tensor, bad: torch.Tensor) -> Culprit | None:
-    """The expert that every bad row picks, and the fewest good rows do. None if two have an equal claim."""
-    suspects = []
+def suspects(picks: torch.Tensor, bad: torch.Tensor) -> list[tuple[int, int]]:
+    """Each expert that every bad row picks, after the number of its rows. Those with the fewest come first."""
+    found = []
     for expert in picks[bad][:1].unique().tolist():
         rows = (picks == expert).any(dim=1)
         # One bad row among an expert's good ones says nothing about that expert.
         if expert >= 0 and rows[bad].all() and (bad.sum() > 1 or rows.sum() == 1):
-            suspects.append((int(rows.sum()), expert))
-    suspects.sort()
-    if not suspects or [rows for rows, _ in suspects].count(suspects[0][0]) > 1:
+            found.append((int(rows.sum()), expert))
+    return sorted(found)
+
+
+def one_expert(picks: torch.Tensor, bad: torch.Tensor) -> Culprit | None:
+    """The expert that every bad row picks, and the fewest good rows do. None if two have an equal claim."""
+    found = suspects(picks, bad)
+    if not found or [rows for rows, _ in found].count(found[0][0]) > 1:
         return None
-    return Culprit(suspects[0][1], suspects[0][0])
+    return Culprit(found[0][1], found[0][0])
 
 
 def with_culprits(verdicts: Sequence[Verdict]) -> list[Verdict]:

@@ -5,8 +5,10 @@ import dataclasses
 import pytest
 import torch
 
+import ep_comm
 from ep_comm.diff.diagnosis import diagnose
-from tests.diff.runs import FAULTY, Run, inputs, model, right_experts
+from ep_comm.testing import virtual_ranks
+from tests.diff.runs import EXPERTS, FAULTY, Run, inputs, model, right_experts
 
 # In the faulty layer and rank, expert 0 has a copy on every other rank, and expert 3 has none.
 TABLES = ([[0, 1, 5], [2, 3, 5], [4, 1]], [[0, 1, 4], [2, 3, 0], [0, 5]])
@@ -83,3 +85,21 @@ def test_a_pick_must_reach_exactly_one_copy(tmp_path, layout, change, cause):
     first = diagnosis.first
     assert first and (first.layer, first.stage, first.cause) == (1, "received", cause), diagnosis.text
     assert cause or (first.rank, first.expert, first.one_copy) == (1, 0, True)
+
+
+def test_a_later_step_names_the_expert_whose_part_the_errors_follow(tmp_path):
+    """The first step has one bad row. In the second, both bad rows pick expert 1 as well as the spoiled 4."""
+    steps = [[4, 1], [0, 2], [3, 5]], [[4, 1], [1, 4], [3, 5]]
+    shares = torch.tensor([[0.9, 0.1], [0.95, 0.05], [0.5, 0.5]])
+
+    def serve(comm):
+        for step, ids in enumerate(steps):
+            batch = comm.prepare(inputs(0, step, 0, 3, 64)[0], torch.tensor(ids), shares, tag=0)
+            comm.finalize(spoiling(4)(batch, model(64)[0].select(batch.slot_experts)), batch)
+
+    with virtual_ranks(ep_comm.Config(64, EXPERTS, 2, 3), 1, "all_to_all", device="cpu") as ranks:
+        with ep_comm.record(tmp_path):
+            ranks.run(serve)
+    diagnosis = diagnose(tmp_path, model=model(64))
+    assert [(one.cause, one.expert) for one in diagnosis.findings] == [(None, None), ("one_expert_wrong", 4)]
+    assert "Cause at step 1: Expert 4 differs" in diagnosis.text

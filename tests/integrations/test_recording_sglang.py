@@ -18,7 +18,7 @@ SERVERS = {
     "tensor parallel": ({}, _WITH_NO_SCALES),
     "expert parallel": ({"ep_size": 2}, _WITH_NO_SCALES),
     "DeepEP": ({"ep_size": 2, "moe_a2a_backend": "deepep"}, faults.FAULTS),
-    "DeepEP V2": ({"ep_size": 2, "moe_a2a_backend": "deepep_v2"}, [faults.EXPERT]),
+    "DeepEP V2": ({"ep_size": 2, "moe_a2a_backend": "deepep_v2", "moe_runner_backend": "deep_gemm"}, [faults.EXPERT]),
 }
 
 
@@ -33,9 +33,8 @@ def serve(folder, name):
         scheduler = harness.Scheduler(MODEL, None if "V2" in name else GRAPH_TOKENS)
         scheduler.run_event_loop()
         [line] = [record.getMessage() for record in lines.buffer]
-        assert line.startswith(f"ep_comm records this rank's {LAYERS} MoE layers") and not judging.steps_of(
-            folder / "run"
-        )
+        assert line.startswith(f"ep_comm records this rank's {LAYERS} MoE layers")
+        assert not judging.steps_of(folder / "run")
         dist.barrier()
         for seed, fault in enumerate(["none", *planted]):
             switch.write_text(fault)

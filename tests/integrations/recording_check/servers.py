@@ -25,7 +25,7 @@ class Case:
     experts_per_rank: int | None = EXPERTS // 2
     replicas: int = 2
     on_deep_ep: bool = False
-    """The real DeepEP can't share a GPU between ranks. So ep_comm's `Buffer` runs under the server's own code for it."""
+    """The real DeepEP can't share a GPU between ranks. So ep_comm's `Buffer` runs under the server's code for it."""
     environment: dict = dataclasses.field(default_factory=dict)
 
 
