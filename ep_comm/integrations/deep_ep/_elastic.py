@@ -160,6 +160,8 @@ class ElasticBuffer:
         self.channels.check()
         if do_zero_padding and not do_expand:
             raise ArgumentError("do_zero_padding needs do_expand")
+        if topk_weights is not None:
+            check_shape("topk_weights", topk_weights, "tokens", "top_k")
         wanted = _Wanted(num_experts, num_max_tokens_per_rank, expert_alignment, bool(do_expand), do_cpu_sync)
         zeroes, totals = bool(do_zero_padding), cumulative_local_expert_recv_stats
 

@@ -60,7 +60,7 @@ def refuse_bypass(worker: Any, config: Any, made_a_step: bool) -> None:
 
 _NEEDS = {
     "EP_COMM_TRANSPORT": "ep_comm needs experts that leave the moving of tokens to vLLM",
-    "EP_COMM_DEEP_EP": "ep_comm needs --enable-expert-parallel, and deepep_low_latency or deepep_high_throughput",
+    "EP_COMM_DEEP_EP": "ep_comm needs --enable-expert-parallel, and one of the deepep_* backends",
 }
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ep_comm
+from ep_comm.diff.diagnosis import diagnose
 from ep_comm.integrations import deep_ep
 from ep_comm.integrations.deep_ep._channels import check_buffers
 from ep_comm.testing import run_ranks
@@ -239,6 +240,27 @@ def on_one_rank():
 
 def test_sizes_timeouts_refusals_and_launches():
     run_ranks(on_one_rank, 1, device="cpu")
+
+
+def one_token_recorded(folder):
+    """On peer memory, a step of one token has a protocol of its own."""
+    rank = dist.get_rank()
+    x, ids, weights = tokens_of(rank, 1)
+    with ep_comm.record(folder):
+        for (expand, sync), many_roundings in [*zip(MODES, itertools.repeat(True)), ((True, False), False)]:
+            buffer = new_buffer("one_sided", allow_multiple_reduction=many_roundings)
+            options = {"num_max_tokens_per_rank": 1, "do_expand": expand, "do_cpu_sync": sync}
+            rows, local_ids, got, handle, _ = dispatch(buffer, x, ids, weights, **options)
+            partial = expanded_experts(rows, got, handle) if expand else weighted_experts(rows, local_ids, got)
+            assert_near(buffer.combine(partial, handle)[0], layer_output(x, ids, weights))
+            buffer.barrier(with_cpu_sync=True)
+
+
+@pytest.mark.slow
+def test_steps_of_one_token_are_right_and_can_be_recorded(device, tmp_path):
+    run_ranks(one_token_recorded, RANKS, tmp_path, device=device)
+    diagnosis = diagnose(tmp_path)
+    assert diagnosis.ok and diagnosis.checked_rows["summed"] == 5 * RANKS, diagnosis.text
 
 
 def too_many_tokens():

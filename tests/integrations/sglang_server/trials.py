@@ -8,14 +8,15 @@ from tests.integrations.vllm_server.answers import Distance
 from tests.integrations.vllm_server.server import Failed
 
 STREAMED_TOKENS = 24
-_PROOF = ("serves DeepEP's normal mode", "serves DeepEP's low-latency mode", "cuda graph: True", "checks each batch")
+_PROOF = ("cuda graph: True", "checks each batch")
 
 
 def prove_what_ran(server):
     log = server.logs[0].read_text(errors="replace")
-    if missing := [line for line in _PROOF if line not in log]:
+    served = [f"serves DeepEP's {mode}" for mode in server.case.modes]
+    if missing := [line for line in (*served, *_PROOF) if line not in log]:
         raise Failed(f"not the path that the case names: the log lacks {missing}")
-    modes = sorted(set(re.findall(r"serves DeepEP's (\S+ mode on \w+)", log)))
+    modes = sorted(set(re.findall(rf"serves DeepEP's ((?:{'|'.join(server.case.modes)}) on \w+)", log)))
     return f"ep_comm served {' and '.join(modes)}, with decode in CUDA graphs"
 
 

@@ -72,6 +72,7 @@ _DEEP_GEMM = "--moe-backend deep_gemm"
 _DEEP_EP = {"EP_COMM_DEEP_EP": "1"}
 _LOW_LATENCY = f"{_DEEP_GEMM} --all2all-backend deepep_low_latency"
 _HIGH_THROUGHPUT = f"{_DEEP_GEMM} --all2all-backend deepep_high_throughput"
+_V2 = f"{_DEEP_GEMM} --all2all-backend deepep_v2"
 _MICROBATCHES = "--enable-dbo --dbo-decode-token-threshold 4 --dbo-prefill-token-threshold 16"
 _TENSOR_PARALLEL = "--tensor-parallel-size 2 --distributed-executor-backend mp --disable-custom-all-reduce"
 
@@ -96,6 +97,8 @@ CASES = {
     "deepep_high_throughput": Case(WIDE_FP8, _HIGH_THROUGHPUT, _DEEP_EP, stalled="idle", for_good=True),
     "deepep_low_latency_dbo": Case(WIDE_FP8, f"{_LOW_LATENCY} {_MICROBATCHES}", _DEEP_EP),
     "deepep_high_throughput_dbo": Case(WIDE_FP8, f"{_HIGH_THROUGHPUT} {_MICROBATCHES}", _DEEP_EP),
+    "deepep_v2": Case(WIDE_FP8, _V2, _DEEP_EP, stalled="idle"),
+    "deepep_v2_expanded": Case(WIDE_FP8, _V2 + ' --kernel-config {"deepep_v2_do_expand":true}', _DEEP_EP),
     "whole_granite": _whole(Granite()),
     "whole_granite_dp2": _whole(Granite(), replicas=2, stalled="idle"),
     "whole_awq_tp4": _whole(Qwen("awq"), tp=4),
