@@ -7,6 +7,7 @@ import torch
 
 from ep_comm.diff import layouts, measure
 from ep_comm.diff.assignment import NOBODY
+from ep_comm.diff.late_weights import weights_of_sent_picks
 from ep_comm.diff.likeness import match_rows
 from ep_comm.diff.recording import Call, Rank
 from ep_kernels.numerics.quantize import quantize_torch
@@ -28,14 +29,6 @@ def _look_up(rows: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     return torch.tensor([index.get(tuple(key), NOBODY) for key in rows.tolist()], dtype=torch.int64)
 
 
-def _weights_at_home(rank: Rank) -> torch.Tensor:
-    """What `finalize` was given, in the order of the picks that were sent. It matches the two by id."""
-    sent, ids, weights = rank.input["topk_ids"], rank.output["topk_ids"], rank.output["topk_weights"]
-    added = torch.where(sent[:, :, None] == ids[:, None], weights[:, None], 0).sum(dim=2)
-    is_repeat = (sent[:, :, None] == sent[:, None]).tril(-1).any(dim=2)
-    return torch.where((sent == ids).all(dim=1, keepdim=True), weights, added.masked_fill(is_repeat, 0))
-
-
 class Tokens:
     """The inputs of all the ranks that recorded one, in rank order, and the token of each rank's live rows."""
 
@@ -44,7 +37,8 @@ class Tokens:
         senders = [rank for rank in call.ranks.values() if rank.input]
         weighing_at_home = [rank for rank in senders if "topk_weights" in rank.output]
         for rank in weighing_at_home:
-            rank.input["topk_weights"] = _weights_at_home(rank)
+            given = rank.output["topk_ids"], rank.output["topk_weights"]
+            rank.input["topk_weights"] = weights_of_sent_picks(rank.input["topk_ids"], *given)
         self.x, self.ids, self.weights = (
             torch.cat([rank.input[name] for rank in senders]) for name in ("x", "topk_ids", "topk_weights")
         )

@@ -84,6 +84,8 @@ class Call:
         hook and hook()
         slots = torch.arange(SLOTS).repeat_interleave(32)[:, None]
         results = self.experts(rows, slots, torch.ones(slots.shape)).view(SLOTS, 32, HIDDEN)
+        if self.options.get("reorder"):
+            ids, weights = ids.flip(1), weights.flip(1)
         hook = buffer.low_latency_combine(results, ids, weights, handle, **hooked)[2]
         hook and hook()
 
@@ -110,6 +112,7 @@ CLEAN = {
     "low latency": Program("low_latency"),
     "low latency fp8 hook": Program("low_latency", "fp8_block", options=(("hook", True),)),
     "low latency packed": Program("low_latency", "packed"),
+    "low latency reordered": Program("low_latency", options=(("reorder", True),)),
     "elastic": Program("elastic"),
     "elastic packed": Program("elastic", "fp8_block_ue8m0_packed"),
     "expand": Program("elastic", options=EXPAND),
@@ -138,6 +141,8 @@ def record_all(folder):
         "v2": libraries.ElasticBuffer(group),
         "flashinfer": libraries.OneSidedAlltoAll(group, runs.EXPERTS),
     }
+    with ep_comm.record(folder / "not wrapped", layers_per_step=runs.LAYERS):
+        CLEAN["low latency reordered"].run(buffers)
     assert all(recorded(buffer) is buffer for buffer in buffers.values())
     for name, program in (CLEAN | FAULTY | {"bias": WITH_BIAS}).items():
         with ep_comm.record(folder / name, layers_per_step=runs.LAYERS), warnings.catch_warnings():
@@ -164,6 +169,11 @@ def test_a_right_program_raises_no_alarm_and_equals_another(folder, name):
     assert diagnosis.ok and not diagnosis.notes, diagnosis.text
     routed = 2 * runs.LAYERS * (sum(COUNTS) - 1)
     assert diagnosis.checked_rows["summed"] == 2 * routed <= diagnosis.checked_rows["against fp32"]
+
+
+def test_our_own_buffer_is_recorded_without_a_wrapper(folder):
+    diagnosis = diagnose(folder / "normal", folder / "not wrapped", model=runs.model(HIDDEN))
+    assert diagnosis.ok and diagnosis.checked_rows["compared"] >= 2 * runs.LAYERS * (sum(COUNTS) - 1), diagnosis.text
 
 
 @pytest.mark.parametrize("name", FAULTY)

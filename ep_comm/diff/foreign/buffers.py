@@ -132,7 +132,7 @@ class DeepEpTap(_BufferTap):
         return _once_received(call, result, lambda: call.arrived(_arrival(rows, counts=counts)))
 
     def _before_low_latency_combine(self, call: ForeignCall, given: Arguments) -> None:
-        call.computed(given["x"], is_weighted=False, sent_weights=given["topk_weights"])
+        call.computed(given["x"], is_weighted=False, picks=(given["topk_idx"], given["topk_weights"]))
 
     def _after_low_latency_combine(self, call: ForeignCall, given: Arguments, result: Any) -> tuple[Any, ...]:
         lossy = "the results travel in LogFMT" if given.get("use_logfmt") else None

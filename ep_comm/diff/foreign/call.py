@@ -218,18 +218,18 @@ class ForeignCall:
         self._say(f"{reason}, so only inputs and outputs are recorded")
         self._keep(writes.ends_only)
 
-    def computed(self, results: torch.Tensor, is_weighted: bool, sent_weights: torch.Tensor | None = None) -> None:
-        """`results` is shaped as the batch. For one with a row for each token, it may be [rows, top_k, hidden]."""
+    def computed(
+        self, results: torch.Tensor, is_weighted: bool, picks: tuple[torch.Tensor, torch.Tensor] | None = None
+    ) -> None:
+        """`results` is shaped as the batch. For one with a row for each token, it may be [rows, top_k, hidden].
+
+        `picks` are the ids and weights of this rank's own tokens, if the weights weren't sent.
+        """
         if not self.is_wanted:
             return
-        kept = (
-            None
-            if self._has_ends_only
-            else results
-            if self._rows is None
-            else Picked(results.flatten(0, -2), self._rows)
-        )
-        self._keep(functools.partial(writes.experts, is_weighted), results=kept, sent_weights=sent_weights)
+        live = results if self._rows is None else Picked(results.flatten(0, -2), self._rows)
+        kept, (ids, weights) = None if self._has_ends_only else live, picks or (None, None)
+        self._keep(functools.partial(writes.experts, is_weighted), results=kept, own_ids=ids, own_weights=weights)
         self._rows = None
 
     def returned(self, y: torch.Tensor, unchecked_sums: str | None = None) -> None:

@@ -7,6 +7,7 @@ import torch
 from ep_comm.data.formats import encoding_of
 from ep_comm.diff import layouts
 from ep_comm.diff.foreign import formats
+from ep_comm.diff.late_weights import weights_of_sent_picks
 from ep_comm.diff.take import Take
 
 Maybe = torch.Tensor | None
@@ -143,9 +144,11 @@ def _save_received(
     take.save("received", **by_row, scales=scales, global_scale=global_scale, **slots)
 
 
-def experts(is_weighted: bool, take: Take, *, results: Maybe, sent_weights: Maybe) -> None:
+def experts(is_weighted: bool, take: Take, *, results: Maybe, own_ids: Maybe, own_weights: Maybe) -> None:
     """`results` have a row for each row of the batch, or [rows, top_k, hidden] for the way back to weigh and add."""
-    _save_input(take, sent_weights)
+    if own_ids is not None and own_weights is not None and "input" in take.held:
+        own_weights = weights_of_sent_picks(take.held["input"]["topk_ids"], own_ids, own_weights.float())
+    _save_input(take, own_weights)
     if results is None:
         return
     results, (ids, weights) = take.live(results), take.held["picks"]
