@@ -72,8 +72,8 @@ def check_against(comm: Communicator, placement: Placement, experts: Experts) ->
     if config.batch_invariant and experts.batch_invariant and experts.backend == "triton" and experts.loop == "auto":
         if len(served) > MOST_HOPPER_SLOTS and architecture(comm.device) == 90:
             raise ArgumentError(
-                f"the Hopper loop takes {MOST_HOPPER_SLOTS} experts a rank, so these {len(served)} would get other bits than "
-                "on more ranks; pass loop='plain' to Experts, on any number of ranks"
+                f"the Hopper loop takes {MOST_HOPPER_SLOTS} experts a rank, so these {len(served)} would get other "
+                "bits than on more ranks; pass loop='plain' to Experts, on any number of ranks"
             )
     if experts.dtype != config.dtype:
         raise ArgumentError(f"the experts' dtype is {experts.dtype}, but the communicator's is {config.dtype}")
