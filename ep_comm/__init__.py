@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ep_comm.comm.communicator import Communicator
     from ep_comm.comm.connecting import connect
     from ep_comm.comm.pending import Pending
+    from ep_comm.comm.rejoining import rejoin
     from ep_comm.data.batch import Batch
     from ep_comm.data.config import TRANSPORTS, Config
     from ep_comm.data.errors import ArgumentError, CheckpointError, Error, FaultError, MismatchError, UnavailableError
@@ -56,6 +57,7 @@ __all__ = [
     "load_experts",
     "quantize",
     "record",
+    "rejoin",
 ]
 
 _MODULES = {
@@ -83,6 +85,7 @@ _MODULES = {
     "load_experts": "ep_comm.checkpoints",
     "quantize": "ep_comm.data.quantized",
     "record": "ep_comm.diff.recorder",
+    "rejoin": "ep_comm.comm.rejoining",
 }
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.

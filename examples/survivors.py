@@ -1,4 +1,4 @@
-"""Kill one rank of four; the other three connect again with a new placement and carry on.
+"""Kill one rank of four; the other three load its experts into their spare slots and carry on.
 
     python examples/survivors.py [TRANSPORT]
 
@@ -10,56 +10,47 @@ import signal
 import sys
 
 import torch
-import torch.distributed as dist
 
 import ep_comm
 from ep_comm.testing import run_ranks
 
-EXPERTS, VICTIM = 8, 2
+EXPERTS, SLOTS, VICTIM = 8, 3, 0
+EVEN_LOAD = [1.0] * EXPERTS
 
 
-def scaling_experts(batch: ep_comm.Batch) -> torch.Tensor:
-    """Expert e multiplies by e + 1. Real ones would be loaded again for the new `comm.local_experts`."""
-    return batch.activations.dequantize() * ((batch.topk_ids + 1) * batch.topk_weights).sum(dim=1, keepdim=True)
-
-
-def step(comm: ep_comm.Communicator) -> list[float]:
-    """One token for each expert."""
-    x = torch.ones(EXPERTS, 128, dtype=torch.bfloat16, device=comm.device)
-    ids = torch.arange(EXPERTS, device=comm.device)[:, None]
-    batch = comm.prepare(x, ids, torch.ones(EXPERTS, 1, device=comm.device))
-    y = comm.finalize(scaling_experts(batch), batch)
-    comm.check()
-    return y[:, 0].tolist()
-
-
-def connect(group: dist.ProcessGroup | None, transport: str) -> ep_comm.Communicator:
-    config = ep_comm.Config(128, EXPERTS, top_k=1, max_tokens_per_rank=EXPERTS, timeout_s=8)
-    comm = ep_comm.connect(config, group, transport)
-    comm.warm_up()
-    return comm
+def load(experts: list[int]) -> ep_comm.ExpertWeights:
+    """Stands in for `ep_comm.load_experts`."""
+    gate, up, down = torch.randn(3, EXPERTS, 128, 128, generator=torch.Generator().manual_seed(0)) / 11
+    return ep_comm.ExpertWeights.from_tensors(gate[experts], up[experts], down[experts], expert_ids=experts)
 
 
 def serve(transport: str) -> list[str]:
-    comm = connect(None, transport)
-    log = [f"rank {comm.rank} serves {comm.local_experts}: {step(comm)}"]
-    dist.barrier(dist.new_group(backend="gloo"))
-    if comm.rank == VICTIM:
-        os.kill(os.getpid(), signal.SIGKILL)
-    try:
-        step(comm)
-    except ep_comm.FaultError as fault:
-        log.append(f"FaultError: {fault}")
-        # The collective transports can't name the rank. A server would ask its own supervisor.
-        lost = VICTIM if fault.rank is None else fault.rank
-    comm.close()
+    config = ep_comm.Config(128, EXPERTS, top_k=1, max_tokens_per_rank=EXPERTS, dtype=torch.float32, timeout_s=5)
+    with ep_comm.connect(config, transport=transport) as comm:
+        placed = comm.place(ep_comm.balance(EVEN_LOAD, comm.size, SLOTS))
+        layer = ep_comm.MoE(comm, ep_comm.Experts(load(placed.local_experts).to(comm.device)), placement=placed)
+        layer.warm_up()
+        torch.distributed.barrier(torch.distributed.new_group(backend="gloo"))
 
-    # On gloo, since torch may split an NCCL group off the default one, which would wait for the lost rank.
-    ranks = [rank for rank in range(4) if rank != lost]
-    survivors = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
-    with connect(survivors, transport) as comm:
-        log.append(f"now rank {comm.rank} of {comm.size} serves {comm.local_experts}: {step(comm)}")
-    return log
+        def step() -> torch.Tensor:
+            """One token for each expert."""
+            x, ids = torch.ones(EXPERTS, 128, device=comm.device), torch.arange(EXPERTS, device=comm.device)[:, None]
+            y = layer(x, ids, torch.ones(EXPERTS, 1, device=comm.device))
+            comm.check()
+            return y
+
+        before, log = step(), [f"rank {comm.rank} serves {placed.local_experts}"]
+        if comm.rank == VICTIM:
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            step()
+        except ep_comm.FaultError as fault:
+            comm.recover(without=[fault.rank])
+            log += [f"FaultError: {fault}", f"ranks {comm.live_ranks} are left, and lack experts {placed.lost_experts}"]
+            table = ep_comm.balance(EVEN_LOAD, comm.size, SLOTS, placed.table, without=[fault.rank])
+            layer.rebalance(table, load=load)
+        torch.testing.assert_close(step(), before)
+        return [*log, f"now it serves {placed.local_experts}, and the output is as before"]
 
 
 if __name__ == "__main__":

@@ -43,5 +43,5 @@ def test_a_wheel_built_from_the_git_url_runs_verify(tmp_path):
 @pytest.mark.slow
 def test_the_survivors_example():
     output = run(ROOT / "examples" / "survivors.py")
-    assert output.count("timed out: rank 2 ") == 3
-    assert f"now rank 2 of 3 serves [6, 7]: {[float(expert + 1) for expert in range(8)]}" in output
+    assert output.count("timed out: rank 0 ") == output.count("ranks [1, 2, 3] are left") == 3
+    assert output.count("the output is as before") == 3

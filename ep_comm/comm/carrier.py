@@ -15,15 +15,11 @@ class Carrier:
     """
 
     def __init__(self, group: Group, device: torch.device) -> None:
-        self._process_group, self._device = group.process_group, device
-        self._engine: Engine | None = None
-
-    @property
-    def wire(self) -> torch.device:
+        callers = group.process_group
+        is_on_host = callers is not None and callers.size() > 1 and "nccl" not in dist.get_backend_config(callers)
+        self.wire = torch.device("cpu") if is_on_host else device
         """Where the messages must be."""
-        if self._process_group is None or self._process_group.size() == 1:
-            return self._device
-        return self._device if "nccl" in dist.get_backend_config(self._process_group) else torch.device("cpu")
+        self._engine: Engine | None = None
 
     @property
     def is_connected(self) -> bool:
@@ -34,7 +30,6 @@ class Carrier:
         self.close(healthy=False)
         with torch.device("cpu"):
             self._engine = Engine(group, self.wire, group.setup_timeout.total_seconds())
-        group.sweep("collectives")
 
     def pass_on(self, size: int, sent: tuple[int, torch.Tensor] | None, taken: tuple[int, torch.Tensor] | None) -> None:
         """Collective: each of `size` ranks may send bytes to one rank, and take bytes from one."""

@@ -1,16 +1,18 @@
 """The communicator: the calls that users make."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
 
 import torch
 
 from ep_comm.comm.gradients import WithGradients, requires_grad, was_prepared_for_gradients
+from ep_comm.comm.invitation import Invitation
 from ep_comm.comm.link import Link
 from ep_comm.comm.pending import Pending
 from ep_comm.comm.placing import agree_on_placement
 from ep_comm.comm.planning import Options, Request, batch_layout, check_layout, names
+from ep_comm.comm.recovery import Recovery
 from ep_comm.data.batch import Batch
 from ep_comm.data.placement import Placement, PlacementSpec
 from ep_comm.data.quantized import GlobalScale, Quantized
@@ -25,11 +27,22 @@ class Communicator:
     Threads may share it: their calls take turns.
     """
 
-    def __init__(self, link: Link, transport_reason: str) -> None:
+    def __init__(self, link: Link, transport_reason: str, inherited: Sequence[Placement] = ()) -> None:
         self.config, self.rank, self.size, self.device = link.config, link.rank, link.size, link.device
         self.transport, self.transport_reason = link.transport_name, transport_reason
         self.link, self._placement = link, link.planner.placement(None)
-        self._with_gradients = WithGradients(link)
+        self._with_gradients, self._recovery, self._inherited = WithGradients(link), Recovery(link), inherited
+
+    @property
+    def live_ranks(self) -> list[int]:
+        """Those that `recover` has not dropped. Ranks keep their numbers."""
+        return list(self.link.site.live)
+
+    @property
+    def placements(self) -> list[Placement]:
+        """Those from `place` that are still in use, oldest first. After `rejoin`, those of the other ranks."""
+        made = (placement for placement in self._placement.site.placements if placement is not self._placement)
+        return sorted(made, key=lambda placement: placement.number)
 
     @property
     def local_experts(self) -> list[int]:
@@ -165,9 +178,32 @@ class Communicator:
         """
         self.link.check(wait)
 
-    def stats(self) -> Stats:
-        """This rank's counters, once its steps so far have ended. They can still be read after a fault."""
-        return self.link.stats()
+    def stats(self, *, wait: bool = True) -> Stats:
+        """This rank's counters, once its steps so far have ended. They can still be read after a fault.
+
+        `wait=False` reads them as they are, beside the steps. Any thread may do that at any time.
+        """
+        return self.link.stats(wait)
+
+    def recover(self, without: Iterable[int | None] = (), *, admit: int | None = None) -> None:
+        """Forget the steps under way, and go on in the same buffers. Every rank that stays calls this, alike.
+
+        `without` drops ranks; a None in it is ignored. `admit` lets a process that calls `rejoin` take a lost rank's
+        place. If this raises, the communicator is dead until another call succeeds.
+        """
+        self._recovery.recover(without, admit)
+
+    def invitation(self, rank: int) -> str:
+        """A line of text with which a new process can `rejoin` as the lost `rank`. Keep it secret."""
+        return Invitation.of(self.link, rank).as_text()
+
+    def sleep(self) -> None:
+        """Give the device's memory back until `wake`. Collective, between steps. No graph may replay meanwhile."""
+        self._recovery.sleep()
+
+    def wake(self) -> None:
+        """Map the memory again at the same addresses, so that captured graphs stay valid. Collective."""
+        self._recovery.wake()
 
     def close(self) -> None:
         """Release the buffers. Raises no fault: call `check` first for that. A step in another thread raises.

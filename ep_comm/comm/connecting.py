@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import logging
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ep_comm.comm.communicator import Communicator
+from ep_comm.comm.invitation import shared_settings
 from ep_comm.comm.link import Link
 from ep_comm.comm.observers import PROCESS_OBSERVERS
 from ep_comm.data import placement as placements
@@ -20,6 +20,7 @@ from ep_comm.data.islands import Islands
 from ep_comm.data.placement import Placement, PlacementSite
 from ep_comm.ranks import machine
 from ep_comm.ranks.group import Group
+from ep_comm.ranks.roster import Roster
 from ep_comm.transports import TRANSPORT_CLASSES
 from ep_comm.transports.base import Site
 from ep_comm.transports.peer.survey import find_islands
@@ -117,13 +118,14 @@ def connect_group(
     with torch.device("cpu"):
         islands = find_islands(group, device, *([facts[key] for facts in ranks] for key in ("island", "host")))
         placement = Placement(table, PlacementSite(config.num_experts, device, group.rank, islands.members))
-        site = Site(config, group, device, sm_count, first_step, islands)
+        site = Site(config, group, device, sm_count, first_step, islands, group.members)
+        roster = Roster.gather(group, on_one_host=len({facts["host"] for facts in ranks}) == 1)
         order = ([transport], "requested") if transport != "auto" else _auto_order(device, islands, capturable)
-        return _first_available(site, placement, *order, ranks)
+        return _first_available(site, roster, placement, *order, ranks)
 
 
 def _first_available(
-    site: Site, placement: Placement, candidates: list[str], reason: str, ranks: list[dict[str, Any]]
+    site: Site, roster: Roster, placement: Placement, candidates: list[str], reason: str, ranks: list[dict[str, Any]]
 ) -> Communicator:
     refusals = []
     for name in candidates:
@@ -135,10 +137,8 @@ def _first_available(
         except UnavailableError as error:
             refusals.append(f"{name} is unavailable: {error}")
         else:
-            if not built.needs_peer_memory:
-                site.group.sweep("collectives")
             reason = "; ".join(refusals) or reason
-            comm = Communicator(Link(site.group, built, name, placement, PROCESS_OBSERVERS), reason)
+            comm = Communicator(Link(site, roster, built, name, placement, PROCESS_OBSERVERS), reason)
             _announce(comm, site.islands)
             return comm
     raise UnavailableError("; ".join(refusals))
@@ -158,14 +158,11 @@ def _auto_order(device: torch.device, islands: Islands, capturable: bool) -> tup
 
 
 def _settings(config: Config, size: int, transport: str, device: torch.device, capturable: bool) -> dict[str, str]:
-    settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-    # One rank may be more patient than another.
-    del settings["timeout_s"]
-    if not isinstance(config.placement, tuple):
-        settings["placement"] = placements.resolve(config.placement, config.num_experts, size)
-    settings["placement"] = [list(experts) for experts in settings["placement"]]
-    settings |= {"transport": transport, "capturable": capturable, "device type": device.type, "formats known": FORMATS}
-    return {name: repr(value) for name, value in settings.items()}
+    table = config.placement
+    if not isinstance(table, tuple):
+        table = placements.resolve(table, config.num_experts, size)
+    chosen = {"placement": [list(experts) for experts in table], "transport": transport, "capturable": capturable}
+    return shared_settings(config, device) | {name: repr(value) for name, value in chosen.items()}
 
 
 def _check_agreement(group: Group, settings: dict[str, str], digests: list[int]) -> None:

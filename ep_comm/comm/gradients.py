@@ -98,13 +98,14 @@ class _Finalize(torch.autograd.Function):
     ) -> torch.Tensor:
         """`weights` are those that `partial` lacks."""
         ctx.link, ctx.route = link, route
-        ctx.save_for_backward(partial if ctx.needs_input_grad[1] else None, weights)
+        # A checkpoint's recomputation stops at the last tensor that was saved, which must come after the step.
+        ctx.save_for_backward(partial if ctx.needs_input_grad[1] else None, weights, partial.new_empty(0))
         return returning.wait()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_output: torch.Tensor) -> tuple[Any, ...]:
-        link, route, (partial, weights), of_weights = ctx.link, ctx.route, ctx.saved_tensors, None
+        link, route, (partial, weights, _), of_weights = ctx.link, ctx.route, ctx.saved_tensors, None
         batch = link.prepare_along(route, of_output, tag=_tag("the output", route), returns=False, zero_dead_rows=True)
         of_partial = batch.activations.values[..., : link.config.output_size]
         if partial is not None:
@@ -150,7 +151,7 @@ class WithGradients:
     def _attach(self, request: Request, arriving: Pending[Batch]) -> Batch:
         with torch.no_grad():
             batch = arriving.wait()
-            route, anchor = self.link.keep(batch), None
+            route, anchor = self.link.keep(batch, is_numbered=True), None
             own_the_memory(batch)  # Autograd may keep any of it.
         x, weights = request.x.values if isinstance(request.x, Quantized) else request.x, request.topk_weights
         if self.trained is not None or requires_grad(x, weights):

@@ -1,13 +1,16 @@
 """A rank's link to the others: the halves of each step in order, and what ends them. A transport moves the bytes."""
 
+import contextlib
 import copy
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from ep_comm.comm.arranging import Arranger, as_it_arrived, own_the_memory
+from ep_comm.comm.blaming import blamed
 from ep_comm.comm.carrier import Carrier
 from ep_comm.comm.observers import Observer
 from ep_comm.comm.pending import Pending
@@ -21,8 +24,8 @@ from ep_comm.data.route import KeptRoute
 from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind, StepFailed, to_error
 from ep_comm.protocol.step import HISTORY_MODULUS, Step, Tag
-from ep_comm.ranks.group import Group
-from ep_comm.transports.base import Arrival, Transport
+from ep_comm.ranks.roster import Roster
+from ep_comm.transports.base import Arrival, Site, Transport
 from ep_kernels.numerics.quantize import aligned
 from ep_kernels.runtime.ranges import named_range
 
@@ -35,19 +38,28 @@ class Link:
     """`Communicator` is its public face. Layers and integrations use it directly."""
 
     def __init__(
-        self, group: Group, transport: Transport, name: str, placement: Placement, observers: Sequence[Observer]
+        self,
+        site: Site,
+        roster: Roster,
+        transport: Transport,
+        name: str,
+        placement: Placement,
+        observers: Sequence[Observer],
     ) -> None:
-        self.config, self.rank, self.size, self.device = transport.config, group.rank, group.size, transport.device
-        self.group, self.transport, self.transport_name, self.observers = group, transport, name, observers
+        self.config, self.rank, self.size, self.device = site.config, site.rank, site.size, site.device
+        self.site, self.group, self.roster = site, site.group, roster
+        self.transport, self.transport_name, self.observers = transport, name, observers
         self.lock = placement.site.lock
         self.planner = Planner(self.config, self.size, self.device, placement)
         self.arranger = Arranger(self.config, self.size, self.device, transport.sm_count)
-        self.carrier = Carrier(group, self.device)
+        self.carrier = Carrier(site.group, self.device)
         self._streams = LaneStreams(self.config.max_in_flight, self.device, transport.in_transit)
         self._lanes: list[Step | None] = [None] * self.config.max_in_flight
         self._open: dict[Batch, Step] = {}
-        self._history = 0
+        self._history = self._earlier_steps = self._numbered_routes = 0
         self._death: Error | None = None
+        self._blamed: Fault | None = None
+        self._blaming = threading.RLock()
         self.is_closed = self._released = self._in_half = False
         # A replay after `close` must not write to memory that has gone to other tensors.
         self._kept_for_graphs: object = None
@@ -76,7 +88,7 @@ class Link:
 
     @named_range("ep_comm.prepare.wait")
     def _finish_prepare(self, step: Step, early: Batch | None) -> Batch:
-        self.check_usable()
+        self._check_not_forgotten(step)
         self._streams.follow(step)
         return self._open_batch(step, self._run(self.transport.wait, step), early)
 
@@ -111,20 +123,28 @@ class Link:
 
     @named_range("ep_comm.finalize.wait")
     def _finish_finalize(self, step: Step, target: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        self.check_usable()
+        self._check_not_forgotten(step)
         self._streams.follow(step)
         self._run(self.transport.wait_back, step, target)
         return self._end(step, target, out)
 
-    def keep(self, batch: Batch, ids_stay: bool = False) -> KeptRoute:
+    def _check_not_forgotten(self, step: Step) -> None:
+        self.check_usable()
+        if self._lanes[step.plan.lane] is not step:
+            raise ArgumentError("this step was under way when recover was called, which ended it; make it again")
+
+    def keep(self, batch: Batch, ids_stay: bool = False, is_numbered: bool = False) -> KeptRoute:
         """The route of a batch that is open or on its way. Call it before the ids that were sent can change.
 
-        With `ids_stay`, the caller promises that they never will, which saves their copy.
+        With `ids_stay`, the caller promises that they never will, which saves their copy. All ranks must keep the
+        same routes that are exact or `is_numbered`.
         """
         with self.lock:
             step = next(step for step in self._lanes if step is not None and step.route is batch.route)
             plan, route, placement = step.plan, step.route, step.placement
             picks = step.topk_ids if route.places is None else route.places
+            is_numbered |= plan.exact
+            self._numbered_routes += is_numbered
             return KeptRoute(
                 picks=picks if ids_stay or picks is route.places else picks.clone(),
                 holds_places=route.places is not None,
@@ -137,6 +157,7 @@ class Link:
                 table=placement.experts_by_rank,
                 tag_code=step.tag_code,
                 was_captured=self.transport.capturing(),
+                number=self._numbered_routes * is_numbered,
             )
 
     def prepare_along(
@@ -158,6 +179,8 @@ class Link:
         if is_sized_by_the_host and route.was_captured != self.transport.capturing():
             cause = f"{self.transport_name} orders a batch's rows in another way in a CUDA graph"
             self.decline(ArgumentError(f"{cause}, so capture both a route's first step and its later ones, or neither"))
+        if route.number:
+            tag = f"{tag} along route {route.number}"
         ids, exact, sends_rows = route.topk_ids(), route.sizes is not None, x is not None
         weights = torch.zeros_like(ids, dtype=torch.float32) if topk_weights is None else topk_weights
         options = Options(format, route.layout, route.alignment, exact, zero_dead_rows and sends_rows)
@@ -263,19 +286,52 @@ class Link:
         if not wait:
             self._check_alive()
             if fault := self.transport.fault():
-                raise self._error_of(fault)
+                raise self._error_of(self._blame(fault, lambda _: None))
             return
         with self.lock:
             self.check_usable()
             self._streams.join()
             self._run(self.transport.synchronize)
 
-    def stats(self) -> Stats:
-        with self.lock:
+    def stats(self, wait: bool) -> Stats:
+        with self.lock if wait else self.transport.beside_the_steps():
             if self.is_closed:
                 raise ArgumentError(_CLOSED)
-            self._streams.join()
+            if wait:
+                self._streams.join()
             return self.transport.stats()
+
+    def stop(self) -> None:
+        """End and forget the steps under way. No other runs before `resume`."""
+        if self.is_closed:
+            raise ArgumentError(_CLOSED)
+        if self._death is None:
+            with contextlib.suppress(FaultError):
+                self.check(wait=True)
+        fault = Fault(Kind.RECOVERING, self.rank, self.rank)
+        if self._death is None:
+            self.transport.abandon(fault)
+        elif self.transport.needs_peer_memory:
+            self.transport.interrupt(fault)
+        self.suspend(FaultError("the communicator is dead until recover has succeeded"))
+        self._streams.join()
+        self.carrier.close(healthy=False)
+        self.transport.leave()
+        for step in filter(None, self._lanes):
+            self._free_lane(step)
+        self._open.clear()
+
+    def suspend(self, error: Error) -> None:
+        """Every step raises `error` until `resume`."""
+        self._death = error
+
+    def resume(self, site: Site) -> None:
+        self.site, self.group, self._death, self._blamed = site, site.group, None, None
+        self._earlier_steps, self._numbered_routes = self.transport.stats().steps, 0
+
+    def steps_together(self) -> int:
+        """Those since the last start. Ranks may have got differently far before it."""
+        return self.stats(wait=True).steps - self._earlier_steps
 
     def close(self) -> None:
         if self.is_closed or self.group.is_inherited:
@@ -295,6 +351,7 @@ class Link:
             self._streams.join()
             self.carrier.close(healthy=True)
             self.transport.close(self._death is None)
+            self.roster.mailbox.close()
 
     def _run(self, half: Callable[..., _Result], *args: Any) -> _Result:
         try:
@@ -331,6 +388,14 @@ class Link:
         if fault := self.transport.fault():
             self._die(fault)
 
+    def _blame(self, fault: Fault, release_peers: Callable[[Fault], None]) -> Fault:
+        with self._blaming:
+            if self._blamed is None:
+                self._blamed = blamed(fault, self.roster, self.config.timeout_s, release_peers)
+            else:
+                release_peers(fault)
+            return self._blamed
+
     def _error_of(self, fault: Fault) -> FaultError:
         note = None
         if fault.kind in (Kind.REFUSED, Kind.CLOSED) and fault.culprit is not None:
@@ -338,9 +403,9 @@ class Link:
         return to_error(fault, self.rank, self.config, self.planner.tags, note)
 
     def _die(self, fault: Fault) -> NoReturn:
-        error = self._error_of(fault)
+        self._death = FaultError("the communicator is dead after an earlier fault")
+        error = self._error_of(self._blame(fault, self.transport.abandon))
         self._death = FaultError(f"the communicator is dead after an earlier fault: {error}", error.rank)
-        self.transport.abandon(fault)
         raise error from None
 
     def refuse(self, error: Exception, step: Step | None = None) -> NoReturn:
@@ -373,6 +438,7 @@ class Link:
         cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         self._death = FaultError(f"the communicator is dead after this rank aborted a step: {cause}", self.rank)
         self.group.leave_note(cause)
+        self.roster.report(self.rank)
         fault = Fault(Kind.REFUSED, self.rank, self.rank, returning=step is not None)
         if between_halves or isinstance(error, Error):
             self.transport.refuse(fault, step)

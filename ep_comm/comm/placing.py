@@ -13,11 +13,11 @@ def agree_on_placement(ranks: Group, site: PlacementSite, spec: PlacementSpec) -
     except ArgumentError as error:
         group.exchange(str(error))
         raise
-    answers = group.exchange(fingerprint(table))
-    for rank, answer in enumerate(answers):
+    answers = dict(zip(group.members, group.exchange(fingerprint(table)), strict=True))
+    for rank, answer in answers.items():
         if isinstance(answer, str):
             raise ArgumentError(f"rank {rank} refused its placement: {answer}")
-    for rank, answer in enumerate(answers):
-        if answer != answers[group.rank]:
-            raise MismatchError(f"ranks disagree about the placement: rank {rank}'s is not rank {group.rank}'s", rank)
+    for rank, answer in answers.items():
+        if answer != answers[site.rank]:
+            raise MismatchError(f"ranks disagree about the placement: rank {rank}'s is not rank {site.rank}'s", rank)
     return Placement(table, site, group.number)

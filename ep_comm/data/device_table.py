@@ -49,6 +49,10 @@ class DeviceTable:
         self._words, self._own, self._served = words, own, served
         self._review(has_changed=True)
 
+    def write_again(self) -> None:
+        """For memory whose contents a server has discarded."""
+        self._review(has_changed=True)
+
     def expect_slots(self, weights: Hashable, experts: tuple[int, ...]) -> None:
         """A graph runs `weights` on the batches of this table, and their slots hold `experts`."""
         self._slots[weights] = experts
@@ -91,6 +95,10 @@ class TableHolder:
         for table in (*self._earlier, self.table):
             table.retire()
         self._earlier.clear()
+
+    def write_again(self) -> None:
+        for table in (*self._earlier, self.table):
+            table.write_again()
 
     def _take_new(self) -> None:
         self.table = self._new_table()

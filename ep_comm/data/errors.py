@@ -26,7 +26,7 @@ class UnavailableError(Error, RuntimeError):
 
 
 class FaultError(Error, RuntimeError):
-    """A step failed between ranks, and the communicator is dead. `rank` is the rank at fault, if known."""
+    """A step failed between ranks, and no other can run before `recover`. `rank` is the rank at fault, if known."""
 
     _has_lines = True
 

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import numbers
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 
 from ep_comm.data.errors import ArgumentError
 
@@ -47,12 +47,12 @@ class Islands:
             f"not {islands!r}"
         )
 
-    def gateway(self, source: int, island: int) -> int:
+    def gateway(self, source: int, island: int, lost: Container[int] = ()) -> int:
         """The rank of `island` that takes in the tokens of `source`.
 
         Between islands of one size it has the source's position. Otherwise the outsiders are dealt out in turn.
         """
-        home, members = self.index_of[source], self.members[island]
+        home, members = self.index_of[source], [rank for rank in self.members[island] if rank not in lost]
         return source if home == island else members[(self._starts[home] + self.position_of[source]) % len(members)]
 
     def most_clients(self, island: int) -> int:

@@ -6,7 +6,7 @@ import hashlib
 import numbers
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from ep_comm.data.copies import choose_copies
 from ep_comm.data.device_table import DeviceTable, TableHolder
 from ep_comm.data.errors import ArgumentError
-from ep_kernels.comm.layout import SLOT_SHIFT, TABLE_ROWS, rank_shift
+from ep_kernels.comm.layout import NO_COPY_LEFT, SLOT_SHIFT, TABLE_ROWS, rank_shift
 
 Table = tuple[tuple[int, ...], ...]
 PlacementSpec = str | Sequence[Sequence[int]] | None
@@ -82,10 +82,25 @@ class PlacementSite:
     captured: set["Placement"] = dataclasses.field(default_factory=set)
     """Those whose memory a CUDA graph may read, and which therefore last as long as the communicator."""
 
+    placements: "weakref.WeakSet[Placement]" = dataclasses.field(default_factory=weakref.WeakSet)
+    lost_ranks: set[int] = dataclasses.field(default_factory=set)
+
+    def keep_only(self, live: Collection[int]) -> None:
+        """From now on, these are the ranks that can serve experts."""
+        self.lost_ranks.clear()
+        self.lost_ranks.update(rank for island in self.islands for rank in island if rank not in live)
+        for placement in self.placements:
+            placement.drop_lost_ranks()
+
     def check(self, spec: PlacementSpec) -> Table:
         ranks = sum(map(len, self.islands))
+        if spec is None or isinstance(spec, str):
+            shares = iter(resolve(spec, self.num_experts, ranks - len(self.lost_ranks)))
+            spec = [() if rank in self.lost_ranks else next(shares) for rank in range(ranks)]
         table, most = resolve(spec, self.num_experts, ranks), most_slots(ranks)
         for rank, experts in enumerate(table):
+            if experts and rank in self.lost_ranks:
+                raise ArgumentError(f"rank {rank} is lost, so its list in the placement must be empty")
             if len(experts) > most:
                 raise ArgumentError(f"rank {rank} would have {len(experts)} slots, but {ranks} ranks allow {most} each")
         return table
@@ -94,7 +109,7 @@ class PlacementSite:
 class Placement:
     """Which ranks serve which experts in one layer. Made by `comm.place`."""
 
-    def __init__(self, table: Table, site: PlacementSite, number: int = 0) -> None:
+    def __init__(self, table: Table, site: PlacementSite, number: int = 0, lost: Iterable[int] = ()) -> None:
         """`number` tells a communicator's placements apart, alike on all ranks."""
         self.site, self._ranks, self.number = site, len(table), number
         with torch.inference_mode(False):
@@ -104,8 +119,10 @@ class Placement:
         self.layers_by_tag: collections.Counter[int] = collections.Counter()
         self.open_batches = 0
         self._captured_slots: list[int] | None = None
+        self._lost = frozenset(lost)
         self.update(table)
         self.default_holder = self.new_holder()
+        site.placements.add(self)
 
     @property
     def table(self) -> list[list[int]]:
@@ -115,6 +132,11 @@ class Placement:
     @property
     def local_experts(self) -> list[int]:
         return list(self.slot_experts)
+
+    @property
+    def lost_experts(self) -> list[int]:
+        """Those whose last copy was lost with its rank. A pick of one faults, until a rank serves it again."""
+        return sorted(self._lost)
 
     @property
     def load(self) -> torch.Tensor:
@@ -132,12 +154,27 @@ class Placement:
         """
         with self.site.lock:
             checked = self.checked_table(table)
+            held = frozenset(expert for experts in checked for expert in experts)
+            self._lost -= held
             self._words = torch.from_numpy(self._encode(checked))
             self.experts_by_rank, self.slot_experts = checked, checked[self.site.rank]
-            self.served = frozenset(expert for experts in checked for expert in experts)
-            self.has_copies = len(self.served) < sum(map(len, checked))
-            for on_device in self._captured_tables | {holder.table for holder in self._holders}:
-                on_device.follow(self._words, self.slot_experts, self.served)
+            # A lost expert counts, since it never adds zero in silence.
+            self.served, self.has_copies = held | self._lost, len(held) < sum(map(len, checked))
+            self.write_tables()
+
+    def write_tables(self) -> None:
+        for on_device in self._captured_tables | {holder.table for holder in self._holders}:
+            on_device.follow(self._words, self.slot_experts, self.served)
+
+    def retire_graphs(self) -> None:
+        for holder in list(self._holders):
+            holder.retire()
+
+    def drop_lost_ranks(self) -> None:
+        table = [() if rank in self.site.lost_ranks else experts for rank, experts in enumerate(self.experts_by_rank)]
+        if tuple(table) != self.experts_by_rank:
+            self._lost = self.served
+            self.update(table)
 
     def _new_table(self) -> DeviceTable:
         table = DeviceTable(self.site.num_experts, self.site.device, self._keep)
@@ -178,6 +215,7 @@ class Placement:
             for slot, expert in enumerate(experts):
                 copies[expert][rank] = rank << shift | slot << SLOT_SHIFT.value | expert
         places = np.full((TABLE_ROWS + 1, site.num_experts), -1, np.int32)
+        places[:-1, sorted(self._lost)] = NO_COPY_LEFT.value
         for expert, by_rank in copies.items():
             if len(by_rank) == 1:
                 [places[:-1, expert]] = by_rank.values()

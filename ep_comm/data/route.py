@@ -39,6 +39,8 @@ class KeptRoute:
     table: Table
     tag_code: int
     was_captured: bool
+    number: int
+    """If not 0, it goes into later steps' tags, so that ranks that take different routes fault."""
 
     def topk_ids(self) -> torch.Tensor:
         return torch.where(self.picks >= 0, self.picks & ID_MASK.value, -1) if self.holds_places else self.picks

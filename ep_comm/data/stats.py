@@ -14,5 +14,5 @@ class Stats:
     """Of the rows that went to each rank: values, scales, picks and extras."""
     bytes_returned: list[int]
     """Of the sums that came back from each rank."""
-    wait_s: list[float] | None = None
-    """How long this rank waited for each rank, which shows the slow one. Only peer memory can tell."""
+    wait_s: list[float]
+    """How long this rank waited for each rank, which shows the slow one."""

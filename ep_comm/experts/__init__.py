@@ -129,7 +129,7 @@ class Experts:
         format = self.format if format is None else format
         self.link.check_format(format)
         check_layout(layout)
-        if self.expert_ids:
+        if self.link.slots:
             output = self.dtype, output_size or self.hidden_size
             for run_as in {layout, "rows"} if self.link.weighs_input else {layout}:
                 self._backend.warm_up(format, padded_size or self.hidden_size, output, run_as)
@@ -137,6 +137,10 @@ class Experts:
     def tensors(self) -> list[torch.Tensor]:
         """The packed weights themselves, each contiguous with the slots first. To move an expert, copy its slot."""
         return self.link.slot_tensors()
+
+    def vacate(self) -> None:
+        """Hold no experts, but keep the slots for `MoE.rebalance` to fill. A rank that rejoins starts so."""
+        self.link.relabel(())
 
     def update(self, weights: ExpertWeights) -> None:
         """Overwrite the weights and the global scale in place, on the current stream, so that captured graphs follow.
@@ -152,22 +156,38 @@ class Experts:
             raise ArgumentError(
                 f"the experts' global_scale is {self.global_scale}, but the new weights' is {weights.global_scale}"
             )
-        weights = weights if weights.expert_ids == self.expert_ids else weights.select(self.expert_ids)
-        weights = weights.to(self.device)
+        with torch.inference_mode():
+            if self.expert_ids or not self.link.slots:
+                own, fresh = self._backend, self._packed_alike(weights, self.expert_ids, "update")
+                olds, news = ([*backend.tensors().values(), *backend.constants()] for backend in (own, fresh))
+                for old, new in zip(olds, news, strict=True):
+                    old.copy_(new)
+            if self.link.global_scale is not None and weights.global_scale is not None:
+                self.link.global_scale.fill_(weights.global_scale)
+            self.global_scale = weights.global_scale
+            for method in filter(None, [known() for known in self.link.on_update]):
+                method()
+
+    def packed_for_slots(self, weights: ExpertWeights, experts: tuple[int, ...]) -> list[torch.Tensor]:
+        """`experts` of `weights`, as `tensors` would hold them."""
+        _check_weights(weights)
+        if missing := sorted(set(experts) - set(weights.expert_ids)):
+            raise ArgumentError(f"the weights lack experts {missing}; they hold {list(weights.expert_ids)}")
+        if weights.global_scale != self.global_scale:
+            raise ArgumentError(f"the layer's global_scale is {self.global_scale}, not {weights.global_scale}")
+        return list(self._packed_alike(weights, experts, "load").tensors().values())
+
+    def _packed_alike(self, weights: ExpertWeights, experts: tuple[int, ...], call: str) -> Backend:
+        weights = (weights if weights.expert_ids == experts else weights.select(experts)).to(self.device)
         fresh = _build(self.backend, weights, self.loop)
         if (storage := ExpertsLink(self.backend, fresh, weights).storage) != self.link.storage:
             raise ArgumentError(
-                "update needs weights of the same shape, quantization and activation. "
+                f"{call} needs weights of the same shape, quantization and activation. "
                 f"The experts have: {self.link.storage}. The new weights have: {storage}"
             )
         if weights.format != self.format:
             raise ArgumentError(
                 f"the experts take activations in {self.format!r}, but the new weights call for {weights.format!r}; "
-                "update can't change the format, so build a new Experts"
+                f"{call} can't change the format, so build a new Experts"
             )
-        with torch.inference_mode():
-            for own, new in zip(self._backend.tensors().values(), fresh.tensors().values(), strict=True):
-                own.copy_(new)
-            if self.link.global_scale is not None and weights.global_scale is not None:
-                self.link.global_scale.fill_(weights.global_scale)
-        self.global_scale = weights.global_scale
+        return fresh

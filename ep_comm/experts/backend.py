@@ -65,6 +65,10 @@ class Backend(abc.ABC):
     def tensors(self) -> dict[str, torch.Tensor]:
         """All that differs between experts: contiguous, with the slots first, and read afresh by every `run`."""
 
+    def constants(self) -> list[torch.Tensor]:
+        """What else it keeps on the device. `Experts.update` writes these too, in case they have been discarded."""
+        return []
+
     @property
     def storage(self) -> str:
         """How `tensors` are read. Backends of one kind, activation and `storage` can exchange slots."""

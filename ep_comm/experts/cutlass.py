@@ -116,6 +116,9 @@ class Implementation(Backend):
         linears = {"first": self._first, "second": self._second}
         return {f"{role} {name}": t for role, linear in linears.items() for name, t in linear.tensors().items()}
 
+    def constants(self) -> list[torch.Tensor]:
+        return [self._slots]
+
     def intermediate_format(self, format: str) -> str:
         return "fp8_token" if self._is_fp8 else "none"
 

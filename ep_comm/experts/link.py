@@ -29,6 +29,8 @@ class ExpertsLink:
             f"shard {weights.tp_rank} of {weights.tp_size}, {weights.activation}"
         )
         self.expert_ids, self._takes = weights.expert_ids, (weights.hidden_size, weights.dtype, weights.device)
+        self.slots = len(weights.expert_ids)
+        self.on_update: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.weighs_input = weights.activation.router_weight_on_input
         # The tables know these weights by a token, so that a graph doesn't keep them alive.
         self._token, self._captured_tables = object(), list[weakref.ref[DeviceTable]]()
@@ -36,6 +38,14 @@ class ExpertsLink:
         """fp32 [1] on the device. `Experts.update` overwrites it, so a graph that reads it follows."""
         if weights.global_scale is not None:
             self.global_scale = torch.full((1,), weights.global_scale, dtype=torch.float32, device=weights.device)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"on_update": []}
+
+    def notify(self, method: Callable[[], None]) -> None:
+        """Call `method` after every `Experts.update`, as long as its object lives."""
+        self.on_update = [known for known in self.on_update if known() not in (None, method)]
+        self.on_update.append(weakref.WeakMethod(method))
 
     @property
     def storage(self) -> str:
@@ -52,9 +62,9 @@ class ExpertsLink:
         return list(self.backend.tensors().values())
 
     def relabel(self, expert_ids: tuple[int, ...] | list[int]) -> None:
-        """Say which experts the slots now hold."""
-        if len(expert_ids) != len(self.expert_ids):
-            raise ArgumentError(f"{len(self.expert_ids)} slots can't hold the experts {list(expert_ids)}")
+        """Say which experts the slots now hold. With none, they are vacant."""
+        if len(expert_ids) not in (0, self.slots):
+            raise ArgumentError(f"{self.slots} slots can't hold the experts {list(expert_ids)}")
         self.expert_ids = tuple(expert_ids)
         for table in filter(None, (reference() for reference in self._captured_tables)):
             table.expect_slots(self._token, self.expert_ids)
@@ -90,7 +100,8 @@ class ExpertsLink:
                 BITS_NEED_CONFIG.format(cause="an expert has copies, and each token's batch decides which it meets")
             )
         if is_capturing(self._takes[2]) and batch.route is not None and (table := batch.route.table) is not None:
-            table.expect_slots(self._token, self.expert_ids)
+            # A graph of vacant experts has no GEMM, so it can't follow them when they are filled.
+            table.expect_slots(self._token if self.expert_ids else "vacant", self.expert_ids)
             if weakref.ref(table) not in self._captured_tables:
                 self._captured_tables.append(weakref.ref(table))
 

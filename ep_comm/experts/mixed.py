@@ -31,6 +31,9 @@ class Mixed(Backend):
         """Here the first dimension counts one part's slots."""
         return {f"{i} {name}": t for i, backend in enumerate(self._backends) for name, t in backend.tensors().items()}
 
+    def constants(self) -> list[torch.Tensor]:
+        return [self._tables, *(tensor for backend in self._backends for tensor in backend.constants())]
+
     @property
     def storage(self) -> str:
         return "; ".join(f"slots {slots}: {b.storage}" for slots, b in zip(self._slots, self._backends, strict=True))

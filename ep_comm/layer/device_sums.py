@@ -98,6 +98,9 @@ class DeviceSums:
             self._writers[row_bytes, top_k] = kernel
         return kernel
 
+    def write_again(self) -> None:
+        self._verdict.copy_(self._on_host[:1], non_blocking=True)
+
     def raise_recorded(self) -> None:
         if verdict := self._record[notes.VERDICT.value]:
             raise _error(verdict)

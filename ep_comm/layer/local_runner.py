@@ -56,26 +56,40 @@ class LocalRouting:
 
     def _tables_on(self, device: torch.device) -> _Tables:
         if device not in self._tables:
-            # Ids are clamped to -2 .. end. Negative ones index from the back, so the last column is padding's.
-            columns = [(-1, -1, 1)] * (self._end + 2) + [(-1, -1, 0)]
-            for expert in self._valid:
-                columns[expert] = (-1, -1, 0)
-            for slot, expert in enumerate(self._slots):
-                columns[expert] = (expert, slot, 0)
             with torch.inference_mode(False):
-                global_ids, slots, invalid = torch.tensor(columns, dtype=torch.int32, device=device).T.contiguous()
+                global_ids, slots = torch.empty((2, self._end + 3), dtype=torch.int32, device=device)
                 offenders = torch.full((2,), _NO_FAULT, device=device)
                 on_host = offenders.cpu().pin_memory() if offenders.is_cuda else offenders
-                self._tables[device] = _Tables(global_ids, slots, invalid.bool(), offenders, on_host)
+                tables = _Tables(global_ids, slots, torch.empty_like(slots, dtype=torch.bool), offenders, on_host)
+            self._write(tables, self._valid, self._slots)
+            self._tables[device] = tables
         return self._tables[device]
+
+    def _write(self, tables: _Tables, valid: Sequence[int], slots: Sequence[int]) -> None:
+        # Ids are clamped to -2 .. end. Negative ones index from the back, so the last column is padding's.
+        columns = [(-1, -1, 1)] * (self._end + 2) + [(-1, -1, 0)]
+        for expert in valid:
+            columns[expert] = (-1, -1, 0)
+        for slot, expert in enumerate(slots):
+            columns[expert] = (expert, slot, 0)
+        for table, values in zip(tables[:3], torch.tensor(columns, device="cpu").T, strict=True):
+            table.copy_(values)
+
+    def write_again(self) -> None:
+        """For memory whose contents a server has discarded."""
+        for tables in (*self._retired, *self._tables.values()):
+            is_retired = all(tables is not current for current in self._tables.values())
+            self._write(tables, *(((), ()) if is_retired else (self._valid, self._slots)))
+            if tables.offenders.is_cuda:
+                tables.offenders.copy_(tables.offenders_on_host, non_blocking=True)
+            else:
+                tables.offenders.fill_(_NO_FAULT)
 
     def retire(self) -> None:
         """Leave the tables to the graphs that have captured them, with no valid id, and make new ones."""
         for device in list(self._tables):
             self._retired.append(tables := self._tables.pop(device))
-            tables.global_ids.fill_(-1)
-            tables.slots.fill_(-1)
-            tables.invalid[:-1] = True
+            self._write(tables, (), ())
             self._tables_on(device)
 
     def check(self) -> None:

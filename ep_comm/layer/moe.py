@@ -20,7 +20,7 @@ from ep_comm.layer import checks, custom_op, gradients
 from ep_comm.layer.host_sums import Tokens
 from ep_comm.layer.local_runner import MOST_EXPERTS, LocalRouting, LocalRunner
 from ep_comm.layer.quantizing import Quantizing
-from ep_comm.layer.rebalancing import Rebalancing
+from ep_comm.layer.rebalancing import Load, Rebalancing
 from ep_comm.layer.runners import AnyExperts, Runner, SharedExpert, SplitRunner, across_ranks
 from ep_comm.layer.shares import Share
 from ep_comm.layer.tensor_parallel import TensorParallel
@@ -171,6 +171,8 @@ class MoE(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._handle = custom_op.register(self._run)  # or a compiled copy would run the original
+        if isinstance(self.experts, Experts):
+            self.experts.link.notify(self._write_tables_again)
 
     def extra_repr(self) -> str:
         return f"{self.comm!r}, format={self.format!r}, tp_size={self._tensor_parallel.size}"
@@ -208,11 +210,12 @@ class MoE(torch.nn.Module):
         if self.comm is None:
             self._local.check()
 
-    def rebalance(self, table: PlacementSpec) -> None:
+    def rebalance(self, table: PlacementSpec, *, load: Load = None) -> None:
         """Move the experts' weights to where `table` puts them, then update the placement. Captured graphs follow.
 
-        Collective over the communicator and `tp_group`, between steps. Every rank keeps its number of slots. If this
-        raises, the layer either has its old placement whole or refuses to run.
+        Collective over the communicator and `tp_group`, between steps. Every rank fills all its slots, or none. If this
+        raises, the layer either has its old placement whole or refuses to run. Experts that no rank holds come from
+        `load`: weights that have them, or a function from a list of ids to such weights.
         """
         if (comm := self.comm) is None:
             raise ArgumentError("rebalance needs a communicator; this layer keeps its tokens on one rank")
@@ -231,7 +234,7 @@ class MoE(torch.nn.Module):
             self._forget_the_choice()
             return self.experts
 
-        Rebalancing(comm, placement, self._name, self._tensor_parallel).run(table, take_experts)
+        Rebalancing(comm, placement, self._name, self._tensor_parallel).run(table, load, take_experts)
 
     def _share(self) -> Share:
         slots = None if self._slots is None else frozenset(self._slots)
@@ -274,6 +277,13 @@ class MoE(torch.nn.Module):
             runner = across_ranks(SplitRunner(self.comm.link, self.comm.link, options, *own), experts)
             table = self._placement.experts_by_rank
         self._chosen = _Chosen(runner, experts, table)
+        if isinstance(experts, Experts):
+            experts.link.notify(self._write_tables_again)
+
+    def _write_tables_again(self) -> None:
+        """A server that reloads the weights may have discarded all the memory that the layer was built in."""
+        (self._caller.holder if self.comm else self._local).write_again()
+        self._tensor_parallel.write_again()
 
     def _choose_again(self) -> Runner:
         try:

@@ -14,11 +14,13 @@ from ep_comm.data.device_table import is_capturing
 from ep_comm.data.errors import ArgumentError, Error, FaultError, MismatchError, UnavailableError
 from ep_comm.data.placement import Placement, PlacementSpec
 from ep_comm.data.quantized import describe
+from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts import Experts
 from ep_comm.layer.tensor_parallel import TensorParallel
-from ep_comm.layer.transfer import Carriers, Move, Transfer, plan_moves
+from ep_comm.layer.transfer import LOADED, Carriers, Move, Transfer, plan_moves
 from ep_comm.ranks.group import Group
 
+Load = ExpertWeights | Callable[[list[int]], ExpertWeights] | None
 TORN = -1
 """The id of a slot while it is being overwritten. No placement has it, so no step runs on such experts."""
 
@@ -31,6 +33,7 @@ class _Offer(NamedTuple):
     storage: str
     tensors: int
     is_connected: bool
+    can_load: bool
     lot: int
     """A random number. The lowest of all ranks' names this call."""
 
@@ -48,7 +51,7 @@ def _on_all(group: Group | None, whose: str, work: Callable[[], Any]) -> list[An
             group.post({"error": cause, "kind": kind})
         raise
     answers = group.exchange({"value": value})
-    for rank, answer in enumerate(answers):
+    for rank, answer in zip(group.members, answers, strict=True):
         if "error" in answer:
             message = f"rank {rank}{whose} could not rebalance, so the old placement stays: {answer['error']}"
             is_refusal, is_mismatch = answer["kind"]
@@ -58,11 +61,12 @@ def _on_all(group: Group | None, whose: str, work: Callable[[], Any]) -> list[An
     return [answer["value"] for answer in answers]
 
 
-def _check_same_layer(layers: Sequence[str], whose: str) -> None:
-    for rank, layer in enumerate(layers):
+def _check_same_layer(layers: Sequence[str], ranks: Sequence[int], whose: str) -> None:
+    for rank, layer in zip(ranks, layers, strict=True):
         if layer != layers[0]:
             raise MismatchError(
-                f"ranks 0 and {rank}{whose} rebalance different layers, so nothing moves: {layers[0]}, and {layer}",
+                f"ranks {ranks[0]} and {rank}{whose} rebalance different layers, so nothing moves: "
+                f"{layers[0]}, and {layer}",
                 rank,
             )
 
@@ -75,6 +79,7 @@ class Rebalancing:
     _table: placements.Table
     _transfer: Transfer
     _moves: list[Move]
+    """Between the ranks of `_group`, by their numbers there."""
     _carriers: Carriers
 
     def __init__(self, comm: Communicator, placement: Placement, layer: str, tensor_parallel: TensorParallel) -> None:
@@ -83,16 +88,17 @@ class Rebalancing:
         self._layer, self._tensor_parallel = layer, tensor_parallel
 
     @torch.inference_mode()
-    def run(self, table: PlacementSpec, take_experts: Callable[[contextlib.ExitStack], object]) -> None:
+    def run(self, table: PlacementSpec, load: Load, take_experts: Callable[[contextlib.ExitStack], object]) -> None:
         """`take_experts` makes the layer's own checks, and holds off its calls until the stack closes.
 
         A result that crosses the communicator and then the TP group has reached the whole layer.
         """
+        self._load = load
         with contextlib.ExitStack() as stack:
             if self._comm.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self._comm.device))
             # Where the device can't be asked, the offer is about to be refused.
-            steps = 0 if self._link.is_closed or is_capturing(self._comm.device) else self._comm.stats().steps
+            steps = 0 if self._link.is_closed or is_capturing(self._comm.device) else self._link.steps_together()
             tp_ranks = self._tensor_parallel.meet("rebalance", steps)
 
             def plan() -> tuple[str, int]:
@@ -101,9 +107,9 @@ class Rebalancing:
                 return self._tensor_parallel.layer_name, self._plan([_Offer(*offer) for offer in offers])
 
             layers, lots = zip(*_on_all(tp_ranks, " of tp_group", plan), strict=True)
-            _check_same_layer(layers, " of tp_group")
+            _check_same_layer(layers, range(len(layers)), " of tp_group")
             try:
-                _on_all(tp_ranks, " of tp_group", lambda: len(_on_all(self._group, "", self._fetch)))
+                _on_all(tp_ranks, " of tp_group", self._gather)
             except BaseException as error:
                 if not self._conclude(min(lots), all_have_fetched=False) or not isinstance(error, Exception):
                     raise
@@ -119,7 +125,7 @@ class Rebalancing:
         tp_size, writes = self._tensor_parallel.size, False
         try:
             shared = self._group if tp_size == 1 else Group.unmet(None, self._comm.config.timeout_s)
-            writes = shared.decide(str(lot), all_have_fetched, self._comm.size * tp_size)
+            writes = shared.decide(str(lot), all_have_fetched, self._link.group.size * tp_size)
         finally:
             if not writes:
                 self._link.carrier.close(healthy=False)
@@ -133,11 +139,15 @@ class Rebalancing:
             raise ArgumentError(f"rebalance can only move the weights of an ep_comm.Experts, not {describe(experts)}")
         if table is None:
             raise ArgumentError("rebalance needs a table, such as one from ep_comm.balance, not None")
-        self._experts, self._table = experts, placements.resolve(table, comm.config.num_experts, comm.size)
-        held, wanted = experts.expert_ids, self._table[comm.rank]
-        if len(wanted) != len(held):
+        if not (self._load is None or isinstance(self._load, ExpertWeights) or callable(self._load)):
             raise ArgumentError(
-                f"the table gives rank {comm.rank} {len(wanted)} experts, but it has {len(held)} slots, which are "
+                f"load must be ExpertWeights or a function that returns them, not {describe(self._load)}"
+            )
+        self._experts, self._table = experts, self._placement.site.check(table)
+        held, wanted, slots = experts.expert_ids, self._table[comm.rank], experts.link.slots
+        if len(wanted) not in (0, slots):
+            raise ArgumentError(
+                f"the table gives rank {comm.rank} {len(wanted)} experts, but it has {slots} slots, which are "
                 "overwritten in place; for spare slots, build the layer on a placement that has them"
             )
         if is_capturing(comm.device):
@@ -147,38 +157,53 @@ class Rebalancing:
         comm.check()
         if comm.device.type == "cuda":
             torch.cuda.synchronize()  # steps and updates on other streams use the slots too
-        changes = sum(old != new for old, new in zip(held, wanted, strict=True))
+        changes = sum(not held or held[slot] != expert for slot, expert in enumerate(wanted))
         try:
             self._transfer = Transfer(self._group, self._link.carrier, experts.link.slot_tensors(), changes)
         except torch.OutOfMemoryError as error:
             raise UnavailableError(f"rank {comm.rank} has no room for the {changes} experts that arrive") from error
         stack.callback(self._transfer.close)
-        carrying = len(self._transfer.slots), self._link.carrier.is_connected
+        carrying = len(self._transfer.slots), self._link.carrier.is_connected, self._load is not None
         fingerprint = placements.fingerprint(self._table)
         return _Offer(self._layer, fingerprint, held, experts.link.storage, *carrying, secrets.randbits(62))
 
     def _plan(self, offers: list[_Offer]) -> int:
         """Returns the lowest lot."""
-        _check_same_layer([offer.layer for offer in offers], "")
-        for rank, offer in enumerate(offers):
+        ranks = self._group.members
+        _check_same_layer([offer.layer for offer in offers], ranks, "")
+        for rank, offer in zip(ranks, offers, strict=True):
             if offer.table != offers[0].table:
-                raise MismatchError(f"ranks 0 and {rank} passed different tables to rebalance; the old one stays", rank)
-        before = [offer.held for offer in offers]
+                message = f"ranks {ranks[0]} and {rank} passed different tables to rebalance; the old one stays"
+                raise MismatchError(message, rank)
+        before, after = [offer.held for offer in offers], [self._table[rank] for rank in ranks]
         held, wanted = (set(itertools.chain(*table)) for table in (before, self._table))
         if lost := held - wanted:
             raise ArgumentError(f"the table has no slot for experts {sorted(lost)}, whose weights would be lost")
-        if absent := wanted - held:
-            raise ArgumentError(f"the table names experts {sorted(absent)}, whose weights no rank holds")
-        self._moves = plan_moves(before, self._table, self._comm.islands)
+        islands = [[ranks.index(rank) for rank in island if rank in ranks] for island in self._comm.islands]
+        self._moves = plan_moves(before, after, islands)
+        if absent := {
+            move.expert for move in self._moves if move.source == LOADED and not offers[move.target].can_load
+        }:
+            raise ArgumentError(f"the table names experts {sorted(absent)}, whose weights no rank holds; pass load")
         self._carriers = Carriers(all(offer.is_connected for offer in offers), max(offer.tensors for offer in offers))
         for move in self._moves:
             source, target = offers[move.source].storage, offers[move.target].storage
-            if source != target:
+            if source != target and move.source != LOADED:
                 raise ArgumentError(
-                    f"expert {move.expert} can't move, since ranks {move.source} and {move.target} store their "
-                    f"experts differently. The first has: {source}. The second has: {target}"
+                    f"expert {move.expert} can't move, since ranks {ranks[move.source]} and {ranks[move.target]} "
+                    f"store their experts differently. The first has: {source}. The second has: {target}"
                 )
         return min(offer.lot for offer in offers)
+
+    def _gather(self) -> None:
+        if any(move.source == LOADED for move in self._moves):
+            _on_all(self._group, "", lambda: self._transfer.take_loaded(self._moves, self._loaded))
+        _on_all(self._group, "", self._fetch)
+
+    def _loaded(self, experts: tuple[int, ...]) -> list[torch.Tensor]:
+        assert self._load is not None
+        weights = self._load if isinstance(self._load, ExpertWeights) else self._load(list(experts))
+        return self._experts.packed_for_slots(weights, experts)
 
     def _fetch(self) -> None:
         try:
@@ -191,9 +216,9 @@ class Rebalancing:
 
     def _write(self) -> None:
         comm, transfer = self._comm, self._transfer
-        changed = [move.target_slot for move in self._moves if move.target == comm.rank]
+        changed = [move.target_slot for move in self._moves if move.target == self._group.rank]
         try:
-            self._experts.link.relabel([TORN] * len(self._table[comm.rank]))
+            self._experts.link.relabel([TORN] * self._experts.link.slots)
             for slots, arrivals in zip(transfer.slots, transfer.arrivals, strict=True):
                 for slot, arrival in zip(changed, arrivals, strict=True):
                     slots[slot].copy_(arrival)

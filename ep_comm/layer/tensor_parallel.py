@@ -115,6 +115,11 @@ class TensorParallel:
             if isinstance(sums, DeviceSums):
                 sums.check()
 
+    def write_again(self) -> None:
+        for sums in list(self._sums.values()):
+            if isinstance(sums, DeviceSums):
+                sums.write_again()
+
     def skip_sum(self, error: BaseException, device: torch.device) -> None:
         """Stand in for `sum` after `error`, so that no peer adds this step to a later one."""
         if self._group is not None:

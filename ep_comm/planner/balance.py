@@ -3,7 +3,7 @@
 import itertools
 import math
 import numbers
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ def balance(
     current: Rows | None = None,
     *,
     islands: Rows | None = None,
+    without: Iterable[int] = (),
     tolerance: float = 0.005,
 ) -> list[list[int]]:
     """A table that gives every rank `slots` experts and every expert a copy, with a light busiest rank.
@@ -35,18 +36,28 @@ def balance(
     `load` has each expert's picks, summed over the ranks. The same arguments give the same table on every rank.
     With `current`, few experts move, and the busiest rank is at most `tolerance` (relative) heavier than without.
     `islands` lists the ranks of each island; an expert's copies are spread over them.
+    The ranks in `without` get no experts: those that are lost, or are about to leave.
     """
     picks = _checked_load(load)
-    _check_room(len(picks), ranks, slots)
+    kept = _kept_ranks(ranks, without)
+    _check_room(len(picks), len(kept), slots)
     if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real) or not 0 <= float(tolerance) < math.inf:
         raise ArgumentError(f"tolerance must be a finite number, 0 or more, not {tolerance!r}")
     ranks, slots = int(ranks), int(slots)
     rows = None if current is None else _checked_rows("current", current, "expert", len(picks))
     if rows is not None and len(rows) != ranks:
         raise ArgumentError(f"current lists {len(rows)} ranks, but ranks is {ranks}")
-    is_idle = not picks.any()
+    island_of = np.unique(_island_of(islands, ranks)[kept], return_inverse=True)[1]
+    table = dict(zip(kept, _plan(picks, slots, island_of, rows and [rows[r] for r in kept], tolerance), strict=True))
+    return [table.get(rank, []) for rank in range(ranks)]
+
+
+def _plan(
+    picks: np.ndarray, slots: int, island_of: np.ndarray, rows: list[list[int]] | None, tolerance: float
+) -> list[list[int]]:
+    is_idle, ranks = not picks.any(), len(island_of)
     picks = np.ones_like(picks) if is_idle else picks / picks.max()
-    best = search.lightest(Problem(picks * (ranks / math.fsum(picks)), ranks, slots, _island_of(islands, ranks)))
+    best = search.lightest(Problem(picks * (ranks / math.fsum(picks)), ranks, slots, island_of))
     if rows is None:
         return np.sort(best.table).tolist()
     # With no load to go by, nothing is worth a move.
@@ -96,12 +107,24 @@ def _is_int(value: object) -> bool:
     return type(value) is int or isinstance(value, np.integer)
 
 
+def _positive(name: str, value: Any) -> int:
+    if not _is_int(value) or value < 1:
+        raise ArgumentError(f"{name} must be a positive int, not {value!r}")
+    return int(value)
+
+
+def _kept_ranks(ranks: Any, without: Any) -> list[int]:
+    check_ranks(ranks := _positive("ranks", ranks))
+    left_out: list[Any] = list(itertools.islice(without, MOST_RANKS + 1)) if isinstance(without, Iterable) else [None]
+    if not all(_is_int(rank) and 0 <= rank < ranks for rank in left_out):
+        raise ArgumentError(f"without must be a list of ranks from 0 to {ranks - 1}, not {without!r}")
+    if len(set(left_out)) == ranks:
+        raise ArgumentError(f"without leaves none of the {ranks} ranks")
+    return [rank for rank in range(ranks) if rank not in left_out]
+
+
 def _check_room(experts: int, ranks: int, slots: int) -> None:
-    for name, value in (("ranks", ranks), ("slots", slots)):
-        if not _is_int(value) or value < 1:
-            raise ArgumentError(f"{name} must be a positive int, not {value!r}")
-    ranks, slots = int(ranks), int(slots)
-    check_ranks(ranks)
+    slots = _positive("slots", slots)
     if ranks * slots < experts:
         least = math.ceil(experts / ranks)
         raise ArgumentError(f"{ranks} ranks of {slots} slots can't hold {experts} experts; each needs {least} or more")

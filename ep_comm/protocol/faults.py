@@ -27,6 +27,8 @@ class Kind(enum.IntEnum):
     REFUSED = faults.REFUSED.value
     CLOSED = faults.CLOSED.value
     STALE = faults.STALE.value
+    RECOVERING = faults.RECOVERING.value
+    DROPPED = 254
     COLLECTIVE_FAILED = 255
 
 
@@ -114,6 +116,7 @@ def to_error(fault: Fault, rank: int, config: Config, tags: Mapping[str, int], n
     call = "finalize" if fault.returning else "prepare"
     culprit = f"rank {fault.culprit}" + (" (this rank)" if fault.culprit == rank else "")
     error: type[FaultError] = FaultError
+    blamed = fault.culprit
     match fault.kind:
         case Kind.TIMED_OUT:
             waiter = "" if fault.reporter == rank else f", so rank {fault.reporter} gave up"
@@ -132,6 +135,12 @@ def to_error(fault: Fault, rank: int, config: Config, tags: Mapping[str, int], n
             elif fault.reporter == rank:
                 theirs, ours = (_show_field(field, value, tags) for value in (fault.theirs, fault.ours))
                 text += f": rank {fault.culprit} has {theirs}, rank {rank} has {ours}"
+        case Kind.BAD_ID if 0 <= (expert := fault.theirs or fault.detail) < config.num_experts:
+            text = (
+                f"{culprit} picked expert {expert}, whose last copy was lost with its rank; "
+                "recover, and then load the expert with rebalance"
+            )
+            blamed = None
         case Kind.BAD_ID:
             error = BadValueError
             text = (
@@ -147,8 +156,12 @@ def to_error(fault: Fault, rank: int, config: Config, tags: Mapping[str, int], n
             text = f"{culprit} aborted {call}: {note or 'its own error names the cause'}"
         case Kind.CLOSED:
             text = f"{culprit} closed its communicator while others still needed it" + (f": {note}" if note else "")
+        case Kind.RECOVERING:
+            text = f"rank {fault.reporter} has called recover, so this rank must call it too"
+        case Kind.DROPPED:
+            text = f"rank {fault.reporter} has gone on without this rank"
         case Kind.COLLECTIVE_FAILED:
             late = f"over {config.timeout_s:g} s late"
             text = f"a collective of {call} failed, so a rank has died or is {late}: {fault.cause}"
     step = f", step {fault.step}" if fault.step else ""
-    return error(f"{text} [seen on rank {rank}{step}]", fault.culprit)
+    return error(f"{text} [seen on rank {rank}{step}]", blamed)

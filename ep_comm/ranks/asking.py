@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,9 +11,10 @@ from ep_comm.data.errors import FaultError
 
 _Result = TypeVar("_Result")
 NOTE_TIMEOUT_S = 2.0
+_LOOK_EVERY_S = 0.1
 
 
-def within(seconds: float, call: Callable[[], _Result]) -> _Result:
+def within(seconds: float, call: Callable[[], _Result], is_hopeless: Callable[[], bool] = bool) -> _Result:
     """A store whose host has been stopped never answers, so a thread asks it, and may be left behind."""
     outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
@@ -23,10 +25,14 @@ def within(seconds: float, call: Callable[[], _Result]) -> _Result:
             outcome.put((None, error))
 
     threading.Thread(target=work, daemon=True).start()
-    try:
-        result, error = outcome.get(timeout=seconds)
-    except queue.Empty:
-        raise RuntimeError(f"no answer within {seconds:g} s") from None
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            result, error = outcome.get(timeout=min(seconds, _LOOK_EVERY_S))
+            break
+        except queue.Empty:
+            if time.monotonic() >= deadline or is_hopeless():
+                raise RuntimeError(f"no answer within {seconds:g} s") from None
     if error is not None:
         raise error
     return result

@@ -17,7 +17,7 @@ from ep_comm.ranks.opening import Opening
 _Result = TypeVar("_Result")
 # Ranks reach `connect` seconds apart even when a step's timeout is tight.
 SHORTEST_SETUP_TIMEOUT_S = 30.0
-_ROLL_CALL_S = 1.0
+_MOST_ROUNDS = 10**9
 
 
 class Group:
@@ -32,12 +32,17 @@ class Group:
     ) -> None:
         """No other group has used `store`. `neighbours` is a dict that all ranks share if they live in one process."""
         self.rank, self.size, self.process_group, self.neighbours = rank, size, process_group, neighbours
+        self.is_virtual = neighbours is not None and size > 1
         self.members: Sequence[int] = range(size)
-        """The number by which users know each rank. It differs from the rank in a `part`."""
+        """The number by which users know each rank. It differs from the rank in a `part`, and after a loss."""
         self.setup_timeout = datetime.timedelta(seconds=max(timeout_s, SHORTEST_SETUP_TIMEOUT_S))
         self.store, self.subject = store, "connect"
         self.number = 0
         """Tells the call that made this group from the others of the same ranks, alike on all of them."""
+        self.generation = 0
+        """Counts the stores that these ranks have left behind."""
+        self.is_hopeless: Callable[[], bool] = bool
+        """Ends a wait early."""
         self._process, self.exchanges = os.getpid(), 0
 
     @classmethod
@@ -67,18 +72,22 @@ class Group:
         if after_steps is not None:
             seconds = min(seconds, max(seconds / 2, SHORTEST_SETUP_TIMEOUT_S))
         met, opening = copy.copy(self), Opening(self.store, self.rank, self.size, self._timeout_s)
-        met.number, met.store = opening.join(subject, seconds, after_steps)
-        met.subject, met.exchanges = subject, 0
+        number, met.store = opening.join(subject, seconds, after_steps, self.members)
+        met.number, met.subject, met.exchanges = self.generation * _MOST_ROUNDS + number, subject, 0
         return met
 
     def part(self, members: Sequence[int]) -> "Group":
         """The group of `members`, one of which is this rank. Talks to nobody."""
         part = copy.copy(self)
-        part.rank, part.size, part.members = members.index(self.rank), len(members), members
+        part.rank, part.size, part.members = members.index(self.members[self.rank]), len(members), members
         part.store, part.process_group = dist.PrefixStore(f"part/{self.exchanges}/{members[0]}", self.store), None
-        if part.size == 1:
-            part.neighbours = {}
         return part
+
+    def moved(self, store: dist.Store, members: Sequence[int], generation: int) -> "Group":
+        """`part`, on a new store."""
+        moved = self.part(members)
+        moved.store, moved.process_group, moved.generation, moved.exchanges = store, self.process_group, generation, 0
+        return moved
 
     @property
     def is_inherited(self) -> bool:
@@ -91,7 +100,7 @@ class Group:
 
     def bounded(self, call: Callable[[], _Result]) -> _Result:
         """The result of `call`, which may wait on the store for the setup timeout, or else a RuntimeError."""
-        return within(self._timeout_s + NOTE_TIMEOUT_S, call)
+        return within(self._timeout_s + NOTE_TIMEOUT_S, call, self.is_hopeless)
 
     def _tell(self, call: Callable[[], _Result]) -> _Result | None:
         return None if self.is_inherited else tell(call)
@@ -111,7 +120,7 @@ class Group:
         subject = subject or self.subject
         meeting = self._come(value, subject)
         try:
-            missing = meeting.verdict(time.monotonic() + self._timeout_s)
+            missing = meeting.verdict(time.monotonic() + self._timeout_s, self.is_hopeless)
         except KeyboardInterrupt:
             meeting.call_off([self.rank])
             raise
@@ -138,23 +147,8 @@ class Group:
 
     def leave_note(self, note: str) -> None:
         """Tell the peers in words why this rank gave up."""
-        self._tell(lambda: self.store.set(f"note/{self.rank}", note))
+        self._tell(lambda: self.store.set(f"note/{self.members[self.rank]}", note))
 
     def read_note(self, rank: int) -> str | None:
         key = f"note/{rank}"
         return self._tell(lambda: self.store.get(key).decode() if self.store.check([key]) else None)
-
-    def answer_roll(self) -> None:
-        """Say that this rank is alive, after a fault."""
-        self._tell(lambda: self.store.append("roll", f"{self.rank} "))  # type: ignore[attr-defined]
-
-    def call_roll(self) -> list[int]:
-        """The ranks that don't answer soon. A failed collective doesn't say whom it waited for."""
-        self.answer_roll()
-        deadline = time.monotonic() + _ROLL_CALL_S
-        while answers := self._tell(lambda: self.store.check(["roll"]) and self.store.get("roll")):
-            absent = set(range(self.size)) - set(map(int, answers.split()))
-            if not absent or time.monotonic() > deadline:
-                return sorted(absent)
-            time.sleep(_ROLL_CALL_S / 10)
-        return []

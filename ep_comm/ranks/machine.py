@@ -1,5 +1,7 @@
 """Facts about the machine that a rank runs on."""
 
+import contextlib
+import ipaddress
 import os
 import socket
 from pathlib import Path
@@ -17,6 +19,18 @@ def host_identity() -> str:
     return " ".join(parts)
 
 
+def reachable_name() -> str:
+    """The address that leads from this host to the launcher's, if one is known, and else this host's name."""
+    with contextlib.suppress(KeyError, OSError):
+        family, kind, _, _, launcher = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
+        # Connecting a datagram socket only looks up the route.
+        with socket.socket(family, kind) as route:
+            route.connect(launcher)
+            if not ipaddress.ip_address(address := route.getsockname()[0]).is_loopback:
+                return address
+    return socket.gethostname()
+
+
 def island_name() -> str:
     """Ranks with different names are never in one island."""
     return os.environ.get("EP_COMM_ISLAND", "")
@@ -32,6 +46,10 @@ def free_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + cached
     fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     return int(fields["MemAvailable"].split()[0]) * 1024
+
+
+def shares_a_gpu() -> bool:
+    return os.environ.get("NCCL_HOSTID", "").startswith("ep-comm-")
 
 
 def allow_sharing_a_gpu(rank: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -42,10 +42,10 @@ class Meeting:
 
         ask(self._store_timeout_s, come)
 
-    def verdict(self, deadline: float) -> list[int]:
+    def verdict(self, deadline: float, is_hopeless: Callable[[], bool] = bool) -> list[int]:
         start = time.monotonic()
         while not ask(self._store_timeout_s, lambda: self._store.check(["verdict"])):
-            if (now := time.monotonic()) >= deadline:
+            if (now := time.monotonic()) >= deadline or is_hopeless():
                 missing = sorted(set(range(self._size)) - self.values().keys())
                 return ask(self._store_timeout_s, lambda: self._settle(missing))  # noqa: B023
             time.sleep(min(0.001 + (now - start) / 8, 0.1))

@@ -6,6 +6,7 @@ store holds the number of the present *round*, which ends when all ranks have jo
 
 import json
 import time
+from collections.abc import Sequence
 
 import torch.distributed as dist
 
@@ -21,7 +22,7 @@ class Opening:
         self._store, self._rank, self._size = dist.PrefixStore("ep_comm", store), rank, size
         self._store_timeout_s = store_timeout_s
 
-    def join(self, subject: str, seconds: float, moment: int | None = None) -> tuple[int, dist.Store]:
+    def join(self, subject: str, seconds: float, moment: int | None, members: Sequence[int]) -> tuple[int, dist.Store]:
         """The number of the round in which all ranks met, and a part of the store that is theirs alone.
 
         `moment` is how far the program has got. A rank that the others gave up on at the same moment is late, and
@@ -38,8 +39,8 @@ class Opening:
         if missing:
             if moment is not None and not is_late:
                 tell(lambda: self._leave_word(missing, occasion))
-            raise absence([self._rank] if is_late else missing, subject, seconds)
-        check_subjects(subjects, subject)
+            raise absence([members[rank] for rank in ([self._rank] if is_late else missing)], subject, seconds)
+        check_subjects({members[rank]: theirs for rank, theirs in subjects.items()}, subject)
         return number, dist.PrefixStore(str(number), self._store)
 
     def _leave_word(self, missing: list[int], occasion: str) -> None:

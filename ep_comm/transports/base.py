@@ -1,8 +1,10 @@
 """What the communicator asks of a transport."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -32,6 +34,20 @@ class Site:
     sm_count: int
     first_step: int
     islands: Islands
+    live: Sequence[int]
+    """The transport's number for each rank of `group`. The other numbers are those of lost ranks."""
+
+    @property
+    def rank(self) -> int:
+        return self.live[self.group.rank]
+
+    @property
+    def size(self) -> int:
+        return len(self.islands.index_of)
+
+    @property
+    def lost(self) -> list[int]:
+        return sorted(set(range(self.size)) - set(self.live))
 
 
 @dataclasses.dataclass(eq=False)
@@ -90,9 +106,32 @@ class Transport(abc.ABC):
 
     def __init__(self, site: Site) -> None:
         self.config, self.device, self.sm_count = site.config, site.device, site.sm_count
-        self.rank, self.size = site.group.rank, site.group.size
+        self.rank, self.size = site.rank, site.size
         self.islands, self._is_on_gpu = site.islands, site.device.type == "cuda"
-        self.rows = plan_rows(site.config, site.group.size)
+        self.rows = plan_rows(site.config, site.size)
+        # Made now, because making one waits for the very kernels that it is to get past.
+        self._side_stream = torch.cuda.Stream(self.device) if self._is_on_gpu else None
+
+    @abc.abstractmethod
+    def join(self, site: Site) -> None:
+        """Collective: start afresh among the ranks of `site`, with the same addresses. It also ends a `sleep`."""
+
+    @abc.abstractmethod
+    def leave(self) -> None:
+        """After `abandon`, before a `join`: forget the steps under way, and let go of the other ranks' memory."""
+
+    @abc.abstractmethod
+    def sleep(self, group: Group) -> None:
+        """Collective, between steps: give the memory back."""
+
+    @property
+    def keeps_graphs(self) -> bool:
+        """Whether captured graphs will outlive the next `join`."""
+        return True
+
+    def beside_the_steps(self) -> contextlib.AbstractContextManager[object]:
+        """In this context, copies wait for no step."""
+        return torch.cuda.stream(self._side_stream) if self._side_stream else contextlib.nullcontext()
 
     @abc.abstractmethod
     def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:

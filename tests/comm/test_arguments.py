@@ -115,6 +115,6 @@ def test_the_memory_told_is_the_memory_taken(device, transport):
     config = small(max_in_flight=2)
     with virtual_ranks(config, 2, transport, device=device) as ranks:
         taken, told = ranks[0].link.transport, config.memory(transport, 2)
-        assert taken._memory.buffer.nbytes <= told.peer
-        assert device.type == "cpu" or taken._memory.buffer.nbytes == told.peer
+        shared = sum(lane.shared.nbytes for lane in taken.lanes)
+        assert shared <= told.peer and (device.type == "cpu" or shared == told.peer)
         assert sum(lane.private.nbytes for lane in taken.lanes) == told.local

@@ -1,7 +1,10 @@
 """`prepare`, `finalize` and `MoE` in autograd, against a dense model in one process."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import ep_comm
 from benchmarks.random_experts import random_weights
@@ -206,3 +209,44 @@ def test_a_compiled_model_trains_across_a_graph_break():
 def test_the_training_example(device):
     first, second = run_ranks(train, 2, 60, device=device)
     assert first == second and first[-1] < first[0] / 3
+
+
+def test_a_checkpointed_layer_has_the_same_gradients():
+    def both_ways(comm):
+        layer = MoE(comm, Matrices(comm.local_experts, "cpu"))
+        (x, ids, weights), (same_x, _, _) = tokens(4, comm.rank), tokens(4, comm.rank)
+        (x + layer(x, ids, weights)).sum().backward()
+        checkpoint(lambda x: x + layer(x, ids, weights), same_x, use_reentrant=False).sum().backward()
+        assert torch.equal(x.grad, same_x.grad)
+
+    with virtual_ranks(CONFIG, 2, "all_to_all", device="cpu") as ranks:
+        ranks.run(both_ways)
+
+
+def test_ranks_that_order_two_backward_passes_differently_fault():
+    def backward(comm):
+        layer = MoE(comm, Matrices(comm.local_experts, "cpu"))
+        losses = [layer(*tokens(4, comm.rank + 10 * microbatch)).sum() for microbatch in range(2)]
+        with pytest.raises(ep_comm.MismatchError, match="tag"):
+            losses[comm.rank].backward()
+
+    with virtual_ranks(CONFIG, 2, "naive", device="cpu") as ranks:
+        ranks.run(backward)
+
+
+def test_the_rows_of_a_rank_in_another_step_stay_out_of_a_batch_that_was_sized_before():
+    def mix_up(comm):
+        x, ids, weights = (tensor.detach() for tensor in tokens(4, comm.rank))
+        options = {"layout": "sorted", "exact": True}
+        batch = comm.prepare(x, torch.tensor([[0, -1, -1]] + [[-1] * 3] * 3), weights, **options)
+        route = comm.link.keep(batch)
+        comm.finalize(batch.expert_output.zero_(), batch)
+        # A GPU's host learns of the fault only later.
+        with mock.patch.object(comm.link.transport, "fault", lambda: None):
+            if comm.rank == 0:
+                assert comm.link.prepare_along(route, x).counts.tolist() == [1, 0]
+            else:
+                comm.prepare(x, torch.tensor([[0, 1, 2]] * 4), weights, **options)
+
+    with virtual_ranks(CONFIG, 2, "one_sided", device="cpu") as ranks:
+        ranks.run(mix_up)

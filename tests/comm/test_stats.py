@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 import torch
 
 import ep_comm
@@ -23,7 +24,6 @@ def test_steps_rows_and_bytes(device, transport):
         first, second = ranks.run(two_steps)
     assert (first.steps, first.rows_sent) == (2, [4, 2])
     assert (second.steps, second.rows_sent) == (2, [4, 0])
-    assert (first.wait_s is None) == (transport not in PEER_TRANSPORTS)
     # A row is 256 bytes of bf16, or 128 of fp8 and a scale, and then its picks.
     if transport in PEER_TRANSPORTS:
         assert first.bytes_sent == [2 * (288 + 176), 288 + 176] and first.bytes_returned == [1024, 512]
@@ -60,3 +60,35 @@ def test_a_profile_shows_prepare_and_finalize():
             comm.finalize(batch.expert_output, batch)
     names = [event.name for event in profile.events() if event.name.startswith("ep_comm")]
     assert names == ["ep_comm.prepare", "ep_comm.prepare.wait", "ep_comm.finalize"]
+
+
+@pytest.mark.parametrize("transport", ["naive", "all_to_all", "two_level"])
+@pytest.mark.parametrize("slow_before", ["prepare", "finalize"])
+@pytest.mark.diagonal
+def test_collectives_name_the_slow_rank_too(transport, slow_before):
+    def steps(comm):
+        for is_slow in (False, comm.rank == 2, False):
+            time.sleep(0.5 * (is_slow and slow_before == "prepare"))
+            batch = comm.prepare(*inputs(comm, 1))
+            time.sleep(0.5 * (is_slow and slow_before == "finalize"))
+            comm.finalize(batch.expert_output.zero_(), batch)
+        return comm.stats().wait_s
+
+    with virtual_ranks(SMALL, 3, transport, device="cpu", islands=[[0, 1], [2]]) as ranks:
+        waits = ranks.run(steps)[0]
+    assert max(waits) == waits[2] > 0
+
+
+@every_transport
+def test_the_counters_can_be_read_while_a_step_waits(device, transport):
+    def step(comm):
+        if comm.rank == 1:
+            while ranks[0].link.is_between_steps:
+                time.sleep(0.01)
+            seen.append(ranks[0].stats(wait=False))
+        round_trip(comm, *inputs(comm, 1))
+
+    seen = []
+    with virtual_ranks(SMALL, 2, transport, device=device) as ranks:
+        ranks.run(step)
+        assert seen[0].steps <= 1 and ranks[0].stats(wait=False) == ranks[0].stats()

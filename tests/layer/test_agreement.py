@@ -57,11 +57,11 @@ def impatient_after(meetings, rank):
     """`rank` gives up at once on every meeting past the first few, so that no test waits for a clock."""
     verdict, seen = Meeting.verdict, []
 
-    def hurried(meeting, deadline):
+    def hurried(meeting, deadline, *others):
         if meeting._rank == rank:
             seen.append(meeting)
             deadline = deadline if len(seen) <= meetings else 0
-        return verdict(meeting, deadline)
+        return verdict(meeting, deadline, *others)
 
     return mock.patch.object(Meeting, "verdict", hurried)
 

@@ -73,7 +73,12 @@ def lanes(ranks, flags=()):
     return dict(model="lanes", ranks=ranks, rounds=2, counts=(1,), multiprocessors=5, flags=flags)
 
 
+def recovery(rounds, flags=()):
+    return dict(model="recovery", rounds=rounds, counts=(1,), flags=flags)
+
+
 SOUND = {
+    "recovery": recovery(1),
     "one_sided, 2 ranks, 2 senders": one_sided(2, 3, (0, 1, 2), senders=2, flags=["refusals"]),
     "one_sided, 3 ranks": one_sided(3, 3, (0, 1), flags=["refusals"]),
     "one_sided, 2 ranks, timeouts": one_sided(2, 2, (0, 2), senders=2, flags=["timeouts"]),
@@ -92,6 +97,7 @@ SOUND = {
 
 
 LARGE = {
+    "recovery, 2 steps": recovery(2),
     "one_sided, 3 steps, timeouts": one_sided(2, 3, (0, 1, 2), senders=2, flags=["timeouts"]),
     "one_sided, 3 ranks, timeouts": one_sided(3, 2, (1,), flags=["timeouts"]),
     "by pick, 3 ranks": by_pick(3, 3, (0, 1), flags=["refusals"]),
@@ -134,6 +140,9 @@ def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
         ("two_sided", "saved_counts", [STALE, OVERWRITTEN, DEADLOCK]),
         ("two_sided", "send_limit", [DEADLOCK]),
         ("two_sided", "farewell", [DEADLOCK]),
+        ("recovery", "new_memory", [STALE, DEADLOCK]),
+        ("recovery", "gone_flags", [DEADLOCK]),
+        ("recovery", "common_start", [DEADLOCK]),
     ],
 )
 def test_a_protocol_fails_without_a_safeguard(model, safeguard, failures, tmp_path):
@@ -145,6 +154,7 @@ def test_a_protocol_fails_without_a_safeguard(model, safeguard, failures, tmp_pa
         two_sided(2, 2, (0, 4), flags=flags),
         lanes(2, flags),
         small_steps(3, flags),
+        recovery(1, flags),
     )
     result = search(tmp_path, **next(sizes for sizes in models if sizes["model"] == model))
     assert any(failure in (result.error or "") for failure in failures), result.output

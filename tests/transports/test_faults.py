@@ -269,12 +269,12 @@ def lose_a_rank(transport, signal_number, mid_step):
     meet(comm)
     if comm.rank == 1:
         os.kill(os.getpid(), signal_number)
-    y, named = None, transport in (*PEER_TRANSPORTS, "two_level")
-    with pytest.raises(ep_comm.FaultError, match="(timed out:|from) rank 1 " if named else "a collective") as raised:
+    y = None
+    with pytest.raises(ep_comm.FaultError, match="(timed out:|from) rank 1 ") as raised:
         batch = batch or comm.prepare(*arguments)
         y = comm.finalize(toy_experts(batch), batch)
         comm.check()
-    assert raised.value.rank == (1 if named else None) and (y is None or y.isnan().all())
+    assert raised.value.rank == 1 and (y is None or y.isnan().all())
     with pytest.raises(ep_comm.FaultError, match="dead"):
         comm.check()
     comm.close()

@@ -46,7 +46,7 @@ def device_stays_in_a_step():
         dist.barrier()
         if comm.rank == 0:
             engine = comm.link.transport.engine
-            with mock.patch.object(engine, "close") as close, mock.patch("ep_comm.ranks.group._ROLL_CALL_S", 0):
+            with mock.patch.object(engine, "close") as close, mock.patch("ep_comm.ranks.roster._ROLL_CALL_S", 0):
                 with pytest.raises(ep_comm.FaultError, match="over 600 s late: no word came from rank 1") as raised:
                     look_twice(comm, 601)
                 with pytest.raises(ep_comm.FaultError, match="a replay timed out"):

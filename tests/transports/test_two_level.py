@@ -187,5 +187,5 @@ def test_what_auto_picks(islands, capturable, chosen):
 def test_the_memory_told_is_the_memory_taken():
     with islands_of("2 and 2", "cpu", island_bytes=2**15, max_in_flight=2) as ranks:
         taken, told = ranks[0].link.transport._relay.transport, ranks[0].config.memory("two_level", 4, islands=2)
-        assert taken._memory.buffer.nbytes == told.peer
+        assert sum(lane.shared.nbytes for lane in taken.lanes) == told.peer
         assert sum(lane.private.nbytes for lane in taken.lanes) == told.local

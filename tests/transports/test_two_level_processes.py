@@ -101,7 +101,7 @@ def lose_rank_3(signal_number, mid_step):
     assert time.monotonic() - start < 30, "the wait must be bounded by a few timeouts"
     assert y is None or y.isnan().all()
     comm.close()
-    return str(raised.value)
+    return raised.value.rank, str(raised.value)
 
 
 @pytest.mark.sample(2)
@@ -110,5 +110,5 @@ def lose_rank_3(signal_number, mid_step):
     [(signal.SIGKILL, False), (signal.SIGKILL, True), (signal.SIGSTOP, False), (signal.SIGSTOP, True)],
 )
 def test_every_island_names_a_rank_that_died_or_stalled(device, signal_number, mid_step):
-    messages = in_islands(lose_rank_3, signal_number, mid_step, device=device, may_die=[3])
-    assert all("rank 3 " in message for message in messages[:3]), messages
+    faults = in_islands(lose_rank_3, signal_number, mid_step, device=device, may_die=[3])
+    assert all(rank == 3 and "rank 3 " in message for rank, message in faults[:3]), faults

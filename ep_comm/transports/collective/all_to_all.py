@@ -44,7 +44,7 @@ class AllToAll(CollectiveTransport[_Traffic]):
         self.count_traffic(counts[0], rows.shape[1], returned)
         transit.traffic = _Traffic(tokens, outgoing, incoming, outgoing_picks, incoming_picks)
         transit.received = rows.new_empty((sum(incoming), rows.shape[1]))
-        transit.work = self.engine.all_to_all(transit.received, rows[tokens], incoming, outgoing)
+        transit.work = self.everyone.all_to_all(transit.received, rows[tokens], incoming, outgoing)
 
     def wait(self, step: Step) -> Arrival:
         front, scales, values = self.receive(step)
@@ -54,7 +54,7 @@ class AllToAll(CollectiveTransport[_Traffic]):
         transit = self.transit(step)
         traffic, sums = transit.traffic, self.to_wire(partial)
         transit.received = sums.new_empty((len(traffic.tokens), sums.shape[1]))
-        transit.work = self.engine.all_to_all(transit.received, sums, traffic.outgoing, traffic.incoming)
+        transit.work = self.everyone.all_to_all(transit.received, sums, traffic.outgoing, traffic.incoming)
 
     def start_results(self, step: Step, partial: torch.Tensor, positions: torch.Tensor) -> None:
         assert self.picks and step.route.local_ids is not None
@@ -62,7 +62,9 @@ class AllToAll(CollectiveTransport[_Traffic]):
         served = torch.nonzero_static(step.route.local_ids.view(-1) >= 0, size=sum(traffic.incoming_picks))[:, 0]
         results = self.picks.pack(step, partial, positions.view(-1)[served])
         transit.received = results.new_empty((sum(traffic.outgoing_picks), results.shape[1]))
-        transit.work = self.engine.all_to_all(transit.received, results, traffic.outgoing_picks, traffic.incoming_picks)
+        transit.work = self.everyone.all_to_all(
+            transit.received, results, traffic.outgoing_picks, traffic.incoming_picks
+        )
 
     def result_rows(self, step: Step, places: torch.Tensor) -> torch.Tensor:
         ranks = torch.where(places >= 0, places >> self.rows.rank_shift, self.size)

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -13,12 +14,15 @@ from ep_comm.data.quantized import encode, global_scale_tensor
 from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind, StepFailed
 from ep_comm.protocol.step import Step, as_bytes, from_bytes
+from ep_comm.ranks.group import Group
 from ep_comm.transports.base import Arrival, Site, Transport, gathered_picks, partials
 from ep_comm.transports.collective.engine import CollectiveFailed, Engine, Work
-from ep_comm.transports.collective.headers import Headers
+from ep_comm.transports.collective.gaps import WithGaps
+from ep_comm.transports.collective.headers import WAITED, Headers
 from ep_comm.transports.collective.stalls import ReplayTimer
+from ep_comm.transports.collective.waits import WaitClock
 from ep_comm.transports.picks import PickEnds
-from ep_kernels.comm.layout import ID_MASK, SLOT_SHIFT
+from ep_kernels.comm.layout import ID_MASK, NO_COPY_LEFT, SLOT_SHIFT
 from ep_kernels.comm.partials import PartialKind, sum_picks_kernel
 from ep_kernels.comm.tiles import Tile, row_tile
 from ep_kernels.numerics.dequantize import dequantize_torch
@@ -26,6 +30,7 @@ from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
 from ep_kernels.runtime.launch import Bound, architecture, load
 
 _Traffic = TypeVar("_Traffic")
+LAST_WORDS_S = 1.0
 
 
 @dataclasses.dataclass
@@ -51,15 +56,67 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
     def __init__(self, site: Site, counts_in_header: int = 0) -> None:
         """A header brings each rank so many numbers of its own."""
         super().__init__(site)
-        self.engine = Engine(site.group, self.device, self.config.timeout_s)
-        self._replays = ReplayTimer(site, self.engine)
-        self._headers = Headers(site, self.engine, counts_in_header)
+        self._headers, self._clock = Headers(site, counts_in_header), WaitClock(self.config.max_in_flight, self.device)
         self._last_words: list[Work] = []
         self.picks = PickEnds(self.rows, self.device) if self.rows.by_pick else None
         self._transits: dict[int, Transit[_Traffic]] = {}
-        self._counters = torch.zeros((3, self.size), dtype=torch.int64, device=self.device)
+        self._counters = torch.zeros((4, self.size), dtype=torch.int64, device=self.device)
+        self._earlier_counters, self._earlier_steps = torch.zeros_like(self._counters, device="cpu"), 0
         # If ranks return different batches, gloo ends the process, and NCCL hangs or mixes them up.
         self._asks_before_sums = self.config.max_in_flight > 1 and self.size > 1
+        self._is_started = self._keeps_engine = False
+        self._kept_for_graphs: list[object] = []
+        self._connect(site)
+
+    def _connect(self, site: Site) -> None:
+        if not self._keeps_engine:
+            self.engine = Engine(site.group, self.device, self.config.timeout_s)
+            self.everyone = WithGaps(self.engine, site) if site.lost else self.engine
+            self._replays = ReplayTimer(site, self.engine)
+        self._headers.start(site, self.engine, self.everyone)
+        self._counters.zero_()
+        self._clock.totals.zero_()
+        self._is_started, self._keeps_engine = True, False
+
+    def _disconnect(self) -> None:
+        self.engine.interrupt()
+        self.engine.close(flush=False)
+
+    def _put_counters_aside(self) -> None:
+        if self._is_started:
+            counters, steps = self._counters.cpu(), self._headers.steps()
+            self._is_started = False
+            self._earlier_counters, self._earlier_steps = self._earlier_counters + counters, self._earlier_steps + steps
+
+    def join(self, site: Site) -> None:
+        if self.engine.was_captured:
+            # A replay of an outdated graph must fault, and not write to memory that has gone to other tensors.
+            self._kept_for_graphs.append((self._replays, self.everyone, copy.copy(self._headers)))
+        if not self._keeps_engine:
+            self._disconnect()
+        self._connect(site)
+
+    def leave(self) -> None:
+        """Unless it hangs, the engine stays until all have left, since a peer may still be in its last collective."""
+        self._keeps_engine = False
+        try:
+            self.engine.wait_for_stream(LAST_WORDS_S)
+        except CollectiveFailed:
+            self._disconnect()
+        self._put_counters_aside()
+        self._transits.clear()
+        self._last_words.clear()
+
+    def sleep(self, group: Group) -> None:
+        """NCCL keeps its buffers if a graph needs them."""
+        self._keeps_engine = any(group.exchange(self.engine.was_captured))
+        self._put_counters_aside()
+        if not self._keeps_engine:
+            self.engine.close(flush=True)
+
+    @property
+    def keeps_graphs(self) -> bool:
+        return self._keeps_engine
 
     @property
     def sum_bytes(self) -> int:
@@ -144,8 +201,11 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         self._counters[2].add_(returned_bytes)
 
     def stats(self) -> Stats:
-        rows_sent, bytes_sent, bytes_returned = self._counters.tolist()
-        return Stats(self._headers.steps(), rows_sent, bytes_sent, bytes_returned)
+        counters, steps = self._earlier_counters, self._earlier_steps
+        if self._is_started:
+            counters, steps = counters + self._counters.cpu(), steps + self._headers.steps()
+        rows_sent, bytes_sent, bytes_returned, waited = counters.tolist()
+        return Stats(steps, rows_sent, bytes_sent, bytes_returned, [nanoseconds / 1e9 for nanoseconds in waited])
 
     @contextlib.contextmanager
     def collectives(self, returning: bool) -> Iterator[None]:
@@ -178,7 +238,9 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         known = (ids >= 0) & (ids < self.rows.experts)
         table_rows = torch.arange(len(ids), device=self.device)[:, None] & step.table.row_mask
         places = torch.where(known, step.table.places[table_rows, ids * known], -1)
-        bad = torch.nn.functional.pad(ids.masked_fill(known, -1).view(-1), (0, 1), value=-1)
+        bad = torch.nn.functional.pad(
+            ids.masked_fill(known & (places != NO_COPY_LEFT.value), -1).view(-1), (0, 1), value=-1
+        )
         return places, torch.where(bad.amax() >= 0, bad.amax(), bad.amin()).view(1)
 
     def send(self, step: Step) -> None:
@@ -195,6 +257,7 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         self._counters[0].add_(hits.sum(dim=1))
         hits, counts = self.route(picks, hits)
         header = self._headers.build(step, scale, bad_id, counts, is_fixed)
+        header[:, WAITED] = self._clock.take(step.plan.lane)
         if self.capturing():
             self._replays.enter(step.plan.lane, self._headers.step_number(header))
 
@@ -207,7 +270,9 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         with self.collectives(returning=False):
             messages, work = self._headers.gather(header)
             rows = torch.cat(columns, dim=1)
-            work()
+            with self._clock.waiting(step.plan.lane):
+                work()
+            self._counters[3].add_(self._headers.lateness(messages))
             if is_blind:
                 self._headers.watch(messages, returning=False)
             self.start_rows(step, rows, hits, None if is_blind else self._headers.read(messages))
@@ -296,7 +361,8 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         with self.collectives(returning=True):
             if self._asks_before_sums:
                 messages, work = self._headers.gather(transit.header)
-                work()
+                with self._clock.waiting(step.plan.lane):
+                    work()
                 if transit.is_blind:
                     self._headers.watch(messages, returning=True)
                 else:
@@ -307,7 +373,7 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
 
     def wait_back(self, step: Step, out: torch.Tensor) -> None:
         transit = self.transit(step)
-        with self.collectives(returning=True):
+        with self.collectives(returning=True), self._clock.waiting(step.plan.lane):
             transit.work()
             transit.status_work()
         self._replays.leave(step.plan.lane)
@@ -357,7 +423,7 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
 
     def abandon(self, fault: Fault) -> None:
         # Every rank has seen the other faults in the same headers, so no collective is left hanging.
-        if fault.kind == Kind.COLLECTIVE_FAILED:
+        if fault.kind in (Kind.COLLECTIVE_FAILED, Kind.DROPPED):
             self.engine.close(flush=False)
 
     def close(self, healthy: bool) -> None:

@@ -74,13 +74,14 @@ class Engine:
         self.was_captured = self.is_interrupted = False
         if group.size == 1:
             return
-        store = dist.PrefixStore("collectives", group.store)
+        store = dist.PrefixStore(folder := f"collectives-{group.exchanges}", group.store)
         try:
             group.bounded(lambda: self._connect(store, group))
         except (RuntimeError, CollectiveFailed) as error:
             raise UnavailableError(f"{'NCCL' if self._is_nccl else 'gloo'} could not connect: {error}") from error
         if self._is_nccl:
             _OPEN.add(self)
+        group.sweep(folder)
 
     def _connect(self, store: dist.Store, group: Group) -> None:
         with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():

@@ -1,5 +1,6 @@
 """Step headers for the collective transports: exchanged before any payload, and compared on the host."""
 
+import functools
 import struct
 
 import torch
@@ -9,11 +10,12 @@ from ep_comm.protocol.faults import Fault, Kind, StepFailed
 from ep_comm.protocol.step import Step
 from ep_comm.transports.base import Site
 from ep_comm.transports.collective.engine import Engine, Work
+from ep_comm.transports.collective.gaps import WithGaps
 from ep_kernels.comm.layout import HEADER_FIELDS, STALE_TABLE
 
 # A message is the header, these words, and the transport's counts of the rows that the sender has for the receiver.
 TOKENS = HEADER_FIELDS.index("tokens")
-FAULT, ISLAND_FAULT, BAD_ID, FIXED, _SEAL, ROW_COUNTS = range(len(HEADER_FIELDS), len(HEADER_FIELDS) + 6)
+FAULT, ISLAND_FAULT, BAD_ID, FIXED, WAITED, _SEAL, ROW_COUNTS = range(len(HEADER_FIELDS), len(HEADER_FIELDS) + 7)
 _STEP, _SCALE, _PLACEMENT = map(HEADER_FIELDS.index, ("step", "global_scale", "placement"))
 
 
@@ -26,9 +28,8 @@ def _is_sealed(message: list[int]) -> bool:
 
 
 class Headers:
-    def __init__(self, site: Site, engine: Engine, counts: int) -> None:
-        self._engine, self._device, self._first_step = engine, site.device, site.first_step
-        self._rank, self._size = site.group.rank, site.group.size
+    def __init__(self, site: Site, counts: int) -> None:
+        self._device, self._first_step, self._rank, self._size = site.device, site.first_step, site.rank, site.size
         self._step = torch.tensor([site.first_step - 1], device=self._device)
         self._shape = (self._size, ROW_COUNTS + counts)
         self._islands, self._copies = site.islands, self._size if counts else 1
@@ -36,6 +37,13 @@ class Headers:
         self._evidence = torch.zeros(self._shape[0] * self._shape[1] + 1, dtype=torch.int64, device=self._device)
         self._record = torch.zeros(self._evidence.shape, dtype=torch.int64, pin_memory=self._device.type == "cuda")
         self._recorded = self._record.numpy().data
+
+    def start(self, site: Site, engine: Engine, everyone: Engine | WithGaps) -> None:
+        self._engine, self._everyone, self._first_step = engine, everyone, site.first_step
+        self._lost = torch.tensor(site.lost, device=self._device) if site.lost else None
+        self._step.fill_(site.first_step - 1)
+        self._evidence.zero_()
+        self._record.zero_()
 
     def _constants(self, is_fixed: bool, *values: int) -> torch.Tensor:
         # A copy from the host would wait for the stream, and a graph wouldn't hold it.
@@ -57,7 +65,7 @@ class Headers:
             0,
             step.plan.token_count,
         )
-        message = self._constants(is_fixed, *fields, 0, 0, -1, is_fixed, 0)
+        message = self._constants(is_fixed, *fields, 0, 0, -1, is_fixed, 0, 0)
         message[_STEP : _STEP + 1] = self._step.add_(1)
         message[_PLACEMENT : _PLACEMENT + 1] = step.table.fingerprint
         message[BAD_ID : BAD_ID + 1] = bad_id
@@ -80,9 +88,28 @@ class Headers:
         """An aborted collective delivers anything, so each message is *sealed*: its words add up to -1."""
         message[:, _SEAL] += ~message.sum(dim=1)
         messages = message.new_zeros(self._shape)
-        if self._copies > 1:
-            return messages, self._engine.all_to_all(messages, message, [], [])
-        return messages, self._engine.all_gather(messages, message)
+        everyone = self._everyone
+        work = (
+            everyone.all_to_all(messages, message, [], [])
+            if self._copies > 1
+            else everyone.all_gather(messages, message)
+        )
+        return messages, work if self._lost is None else functools.partial(self._speak_for, self._lost, messages, work)
+
+    def _speak_for(self, lost: torch.Tensor, messages: torch.Tensor, work: Work) -> None:
+        """A lost rank agrees with this one, and has no tokens."""
+        work()
+        message = messages[self._rank].clone()
+        message[TOKENS:WAITED].zero_()
+        message[BAD_ID : BAD_ID + 1].fill_(-1)
+        message[_SEAL:].zero_()
+        message[_SEAL : _SEAL + 1] += ~message.sum()
+        messages.index_copy_(0, lost, message.expand(len(lost), -1))
+
+    def lateness(self, messages: torch.Tensor) -> torch.Tensor:
+        """By how many nanoseconds each rank came later than this one, in the lane's previous step."""
+        is_sound = (messages.sum(dim=1) == -1) & (messages[:, FAULT] == 0)
+        return (messages[self._rank, WAITED] - messages[:, WAITED]).clamp(min=0) * (is_sound & is_sound[self._rank])
 
     def read(self, messages: torch.Tensor, returning: bool = False) -> list[list[int]]:
         """The one sync of a step. Raises if any rank objects or disagrees."""

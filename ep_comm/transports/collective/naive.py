@@ -25,7 +25,9 @@ class Naive(CollectiveTransport[None]):
         padded = torch.nn.functional.pad(rows, (0, 0, 0, share - len(rows)), value=0xFF)
         transit = self.transit(step)
         transit.received = rows.new_empty((self.size * share, rows.shape[1]))
-        transit.work = self.engine.all_gather(transit.received, padded)
+        if self.everyone is not self.engine:
+            transit.received.fill_(0xFF)
+        transit.work = self.everyone.all_gather(transit.received, padded)
 
     def wait(self, step: Step) -> Arrival:
         front, scales, values = self.receive(step)
@@ -36,14 +38,14 @@ class Naive(CollectiveTransport[None]):
         # Rounded like every transport's, but sent as fp32, since the collective adds in the type that it carries.
         sums = torch.where(transit.live, self.from_wire(self.to_wire(partial)), 0.0)
         transit.received = sums.new_empty((len(sums) // self.size, sums.shape[1]))
-        transit.work = self.engine.reduce_scatter(transit.received, sums)
+        transit.work = self.everyone.reduce_scatter(transit.received, sums)
 
     def start_results(self, step: Step, partial: torch.Tensor, positions: torch.Tensor) -> None:
         assert self.picks
         # One rank has a pick's result and the others have zeros, so adding them as integers moves its bits.
         transit, results = self.transit(step), self.picks.pack(step, partial, positions).view(torch.int32)
         transit.received = results.new_empty((len(results) // self.size, results.shape[1]))
-        transit.work = self.engine.reduce_scatter(transit.received, results)
+        transit.work = self.everyone.reduce_scatter(transit.received, results)
 
     def add_sums(self, step: Step) -> torch.Tensor:
         return self.transit(step).received[: step.plan.token_count]

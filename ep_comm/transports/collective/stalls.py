@@ -1,29 +1,18 @@
 """NCCL has no timeout inside a graph's replay. So a replay shows the host which step it is in, and the host counts."""
 
-import dataclasses
 import threading
 import time
 
 import torch
 
 from ep_comm.protocol.faults import Fault, Kind
-from ep_comm.ranks.group import Group
 from ep_comm.transports.base import Site
 from ep_comm.transports.collective.engine import Engine
 
 
-def blame_the_absent(fault: Fault, group: Group) -> Fault:
-    """A collective doesn't say whom it waited for, but the ranks that waited too answer a roll call."""
-    if not (absent := group.call_roll()):
-        return fault
-    names = ", ".join(f"rank {rank}" for rank in absent[:16]) + ", and more" * (len(absent) > 16)
-    cause = f"no word came from {names} ({fault.cause})"
-    return dataclasses.replace(fault, culprit=absent[0] if len(absent) == 1 else None, cause=cause)
-
-
 class ReplayTimer:
     def __init__(self, site: Site, engine: Engine) -> None:
-        self._group, self._engine, self._timeout_s = site.group, engine, site.config.timeout_s
+        self._rank, self._engine, self._timeout_s = site.rank, engine, site.config.timeout_s
         self._at_rest = torch.full((1,), -1, device=site.device)
         self._shown = torch.full((1,), -1, device="cpu", pin_memory=site.device.type == "cuda")
         self._step = self._shown.numpy().data
@@ -58,7 +47,6 @@ class ReplayTimer:
     def _give_up(self, step: int) -> None:
         with self._giving_up:
             if self._fault is None:
-                late = Fault(Kind.COLLECTIVE_FAILED, None, self._group.rank, step=step, cause="a replay timed out")
-                self._fault = blame_the_absent(late, self._group)
+                self._fault = Fault(Kind.COLLECTIVE_FAILED, None, self._rank, step=step, cause="a replay timed out")
                 # This ends NCCL's kernels, for which another thread may be waiting with no limit.
                 self._engine.close(flush=False)

@@ -1,7 +1,6 @@
 """What the two peer-memory transports share: lanes of memory, the batch's tensors, summing, and faults."""
 
 import abc
-import contextlib
 import dataclasses
 import functools
 import math
@@ -16,30 +15,19 @@ from ep_comm.data.errors import ArgumentError
 from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind
 from ep_comm.protocol.step import Step, StepPlan
+from ep_comm.ranks.group import Group
 from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Site, Transport, kind_of, partials
 from ep_comm.transports.peer import memory
+from ep_comm.transports.peer.lanes import Lanes, typed_view
 from ep_comm.transports.polling import poll
 from ep_kernels.comm import layout as words
 from ep_kernels.comm.arguments import Lane
 from ep_kernels.comm.combine import combine_kernel, ready_kernel
-from ep_kernels.comm.faults import RECORD_WORDS, farewell_kernel, gate_kernel
+from ep_kernels.comm.faults import farewell_kernel, gate_kernel
 from ep_kernels.comm.partials import PartialKind, stage_kernel
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, stage_tile
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.runtime.launch import Bound, architecture, load
-
-
-def typed_view(buffer: torch.Tensor, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return buffer[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-
-
-@dataclasses.dataclass(frozen=True)
-class LaneMemory:
-    """The memory of one batch in flight. Lanes share nothing, not even a step counter."""
-
-    shared: torch.Tensor
-    private: torch.Tensor
-    addresses: Lane
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +49,7 @@ class PeerTransport(Transport):
 
     def __init__(self, site: Site, has_small_steps: bool = False) -> None:
         super().__init__(site)
-        self.sm, self._first_step = architecture(self.device), site.first_step
+        self.sm = architecture(self.device)
         lanes, layout = self.config.max_in_flight, plan_layout(self.config, self.size, self.uses_rings, self.sm)
         self.layout = dataclasses.replace(
             layout, is_only_lane=lanes == 1, small_tokens=layout.small_tokens * has_small_steps
@@ -69,11 +57,9 @@ class PeerTransport(Transport):
         # Lanes may run on different streams. Together their waiting programs must leave one multiprocessor empty,
         # or one lane's experts could find no room while another lane waits for a peer that is stuck likewise.
         self.most_waiting = sys.maxsize if lanes == 1 else max(1, (self.sm_count - 1) // lanes)
-        self._memory: Any = memory.allocate(site.group, lanes * self.layout.peer_bytes, self.device)
-        self._record = torch.zeros((lanes, RECORD_WORDS), dtype=torch.int64, pin_memory=self.device.type == "cuda")
+        self._lanes = Lanes(site, self.layout)
+        self.lanes, self._record = self._lanes.each, self._lanes.record
         self._fault_words = self._record.numpy()[:, 0].data
-        # Made now, because making one waits for the very kernel that `interrupt` is to end.
-        self._side_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self.batch_views = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._batch_views)
         self.combiner = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._combiner)
         self.is_wire_form = self.rows.return_stride == self.rows.plain.value_bytes(self.rows.output)
@@ -82,30 +68,34 @@ class PeerTransport(Transport):
         # The values of "is long" that a batch can have.
         self.lengths = (False, True) if self.config.max_tokens_per_rank > self.most_short_tokens else (False,)
         self._stages: dict[PartialKind, Tiled] = {}
-        # No rank may raise a flag before all have cleared theirs.
-        memory.on_all_ranks(site.group, lambda: self._set_up(site.first_step))
+        self._is_loaded, self._last_fault = False, Fault(Kind.CLOSED, self.rank, self.rank)
+        self.join(site)
 
-    def _set_up(self, first_step: int) -> None:
-        self.lanes = [self._new_lane(index, first_step) for index in range(self.config.max_in_flight)]
+    def join(self, site: Site) -> None:
+        addresses = self._lanes.share(site)
+
+        def start() -> None:
+            self._lanes.start(site, addresses)
+            if not self._is_loaded:
+                self._load_kernels()
+            self.synchronize()
+
+        memory.on_all_ranks(site.group, start)
+
+    def leave(self) -> None:
+        self.synchronize()
+        self._lanes.leave()
+
+    def sleep(self, group: Group) -> None:
+        self._lanes.release()
+
+    def _load_kernels(self) -> None:
         self._ready_gate = self.bind(gate_kernel, 1, LANE=self.layout, RETURNING=1)[0]
         self._ready = self.bind(ready_kernel, 4, LANE=self.layout)[0]
         self._farewell = load(farewell_kernel, self.device, LANE=self.layout)
         tiles = [combine_tile(self.rows.returned, self.rows.output, self.sm, is_long) for is_long in self.lengths]
         self._combiners = [self.tiled(combine_kernel, tile, PULL=not self.uses_rings) for tile in tiles]
-        self.synchronize()
-
-    def _new_lane(self, index: int, first_step: int) -> LaneMemory:
-        layout, start = self.layout, index * self.layout.peer_bytes
-        shared = self._memory.buffer[start : start + layout.peer_bytes]
-        shared[: layout.side].zero_()
-        state = torch.zeros(layout.peers // 8 + self.size, dtype=torch.int64)
-        state[words.SENDING_STEP.value] = first_step
-        state[words.TIMEOUT_NS.value] = int(self.config.timeout_s * 1e9)
-        state[words.FAULT_RECORD.value] = self._record[index].data_ptr()
-        state[layout.peers // 8 :] = torch.tensor(self._memory.addresses) + start
-        private = torch.zeros(layout.local_bytes, dtype=torch.uint8, device=self.device)
-        typed_view(private, 0, state.shape, torch.int64).copy_(state)
-        return LaneMemory(shared, private, Lane(shared.data_ptr(), private.data_ptr(), self.rank))
+        self._is_loaded = True
 
     def bind(self, kernel: Any, warps: int, **constants: Any) -> tuple[Bound, int]:
         """The loaded kernel, and how many of its programs this rank can have resident."""
@@ -238,15 +228,15 @@ class PeerTransport(Transport):
                 raise ArgumentError(OUT_IN_A_BATCH)
 
     def buffers(self) -> object:
-        return self.lanes, self._memory
+        return self._lanes
 
     def stats(self) -> Stats:
         layout, size = self.layout, self.size
-        totals = sum(lane.private[: layout.counts].cpu().view(torch.int64) for lane in self.lanes).tolist()  # type: ignore[union-attr]
+        totals = self._lanes.counters().tolist()
         sent, waited = totals[layout.sent // 8 :], totals[layout.waited // 8 :]
         returned = sent[2 * size :] if self.rows.by_pick else sent
         return Stats(
-            steps=totals[words.SENDING_STEP.value] - len(self.lanes) * self._first_step,
+            steps=totals[words.SENDING_STEP.value],
             rows_sent=sent[:size],
             bytes_sent=sent[size : 2 * size],
             bytes_returned=[rows * self.rows.result_stride for rows in returned[:size]],
@@ -268,11 +258,10 @@ class PeerTransport(Transport):
             poll(torch.cuda.current_stream(self.device).query, math.inf, spin_s=0.05)
 
     def interrupt(self, fault: Fault) -> None:
-        """Forge every peer's farewell. On a GPU that is a copy on a stream of its own, which needs no kernel."""
-        farewells = torch.full((self.size,), fault.word, device="cpu")
-        with torch.cuda.stream(self._side_stream) if self._side_stream else contextlib.nullcontext():
-            for lane in self.lanes:
-                typed_view(lane.shared, self.layout.farewells, (self.size,), torch.int64).copy_(farewells)
+        # Another thread may have closed it.
+        if lanes := getattr(self, "_lanes", None):
+            with self.beside_the_steps():
+                lanes.forge_farewells(fault)
 
     def refuse(self, fault: Fault, step: Step | None) -> None:
         self.abandon(fault)
@@ -280,7 +269,7 @@ class PeerTransport(Transport):
     def abandon(self, fault: Fault) -> None:
         self._last_fault = fault
         # A captured launch wouldn't run. Then `close` delivers the farewell.
-        if not self.capturing():
+        if self._lanes.is_started and not self.capturing():
             for lane in self.lanes:
                 self._farewell(1, lane.addresses, fault.word)
 
@@ -288,4 +277,5 @@ class PeerTransport(Transport):
         self.abandon(Fault(Kind.CLOSED, self.rank, self.rank) if healthy else self._last_fault)
         self.synchronize()
         self.batch_views.cache_clear()
-        self.lanes, self._memory = [], None
+        self.lanes = []
+        del self._lanes

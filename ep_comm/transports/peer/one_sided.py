@@ -7,7 +7,8 @@ import torch
 
 from ep_comm.protocol.step import Step, StepPlan
 from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Site, gathered_picks, partials
-from ep_comm.transports.peer.base import PeerTransport, Tiled, typed_view
+from ep_comm.transports.peer.base import PeerTransport, Tiled
+from ep_comm.transports.peer.lanes import typed_view
 from ep_comm.transports.peer.small_steps import SmallSteps
 from ep_comm.transports.picks import home
 from ep_kernels.comm.combine import stage_and_combine_kernel

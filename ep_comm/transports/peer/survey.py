@@ -23,7 +23,7 @@ def find_islands(group: Group, device: torch.device, names: Sequence[str], hosts
     """Collective. Only ranks with equal `names` are tried. `hosts` only serves to explain a failure."""
     if group.neighbours is not None or len(set(names)) == group.size:
         return Islands(names, _BY_NAME if len(set(names)) > 1 else "")
-    memory = provider_for(group, device)(group, device)
+    memory = provider_for(group, device, group.size)
     try:
         offers = group.exchange(outcome_of(lambda: _offer(memory)))
         peers = [rank for rank in range(group.size) if names[rank] == names[group.rank] and "result" in offers[rank]]

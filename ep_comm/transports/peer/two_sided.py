@@ -9,7 +9,8 @@ import torch
 from ep_comm.data.batch import OnDemand
 from ep_comm.protocol.step import Step, StepPlan
 from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Site, kind_of, partials
-from ep_comm.transports.peer.base import PeerTransport, typed_view
+from ep_comm.transports.peer.base import PeerTransport
+from ep_comm.transports.peer.lanes import typed_view
 from ep_comm.transports.picks import PickEnds
 from ep_kernels.comm.layout import FAULT, MOST_KEPT_ROWS
 from ep_kernels.comm.partials import PartialKind, partial_kind
@@ -222,6 +223,10 @@ class TwoSided(PeerTransport):
 
     def in_transit(self, lane: int) -> object:
         return self._outbound.get(lane)
+
+    def leave(self) -> None:
+        super().leave()
+        self._outbound.clear()
 
     def close(self, healthy: bool) -> None:
         self._receipt.cache_clear()

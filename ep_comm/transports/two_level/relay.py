@@ -45,15 +45,22 @@ class Round(NamedTuple):
     """int32: the row of the batch for each row of the inbox, or -1. None if the batch is the inbox."""
 
 
+def _inside(site: Site) -> Site:
+    """This rank's island, whose ranks are numbered by their position there."""
+    islands, home = site.islands, site.islands.index_of[site.rank]
+    live = [rank for rank in islands.members[home] if rank in site.live]
+    config, one = island_config(site.config, islands, home), Islands([0] * len(islands.members[home]))
+    positions = [islands.position_of[rank] for rank in live]
+    return dataclasses.replace(site, config=config, group=site.group.part(live), islands=one, live=positions)
+
+
 class Relay:
     def __init__(self, site: Site) -> None:
-        islands, self._device, self._ranks = site.islands, site.device, site.group.size
-        home = islands.index_of[site.group.rank]
-        config, group = island_config(site.config, islands, home), site.group.part(islands.members[home])
-        inside = dataclasses.replace(site, config=config, group=group, islands=Islands([0] * group.size))
+        islands, self._device, self._ranks = site.islands, site.device, site.size
+        home, inside = islands.index_of[site.rank], _inside(site)
         self.transport = OneSided(inside, for_decode=False)
         """Among the ranks of this island, which it numbers by their position there."""
-        self.members, self.capacity = islands.members[home], config.max_tokens_per_rank
+        self.members, self.capacity = islands.members[home], inside.config.max_tokens_per_rank
         size, position = len(self.members), self.transport.rank
         table = tuple((each,) for each in range(size))
         self._placement = Placement(table, PlacementSite(size, self._device, position, [range(size)]))
@@ -61,11 +68,17 @@ class Relay:
         positions = [
             where if index == home else -1 for index, where in zip(islands.index_of, islands.position_of, strict=True)
         ]
-        self._positions = torch.tensor([*positions, -1], dtype=torch.int32, device=self._device)
+        self._known_positions = torch.tensor([*positions, -1], dtype=torch.int32)
+        self._positions = self._known_positions.to(self._device, copy=True)
         self._warm: set[Encoding] = set()
         self._scatter_rows = 256 if self.transport.sm == INTERPRETER else 4
         tile = {"ROWS": self._scatter_rows, "COLUMNS": 2048}
         self._scatters = {unit: load(scatter_kernel, self._device, UNIT=unit, **tile) for unit in (1, 16)}
+
+    def join(self, site: Site) -> None:
+        self.transport.join(_inside(site))
+        self._placement.write_tables()
+        self._positions.copy_(self._known_positions)
 
     def warm_up(self, encoding: Encoding, gathered_picks: int) -> None:
         for picks in {1, gathered_picks}:

@@ -4,10 +4,11 @@ The leg between islands is `all_to_all` with gateways as the only destinations. 
 for every island and so no sizes to read on the host, or else *sized* by the headers to the rows that are needed.
 """
 
+import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ from ep_comm.data.errors import ArgumentError, UnavailableError
 from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind, StepFailed
 from ep_comm.protocol.step import Step
+from ep_comm.ranks.group import Group
 from ep_comm.transports.base import Arrival, Site
-from ep_comm.transports.collective.base import CollectiveTransport
+from ep_comm.transports.collective.base import LAST_WORDS_S, CollectiveTransport
 from ep_comm.transports.collective.engine import CollectiveFailed
 from ep_comm.transports.collective.headers import FIXED, ISLAND_FAULT, ROW_COUNTS
-from ep_comm.transports.collective.stalls import blame_the_absent
 from ep_comm.transports.peer import memory
 from ep_comm.transports.peer.one_sided import OneSided
 from ep_comm.transports.two_level.relay import Columns, Relay, Round
@@ -29,7 +30,6 @@ from ep_kernels.numerics.encoding import Encoding
 
 MOST_FIXED_TOKENS = 512
 """Outside a graph, a longer step is sized: its padding would cost more than a host sync."""
-_LAST_WORDS_S = 1.0
 _ISLAND_ROWS, _OWN_ROWS = ROW_COUNTS, ROW_COUNTS + 1
 
 
@@ -52,23 +52,45 @@ class _Traffic:
 class TwoLevel(CollectiveTransport[_Traffic]):
     def __init__(self, site: Site) -> None:
         super().__init__(site, counts_in_header=2)
-        self._group, self._relay, islands = site.group, _relay_on_all_ranks(site), site.islands
-        if len(islands) == 1 and not self.picks:
+        relays: list[Relay] = []
+        _on_all_islands(site, lambda: relays.append(Relay(site)))
+        self._relay = relays[0]
+        if len(site.islands) == 1 and not self.picks:
             # The one sum has been quantized on its way to the gateway already.
             self.rows = plan_rows(dataclasses.replace(self.config, combine_format="none"), self.size)
-        home = islands.index_of[self.rank]
-        self._gateways = sorted(islands.gateway(self.rank, island) for island in range(len(islands)))
+        self._turn_of, self._is_gateway = torch.zeros((2, self.size), dtype=torch.int64, device=self.device)
+        self._run_of = torch.zeros(self.size, dtype=torch.int32, device=self.device)
+        self._choose_gateways(site)
+
+    def _choose_gateways(self, site: Site) -> None:
+        islands, lost = site.islands, set(site.lost)
+        home, left = islands.index_of[self.rank], {islands.index_of[rank] for rank in site.live}
+        self._gateways = sorted(islands.gateway(self.rank, island, lost) for island in left)
         turns = {islands.index_of[gateway]: turn for turn, gateway in enumerate(self._gateways)}
-        self._turn_of = torch.tensor([turns[index] for index in islands.index_of], device=self.device)
-        self._is_gateway = torch.zeros(self.size, dtype=torch.int64, device=self.device)
-        self._is_gateway[self._gateways] = 1
-        self._entries = [islands.gateway(source, home) for source in range(self.size)]
-        """Where each rank's tokens enter this island."""
-        self._most_clients, self._is_even = islands.most_clients(home), self.size % len(self._relay.members) == 0
-        # An inbox has a run for each client of each gateway, from this rank's own on and round the island.
+        self._turn_of.copy_(torch.tensor([turns.get(index, 0) for index in islands.index_of]))
+        self._is_gateway.zero_()[self._gateways] = 1
+        self._entries = {source: islands.gateway(source, home, lost) for source in site.live}
+        """Where each live rank's tokens enter this island."""
+        self._most_clients = max(collections.Counter(self._entries.values()).values())
         size, position = len(self._relay.members), islands.position_of[self.rank]
-        by_run = sorted(range(self.size), key=lambda rank: (islands.position_of[self._entries[rank]] - position) % size)
-        self._run_of = torch.tensor(by_run, device=self.device).argsort().int()
+        self._is_even = not lost and self.size % size == 0
+        if self._is_even:
+            # An inbox has a run for each client of each gateway, from this rank's own on and round the island.
+            by_run = sorted(site.live, key=lambda rank: (islands.position_of[self._entries[rank]] - position) % size)
+            self._run_of.copy_(torch.tensor(by_run).argsort())
+
+    def join(self, site: Site) -> None:
+        super().join(site)
+        _on_all_islands(site, lambda: self._relay.join(site))
+        self._choose_gateways(site)
+
+    def leave(self) -> None:
+        super().leave()
+        self._relay.transport.leave()
+
+    def sleep(self, group: Group) -> None:
+        super().sleep(group)
+        self._relay.transport.sleep(group)
 
     def wrap_island(self, wrap: Callable[[OneSided], Any]) -> None:
         """From now on, reach the island's transport through what `wrap` makes of it."""
@@ -107,19 +129,22 @@ class TwoLevel(CollectiveTransport[_Traffic]):
                 traffic.rows = hits.view(-1).cumsum(0).view(hits.shape) - 1
         self.count_traffic(counts, rows.shape[1], counts * self.sum_bytes)
         transit.traffic, transit.received = traffic, rows.new_empty((sum(traffic.incoming), rows.shape[1]))
-        transit.work = self.engine.all_to_all(transit.received, sent, traffic.incoming, traffic.outgoing)
+        transit.work = self.everyone.all_to_all(transit.received, sent, traffic.incoming, traffic.outgoing)
 
     def _fixed_traffic(self, max_tokens: int) -> _Traffic:
-        outgoing, incoming = [0] * self.size, [max_tokens * (entry == self.rank) for entry in self._entries]
+        outgoing, incoming = (
+            [0] * self.size,
+            [max_tokens * (self._entries.get(rank) == self.rank) for rank in range(self.size)],
+        )
         for gateway in self._gateways:
             outgoing[gateway] = max_tokens
         return _Traffic(outgoing, incoming, self._most_clients * max_tokens, self.size * max_tokens)
 
     def _sized_traffic(self, outgoing: list[int], headers: list[list[int]], hits: torch.Tensor) -> _Traffic:
-        taken_in, incoming = dict.fromkeys(self._relay.members, 0), []
-        for entry, header in zip(self._entries, headers, strict=True):
-            taken_in[entry] += header[_ISLAND_ROWS]
-            incoming.append(header[_ISLAND_ROWS] * (entry == self.rank))
+        taken_in, incoming = dict.fromkeys(self._relay.members, 0), [0] * self.size
+        for source, entry in self._entries.items():
+            taken_in[entry] += headers[source][_ISLAND_ROWS]
+            incoming[source] = headers[source][_ISLAND_ROWS] * (entry == self.rank)
         *starts, batch_rows = itertools.accumulate((header[_OWN_ROWS] for header in headers), initial=0)
         tokens = torch.nonzero_static(hits, size=sum(outgoing))[:, 1]
         return _Traffic(
@@ -183,7 +208,7 @@ class TwoLevel(CollectiveTransport[_Traffic]):
         self._vouch_for_the_island(step)
         traffic = (transit := self.transit(step)).traffic
         transit.received = sums.new_empty((sum(traffic.outgoing), sums.shape[1]))
-        transit.work = self.engine.all_to_all(transit.received, sums, traffic.outgoing, traffic.incoming)
+        transit.work = self.everyone.all_to_all(transit.received, sums, traffic.outgoing, traffic.incoming)
 
     def add_sums(self, step: Step) -> torch.Tensor:
         traffic, received = self.transit(step).traffic, self.transit(step).received
@@ -205,6 +230,7 @@ class TwoLevel(CollectiveTransport[_Traffic]):
         for position, rank in enumerate(self._relay.members):
             outer.bytes_sent[rank] = inner.bytes_sent[position]
             outer.bytes_returned[rank] = inner.bytes_returned[position]
+            outer.wait_s[rank] += inner.wait_s[position]
         return outer
 
     def _island_fault(self) -> Fault | None:
@@ -223,22 +249,6 @@ class TwoLevel(CollectiveTransport[_Traffic]):
             if fault := self.fault():
                 raise StepFailed(fault)
 
-    @contextlib.contextmanager
-    def collectives(self, returning: bool) -> Iterator[None]:
-        try:
-            with super().collectives(returning):
-                yield
-        except StepFailed as failure:
-            if failure.fault.kind != Kind.COLLECTIVE_FAILED or self.engine.is_interrupted:
-                raise
-            raise StepFailed(self._blame(failure.fault)) from failure
-
-    def _blame(self, fault: Fault) -> Fault:
-        self._group.leave_note(f"a collective failed: {fault.cause}")
-        # The others can only answer once this rank has stopped keeping them waiting.
-        self.abandon(fault)
-        return blame_the_absent(fault, self._group)
-
     def interrupt(self, fault: Fault) -> None:
         super().interrupt(fault)
         self._relay.transport.interrupt(self._in_island(fault))
@@ -247,7 +257,7 @@ class TwoLevel(CollectiveTransport[_Traffic]):
         """The farewell for this rank's island, where a fault from elsewhere reads as this rank's giving up."""
         positions = {rank: position for position, rank in enumerate(self._relay.members)}
         if (
-            fault.kind in (Kind.TIMED_OUT, Kind.REFUSED, Kind.CLOSED)
+            fault.kind in (Kind.TIMED_OUT, Kind.REFUSED, Kind.CLOSED, Kind.RECOVERING)
             and {fault.culprit, fault.reporter} <= positions.keys()
         ):
             return fault.renumbered(positions)
@@ -255,19 +265,17 @@ class TwoLevel(CollectiveTransport[_Traffic]):
 
     def refuse(self, fault: Fault, step: Step | None) -> None:
         self._relay.transport.abandon(self._in_island(fault))
-        self._group.answer_roll()
         with contextlib.suppress(StepFailed):
             super().refuse(fault, step)
 
     def abandon(self, fault: Fault) -> None:
         self._relay.transport.abandon(self._in_island(fault))
-        self._group.answer_roll()
-        if fault.kind in (Kind.COLLECTIVE_FAILED, Kind.TIMED_OUT):
+        if fault.kind in (Kind.COLLECTIVE_FAILED, Kind.TIMED_OUT, Kind.DROPPED):
             self.engine.close(flush=False)
         elif not self.capturing():
             # Of the collectives that were enqueued unread, some bring the peers the verdict, and some may never end.
             try:
-                self.engine.wait_for_stream(_LAST_WORDS_S)
+                self.engine.wait_for_stream(LAST_WORDS_S)
             except CollectiveFailed:
                 self._relay.transport.interrupt(self._in_island(fault))
                 self.engine.close(flush=False)
@@ -280,10 +288,8 @@ class TwoLevel(CollectiveTransport[_Traffic]):
         self._relay.transport.close(healthy)
 
 
-def _relay_on_all_ranks(site: Site) -> Relay:
+def _on_all_islands(site: Site, set_up: Callable[[], None]) -> None:
     """If one island can't be set up, no rank may go on."""
-    relays: list[Relay] = []
-    outcome = memory.outcome_of(lambda: relays.append(Relay(site)))
+    outcome = memory.outcome_of(set_up)
     if failure := next((each["error"] for each in site.group.exchange(outcome) if "error" in each), None):
         raise UnavailableError(failure)
-    return relays[0]

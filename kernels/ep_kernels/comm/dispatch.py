@@ -157,7 +157,7 @@ def _send_picks(
         mask = tl.ravel(present[:, None] & (ranks < LANE.rows.ranks) & healthy)
         store_picks(side_rows, mask, places, weights, inputs.extras, tokens, present, LANE)
         keep_routes(local, inputs, places, tokens, present, LANE)
-        check_picks(local, rank, step, experts, LANE)
+        check_picks(local, rank, step, experts, places, LANE)
         item += 1
 
 

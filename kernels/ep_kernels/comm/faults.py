@@ -29,6 +29,7 @@ BAD_SCALE = tl.constexpr(4)
 REFUSED = tl.constexpr(5)
 CLOSED = tl.constexpr(6)
 STALE = tl.constexpr(7)
+RECOVERING = tl.constexpr(8)
 RECORD_WORDS = 4
 
 

@@ -8,6 +8,7 @@ from ep_kernels.comm.copy import store_wide
 from ep_kernels.comm.faults import BAD_SCALE, MISMATCH, STALE, fault_word, peer_bases, report
 from ep_kernels.comm.layout import (
     GLOBAL_SCALE,
+    GONE,
     HEADER_WORDS,
     RANK_BITS,
     RANK_MASK,
@@ -91,7 +92,7 @@ def check_headers(own: tl.tensor, local: tl.tensor, rank: tl.tensor, step: tl.te
     compared = (ranks < LANE.rows.ranks) & (field != TOKENS_FIELD)
     theirs = tl.load(headers + ranks * HEADER_WORDS + field, compared, other=0)
     ours = tl.load(headers + rank * HEADER_WORDS + field)
-    first = tl.min(tl.where(compared & (theirs != ours), (field << RANK_BITS) + ranks, 0xFFFF))
+    first = tl.min(tl.where(compared & (theirs != ours) & (theirs != GONE), (field << RANK_BITS) + ranks, 0xFFFF))
     if first != 0xFFFF:
         culprit, index = first & RANK_MASK, first >> RANK_BITS
         their_value = tl.load(headers + culprit * HEADER_WORDS + index)

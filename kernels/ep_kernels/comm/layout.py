@@ -26,8 +26,11 @@ STATE_WORDS = 64
 HEADER_FIELDS = ("step", "format", "global_scale", "max_tokens", "tag", "extras", "placement", "tokens")
 HEADER_WORDS = tl.constexpr(len(HEADER_FIELDS))
 MAX_TOKENS_FIELD = tl.constexpr(HEADER_FIELDS.index("max_tokens"))
+TAG_FIELD = tl.constexpr(HEADER_FIELDS.index("tag"))
 PLACEMENT_FIELD = tl.constexpr(HEADER_FIELDS.index("placement"))
 TOKENS_FIELD = tl.constexpr(HEADER_FIELDS.index("tokens"))
+GONE = tl.constexpr(2**62)
+"""The flags of a rank that is lost, which end every wait for it, and its header but for the count of 0 tokens."""
 
 # A placement table is two int64, its fingerprint and a mask, then rows of one int32 *place* per expert: rank, slot
 # and id, or -1. A token reads the row of its index under the mask, so that an expert's copies take turns.
@@ -35,6 +38,8 @@ TABLE_START = tl.constexpr(16)
 TABLE_ROWS = 64
 STALE_TABLE = tl.constexpr(-1)
 """In place of the fingerprint, it faults every step that reads the table."""
+NO_COPY_LEFT = tl.constexpr(-2)
+"""The place of an expert that was lost with its rank. A pick of it faults the step."""
 ID_MASK = tl.constexpr(0xFFF)
 SLOT_SHIFT = tl.constexpr(12)
 RANK_BITS, RANK_MASK = tl.constexpr(10), tl.constexpr(2**10 - 1)

@@ -112,7 +112,7 @@ def write_note_kernel(
         tl.store(words + _SHARE, cover.share)
         experts, bits = _experts()
         places = tl.load(pointer(cover.table + TABLE_START, tl.int32) + experts, experts < cover.experts, other=-1)
-        tl.store(words + _SERVED + tl.arange(0, _SERVED_WORDS), tl.sum((places >= 0).to(tl.int32) << bits, axis=1))
+        tl.store(words + _SERVED + tl.arange(0, _SERVED_WORDS), tl.sum((places != -1).to(tl.int32) << bits, axis=1))
         has_verdict = tl.load(pointer(memory.verdict, tl.int32)) != 0
         tl.store(pointer(memory.record, tl.int32) + BUSY, 1, has_verdict)
 

@@ -105,7 +105,7 @@ def _send_tokens(
     store_picks(side_rows, present, places, weight_rows, inputs.extras, tokens, present, LANE)
     if peer == rank:
         keep_routes(local, inputs, places, tokens, present, LANE)
-        check_picks(local, rank, link.step, experts, LANE)
+        check_picks(local, rank, link.step, experts, places, LANE)
     return hit
 
 

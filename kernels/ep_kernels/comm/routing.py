@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ep_kernels.comm.arguments import Inputs
 from ep_kernels.comm.faults import BAD_ID, fault_word, peer_bases, report
-from ep_kernels.comm.layout import TABLE_START
+from ep_kernels.comm.layout import NO_COPY_LEFT, TABLE_START
 from ep_kernels.runtime.target import lowest_bit, or_columns, pointer
 
 
@@ -48,8 +48,10 @@ def load_picks(
 
 
 @triton.jit
-def check_picks(local: tl.tensor, rank: tl.tensor, step: tl.tensor, experts: tl.tensor, LANE: tl.constexpr) -> None:
-    bad = tl.where((experts < -1) | (experts >= LANE.rows.experts), experts, -1)
+def check_picks(
+    local: tl.tensor, rank: tl.tensor, step: tl.tensor, experts: tl.tensor, places: tl.tensor, LANE: tl.constexpr
+) -> None:
+    bad = tl.where((experts < -1) | (experts >= LANE.rows.experts) | (places == NO_COPY_LEFT), experts, -1)
     # As unsigned numbers, every bad id is smaller than -1.
     named = tl.min(bad.to(tl.uint64, bitcast=True)).to(tl.int64, bitcast=True)
     if named != -1:

@@ -13,7 +13,7 @@ from ep_kernels.comm.copy import load_rows
 from ep_kernels.comm.faults import peer_bases, wait_for
 from ep_kernels.comm.flagged import Polling, as_words, post
 from ep_kernels.comm.header import check_headers, header_words, open_step, read_global_scale
-from ep_kernels.comm.layout import HALTED, HEADER_WORDS, LAST_FLAG, RETURNING_FLAG, SENDING_STEP
+from ep_kernels.comm.layout import GONE, HALTED, HEADER_WORDS, LAST_FLAG, RETURNING_FLAG, SENDING_STEP
 from ep_kernels.comm.pack import encode_tokens, keep_routes, load_tokens, load_weights, repeat_rows
 from ep_kernels.comm.routing import base_of, check_picks, load_picks, prefetch_bases, route_bits, segment
 from ep_kernels.comm.stats import count_sent
@@ -81,7 +81,7 @@ def _send_picks(
         post(sides + 2 * LANE.rows.side_extras, sent, repeat_rows(extras, RANKS), 0, flag, WORDS)
     keep_routes(local, inputs, places, tokens, present, LANE)
     count_sent(local, ranks, tl.sum(hits, axis=0), ENCODING, LANE)
-    check_picks(local, rank, polling.step, experts, LANE)
+    check_picks(local, rank, polling.step, experts, places, LANE)
 
 
 @triton.jit
@@ -134,13 +134,15 @@ def _receive(
     """Copy `N` words of each row to `targets`, unless its word at `excuses` is `excuse`. True if all is well."""
     deadline, state = flagged.deadline_of(polling.lane), flagged.WAITING + 0 * polling.lane.rank
     columns = (tl.arange(0, N) + first)[None, :]
+    is_live = tl.load(pointer(polling.lane.own + LANE.arrived, tl.int64) + sources, exists, other=0) != GONE
     while state == flagged.WAITING:
         words = flagged.look(starts, exists & healthy, first, polling.flag, N, LIMIT)
         is_due = tl.load(excuses.to(tl.pointer_type(tl.int64)), exists, other=excuse, volatile=True) != excuse
         has_come = words >> 32 == polling.flag
         wanted = (exists & healthy)[:, None] & (columns < LIMIT) & has_come
         tl.store(pointer(targets, tl.int32)[:, None] + columns, words.to(tl.int32), wanted)
-        state = flagged.judge(polling, tl.where(is_due[:, None] & ~has_come, sources[:, None], -1), deadline, 0, LANE)
+        awaited = tl.where((is_due & is_live)[:, None] & ~has_come, sources[:, None], -1)
+        state = flagged.judge(polling, awaited, deadline, 0, LANE)
     return healthy & (state == 0)
 
 

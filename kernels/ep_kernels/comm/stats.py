@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ep_kernels.runtime.signals import now_ns
 from ep_kernels.runtime.target import pointer
 
 
@@ -27,3 +28,9 @@ def count_picks(local: tl.tensor, places: tl.tensor, LANE: tl.constexpr) -> None
 @triton.jit
 def count_waits(local: tl.tensor, peers: tl.tensor, waited_ns: tl.tensor, LANE: tl.constexpr) -> None:
     tl.atomic_add(pointer(local + LANE.waited, tl.int64) + peers, waited_ns, waited_ns > 0, sem="relaxed")
+
+
+@triton.jit
+def clock_kernel(total: tl.int64, sign: tl.int64) -> None:
+    """Launched with -1 before a wait and with 1 after it, it adds the wait's nanoseconds to the int64 at `total`."""
+    tl.atomic_add(pointer(total, tl.int64), sign * now_ns(), sem="relaxed")

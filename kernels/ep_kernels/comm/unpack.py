@@ -14,6 +14,7 @@ from ep_kernels.comm.layout import (
     MAX_TOKENS_FIELD,
     PLACEMENT_FIELD,
     SLOT_SHIFT,
+    TAG_FIELD,
     TOKENS_FIELD,
 )
 from ep_kernels.runtime.target import padded, pointer
@@ -41,12 +42,13 @@ def _origins(inbox: Inbox, rows: tl.tensor, LANE: tl.constexpr) -> tuple[tl.tens
 
 @triton.jit
 def _fresh_tokens(inbox: Inbox, sources: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
-    """The token count of each of `sources`. A rank that disagrees has none: the experts must not see its slots."""
+    """The token count of each of `sources`. A rank that disagrees has none: its picks may not fit the batch."""
     theirs = pointer(inbox.own + LANE.headers, tl.int64) + sources * HEADER_WORDS
     ours = pointer(inbox.own + LANE.headers, tl.int64) + inbox.rank * HEADER_WORDS
     count, their_max = tl.load(theirs + TOKENS_FIELD), tl.load(theirs + MAX_TOKENS_FIELD)
     their_placement, our_placement = tl.load(theirs + PLACEMENT_FIELD), tl.load(ours + PLACEMENT_FIELD)
-    return tl.where((their_max == inbox.max_tokens) & (their_placement == our_placement), count.to(tl.int32), 0)
+    agrees = (their_placement == our_placement) & (tl.load(theirs + TAG_FIELD) == tl.load(ours + TAG_FIELD))
+    return tl.where((their_max == inbox.max_tokens) & agrees, count.to(tl.int32), 0)
 
 
 @triton.jit

@@ -15,24 +15,30 @@ from ep_comm.transports.peer.memory.shared import SharedMemory
 __all__: list[str] = []
 
 
-def provider_for(group: Group, device: torch.device) -> type[PeerMemory]:
-    if group.neighbours is not None:
-        return InProcessMemory
-    return CudaMemory if device.type == "cuda" else SharedMemory
+def provider_for(group: Group, device: torch.device, ranks: int) -> PeerMemory:
+    """For so many `ranks`, of which `group` has those that aren't lost."""
+    if group.is_virtual:
+        return InProcessMemory(group, device)
+    return (CudaMemory if device.type == "cuda" else SharedMemory)(group, device, is_alone=ranks == 1)
 
 
-def allocate(group: Group, size: int, device: torch.device) -> PeerMemory:
-    """Collective. If it fails on one rank, it raises `UnavailableError` on all."""
-    memory = provider_for(group, device)(group, device)
+def share(memory: PeerMemory, group: Group, size: int) -> list[int]:
+    """Collective: the address of each rank's new buffer. A failure raises `UnavailableError` on all ranks."""
+    memory.group, addresses = group, list[int]()
     if isinstance(memory, CudaMemory):
         # The driver can't take what PyTorch's allocator has cached.
         torch.cuda.empty_cache()
+
+    def map_all() -> None:
+        for rank, handle in enumerate(handles):
+            addresses.append(memory.buffer.data_ptr() if rank == group.rank else memory.map_peer(handle))
+
     try:
         handles = on_all_ranks(group, lambda: memory.allocate(size))
-        on_all_ranks(group, lambda: memory.map_peers(handles))
+        on_all_ranks(group, map_all)
     finally:
         memory.end_setup()
-    return memory
+    return addresses
 
 
 def outcome_of(attempt: Callable[[], Any]) -> dict[str, Any]:

@@ -47,11 +47,12 @@ def _released(allocation: Any) -> Iterator[Any]:
         call("cuMemRelease", allocation)
 
 
-def _create(size: int, device: torch.device, fabric: bool) -> tuple[Any, int]:
+def _create(size: int, device: torch.device, fabric: bool, is_shared: bool = True) -> tuple[Any, int]:
     """An allocation, and its size after rounding."""
     wanted = _locate(driver().CUmemAllocationProp(), device)
     wanted.type = driver().CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    wanted.requestedHandleTypes = _handle_type(fabric)
+    if is_shared:
+        wanted.requestedHandleTypes = _handle_type(fabric)
     recommended = driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
     size = round_up(size, int(call("cuMemGetAllocationGranularity", wanted, recommended)))
     return call("cuMemCreate", size, wanted, 0), size
@@ -92,15 +93,13 @@ def _unmap(process: int, device: torch.device, address: int, size: int) -> None:
 
 
 class _Mapping:
-    """An allocation in this process's address space, until the last reference goes. A tensor made from it holds one."""
+    """A range of this process's addresses, until the last reference goes. A tensor made from it holds one."""
 
     def __init__(self, allocation: Any, size: int, device: torch.device) -> None:
-        self.address = int(call("cuMemAddressReserve", size, 0, 0, 0))
+        self.address, self._size, self._device = int(call("cuMemAddressReserve", size, 0, 0, 0)), size, device
         weakref.finalize(self, _unmap, os.getpid(), device, self.address, size).atexit = False
-        call("cuMemMap", self.address, size, 0, allocation, 0)
-        access = _locate(driver().CUmemAccessDesc(), device)
-        access.flags = driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        call("cuMemSetAccess", self.address, size, [access], 1)
+        self._is_filled = False
+        self.fill(allocation)
         self.__cuda_array_interface__ = {
             "shape": (size,),
             "typestr": "|u1",
@@ -108,9 +107,24 @@ class _Mapping:
             "version": 2,
         }
 
+    def fill(self, allocation: Any) -> None:
+        call("cuMemMap", self.address, self._size, 0, allocation, 0)
+        self._is_filled = True
+        access = _locate(driver().CUmemAccessDesc(), self._device)
+        access.flags = driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        call("cuMemSetAccess", self.address, self._size, [access], 1)
+
+    def empty(self) -> None:
+        if self._is_filled:
+            torch.cuda.synchronize(self._device)
+            call("cuMemUnmap", self.address, self._size)
+            self._is_filled = False
+
 
 class CudaMemory(PeerMemory):
     _offer: Offer | None = None
+    _own: _Mapping | None = None
+    _peers: tuple[_Mapping, ...] = ()
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
@@ -119,17 +133,29 @@ class CudaMemory(PeerMemory):
             torch.cuda.mem_get_info()
             yield
 
-    def allocate(self, size: int) -> dict[str, Any]:
+    def allocate(self, size: int) -> dict[str, Any] | None:
+        # First, since a server leaves no room for both.
+        self.release()
         with self._current():
-            fabric = _has_fabric(self.device)
-            allocation, rounded = _create(size, self.device, fabric)
+            fabric = not self.is_alone and _has_fabric(self.device)
+            allocation, rounded = _create(size, self.device, fabric, is_shared=not self.is_alone)
             with _released(allocation):
-                self._mappings = [_Mapping(allocation, rounded, self.device)]
-                self.buffer = torch.as_tensor(self._mappings[0], device=self.device)[:size]
+                if self._own is None:
+                    self._own = _Mapping(allocation, rounded, self.device)
+                    self.buffer = torch.as_tensor(self._own, device=self.device)[:size]
+                else:
+                    self._own.fill(allocation)
+                if self.is_alone:
+                    return None
                 if fabric:
                     return {"size": rounded, "fabric": _export_to_fabric(allocation)}
                 self._offer = Offer(int(call("cuMemExportToShareableHandle", allocation, _handle_type(fabric), 0)))
                 return {"size": rounded, "socket": self._offer.name}
+
+    def release(self) -> None:
+        if self._own is not None:
+            with self._current():
+                self._own.empty()
 
     def map_peer(self, handle: dict[str, Any]) -> int:
         with self._current():
@@ -139,9 +165,13 @@ class CudaMemory(PeerMemory):
                 with fetch(handle["socket"], self.group.setup_timeout.total_seconds()) as descriptor:
                     allocation = call("cuMemImportFromShareableHandle", descriptor, _handle_type(fabric=False))
             with _released(allocation):
-                self._mappings.append(_Mapping(allocation, handle["size"], self.device))
-        return self._mappings[-1].address
+                self._peers += (_Mapping(allocation, handle["size"], self.device),)
+        return self._peers[-1].address
+
+    def unmap_peers(self) -> None:
+        self._peers = ()
 
     def end_setup(self) -> None:
         if self._offer is not None:
             self._offer.close()
+            self._offer = None

@@ -13,12 +13,21 @@ class InProcessMemory(PeerMemory):
         self._offered, self._key, self._buffers = group.neighbours, group.members[group.rank], list[torch.Tensor]()
 
     def allocate(self, size: int) -> int:
-        self.buffer = self._offered[self._key] = torch.empty(size, dtype=torch.uint8, device=self.device)
+        """Always the same memory, so a rank that is dropped must be cut off in another way."""
+        if not hasattr(self, "buffer"):
+            self.buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._offered[self._key] = self.buffer
         return self._key
+
+    def release(self) -> None:
+        """A tensor can't come back at the same address."""
 
     def map_peer(self, handle: int) -> int:
         self._buffers.append(self._offered[handle])
         return self._buffers[-1].data_ptr()
+
+    def unmap_peers(self) -> None:
+        self._buffers.clear()
 
     def end_setup(self) -> None:
         self._offered.pop(self._key, None)
