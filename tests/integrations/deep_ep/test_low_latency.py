@@ -208,6 +208,18 @@ def test_two_threads_take_turns_eagerly_and_in_a_graph(device):
     run_ranks(two_threads, RANKS, device=device)
 
 
+def overlapped_and_out_of_turn(transport):
+    round_trips(transport, [("fp8", [4, 3], True), ("bf16", [0, 2], True)])
+    two_threads()
+    handles_out_of_turn()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["naive", "two_level", "two_sided"])
+def test_hooks_and_late_combines_on_the_other_transports(transport):
+    run_ranks(overlapped_and_out_of_turn, RANKS, transport, device="cpu")
+
+
 def too_many_tokens():
     buffer, rank = new_buffer(), dist.get_rank()
     x, ids, _ = tokens_of(rank, CAPACITY + rank)
