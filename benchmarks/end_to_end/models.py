@@ -33,6 +33,8 @@ class Model:
     heads: tuple[int, int, int] = (32, 4, 128)
     """For queries, for keys and values, and their size."""
     vocabulary: int = 151936
+    attention: str = "bf16"
+    """Or "fp8", where the experts are."""
 
     @property
     def is_gpt_oss(self) -> bool:
@@ -71,9 +73,10 @@ class Model:
 
     def _quantization(self) -> dict[str, Any]:
         if self.weights == "fp8":
-            routers = [f"model.layers.{layer}.mlp.gate" for layer in range(self.layers)]
+            parts = ["mlp.gate", *(f"self_attn.{name}_proj" for name in "qkvo" if self.attention != "fp8")]
+            plain = [f"model.layers.{layer}.{part}" for layer in range(self.layers) for part in parts]
             blocks = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-            return {"quant_method": "fp8", **blocks, "modules_to_not_convert": routers}
+            return {"quant_method": "fp8", **blocks, "modules_to_not_convert": plain}
         if self.weights == "int4":
             weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 128}
             return {
@@ -89,7 +92,9 @@ class Model:
 _FLASHINFER = ("flashinfer_cutlass", "flashinfer_trtllm")
 MODELS = {
     "qwen3-30b-a3b-bf16": Model("bf16", ("triton", "flashinfer_cutedsl", *_FLASHINFER)),
-    "qwen3-30b-a3b-fp8": Model("fp8", ("triton", "deep_gemm", "marlin", "humming", "hpc", *_FLASHINFER)),
+    "qwen3-30b-a3b-fp8": Model(
+        "fp8", ("triton", "deep_gemm", "marlin", "humming", "hpc", *_FLASHINFER), attention="fp8"
+    ),
     "qwen3-30b-a3b-int4": Model("int4", ("triton", "marlin", "humming", "flashinfer_trtllm")),
     "gpt-oss-20b-mxfp4": Model(
         "mxfp4",
@@ -146,8 +151,8 @@ class RandomCheckpoint:
         (queries, keys, size), hidden = model.heads, model.hidden
         shapes = {"q": (queries * size, hidden), "k": (keys * size, hidden), "v": (keys * size, hidden)}
         for name, shape in (shapes | {"o": (hidden, queries * size)}).items():
-            kind, gain = "fp8" if model.weights == "fp8" else "bf16", self._down_size / 16 if name == "o" else 1.0
-            for part, tensor in self._linear(kind, gain, *shape).items():
+            gain = self._down_size / 16 if name == "o" else 1.0
+            for part, tensor in self._linear(model.attention, gain, *shape).items():
                 yield f"self_attn.{name}_proj.{part}", tensor
             if model.is_gpt_oss:
                 yield f"self_attn.{name}_proj.bias", self._ones(shape[0]) * 0

@@ -2,7 +2,7 @@
 
 import os
 
-ENVIRONMENT = {"SERVE_ON_THE_CPU": "1", "CUDA_VISIBLE_DEVICES": ""}
+ENVIRONMENT = {"SERVE_ON_THE_CPU": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 def platform_name():

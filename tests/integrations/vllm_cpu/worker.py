@@ -59,4 +59,5 @@ class InterpretedWorker(CPUWorker):
         cpu_attn.ops.cpu_attn_reshape_and_cache, cpu_attn.ops.cpu_attention_with_kv_cache = store, attend
         base_router.eplb_map_to_physical_and_record, torch.Event.elapsed_time = map_to_slots, lambda *_: 0
         AutoAWQConfig.get_min_capability = lambda: -1
+        cpu_attn.CPUAttentionBackend.supports_batch_invariance = lambda: True  # `attend` takes one request at a time
         super().__init__(*args, **kwargs)
