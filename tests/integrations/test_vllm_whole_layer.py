@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import ep_comm
 from ep_comm.integrations.vllm import register
@@ -61,6 +62,23 @@ def test_any_number_of_tokens_on_every_transport(h, tmp_path, transport):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("invariant", "01")
+@pytest.mark.parametrize("kind", ["bf16", "fp8_block", "awq"])
+@on_ranks(2)
+def test_no_step_loads_a_kernel_after_the_layer_has_connected(h, tmp_path, kind, invariant):
+    from ep_kernels.runtime import launch
+
+    os.environ.update(EP_COMM_TRANSPORT="one_sided", VLLM_BATCH_INVARIANT=invariant)
+    whole().use_triton_experts()
+    served = whole().Served(small(kind, 128), tmp_path, dp=2, ep=True, max_num_batched_tokens=600)
+    routed(served).quant_method.steps.connect()
+    before = set(launch._loaded)
+    for counts in ((1, 1), (2, 1), (16, 3), (100, 1), (1, 600)):
+        assert served.error(counts, fp8_cores=True) < (FP8_CORES if kind == "fp8_block" else BF16), counts
+    assert before and set(launch._loaded) == before
+
+
+@pytest.mark.slow
 @on_ranks(4)
 def test_data_and_tensor_parallelism_together(h, tmp_path):
     """With sequence parallelism, a replica's ranks split its tokens. Without it, each has them all."""
@@ -79,9 +97,19 @@ def test_data_and_tensor_parallelism_together(h, tmp_path):
 
 @on_ranks(1)
 def test_one_copy_is_held_and_reloaded_in_place(h, tmp_path):
+    from ep_comm.integrations.vllm._whole import weights
+
     whole().use_triton_experts()
     model = dataclasses.replace(small("modelopt_nvfp4", 64), hidden=128)
+    loaded, read = [], weights.read
+
+    def noting(layer, scheme, stored):
+        loaded.extend(StorageWeakRef(stored[name].untyped_storage()) for name in ("w13_weight", "w2_weight"))
+        return read(layer, scheme, stored)
+
+    weights.read = noting
     served = whole().Served(model, tmp_path, load_format="dummy")
+    assert [storage.expired() for storage in loaded] == [True] * 2
     packed = routed(served).quant_method.steps.experts.tensors()
 
     def held():
@@ -97,7 +125,7 @@ def test_one_copy_is_held_and_reloaded_in_place(h, tmp_path):
     for seed in (1, 2):
         reload(served, dataclasses.replace(model, seed=seed))
         assert served.error() < BF16, seed
-    assert held() == first
+    assert held() == first and [storage.expired() for storage in loaded] == [True] * 6
     with pytest.raises(ep_comm.ArgumentError, match="load_weights alone can't change them"):
         served.vllm.load_weights(model.tensors()[0].items())
 
