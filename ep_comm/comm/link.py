@@ -32,6 +32,7 @@ from ep_kernels.runtime.ranges import named_range
 _Result = TypeVar("_Result")
 _Picks = tuple[torch.Tensor, torch.Tensor] | None
 _CLOSED = "the communicator is closed"
+_LOSSES = (Kind.TIMED_OUT, Kind.REFUSED, Kind.CLOSED, Kind.COLLECTIVE_FAILED)
 
 
 class Link:
@@ -292,6 +293,13 @@ class Link:
             self.check_usable()
             self._streams.join()
             self._run(self.transport.synchronize)
+
+    def suspect(self) -> int | None:
+        """If the host knows of a fault: the rank that is late or gone, or else this one. Never waits."""
+        fault = self._blamed or self.transport.fault()
+        if fault is None:
+            return self.rank if isinstance(self._death, FaultError) else None
+        return fault.culprit if fault.kind in _LOSSES and fault.culprit is not None else self.rank
 
     def stats(self, wait: bool) -> Stats:
         with self.lock if wait else self.transport.beside_the_steps():

@@ -189,6 +189,10 @@ class Transport(abc.ABC):
         """What the device has recorded so far. Never waits."""
 
     @abc.abstractmethod
+    def fault_flags(self) -> torch.Tensor:
+        """An int64 vector on the device, not all 0 once a step has faulted. On peer memory, these are fault words."""
+
+    @abc.abstractmethod
     def synchronize(self) -> None:
         """Wait, for a bounded time, until `fault` is up to date."""
 

@@ -59,7 +59,7 @@ def _describe(name, value):
     if inspect.isfunction(value.__init__):
         facts[f"{name}()"] = _parameters(value)
     for member in _members(value):
-        if inspect.isroutine(method := getattr(value, member, None)):
+        if inspect.isroutine(method := getattr(value, member, None)) and callable(method):
             facts[f"{name}.{member}"] = [] if member == "__exit__" else _parameters(method)
     return facts
 

@@ -23,6 +23,15 @@ WITHDRAWN = {
     "the result of Config.memory lost 'has total'": "`Memory.total`",
     "ep_comm.Experts.warm_up lost 'keyword top_k'": "`top_k=` to `Experts.warm_up`",
     "ep_comm.Experts.warm_up lost 'top_k=None'": "`top_k=` to `Experts.warm_up`",
+} | {
+    f"ep_comm.integrations.deep_ep.Buffer.{call} {change}": "count on DeepEP's mask calls to raise"
+    for call, needs in {
+        "get_local_buffer_tensor": ["now needs dtype"],
+        "low_latency_query_mask_buffer": ["now needs mask_status"],
+        "low_latency_update_mask_buffer": ["now needs rank_to_mask"],
+        "low_latency_clean_mask_buffer": [],
+    }.items()
+    for change in ("lost 'takes variadic positional'", "lost 'takes variadic keyword'", *needs)
 }
 """What was broken on purpose, and the words of its upgrade step in the changelog."""
 

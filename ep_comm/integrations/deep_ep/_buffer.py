@@ -1,11 +1,11 @@
 """`Buffer`: DeepEP's names, parameter order and defaults, and the refusal of what ep_comm lacks."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ep_comm.comm.connecting import resolve_device
 from ep_comm.data.errors import ArgumentError
 from ep_comm.integrations.deep_ep import _low_latency as low_latency
 from ep_comm.integrations.deep_ep import _normal as normal
@@ -13,14 +13,8 @@ from ep_comm.integrations.deep_ep._arguments import refuse
 from ep_comm.integrations.deep_ep._channels import Channels
 from ep_comm.integrations.deep_ep._config import Config, low_latency_bytes
 from ep_comm.integrations.deep_ep._events import CommStreams, EventHandle, EventOverlap, run_on
+from ep_comm.integrations.deep_ep._masks import MaskedChannels, Unfailing
 from ep_comm.integrations.deep_ep._payload import Tokens
-
-
-def _lacking(name: str) -> Callable[..., NoReturn]:
-    def method(*arguments: Any, **options: Any) -> NoReturn:
-        raise ArgumentError(f"ep_comm's DeepEP API does not support {name}: a rank that fails is a fault on all ranks")
-
-    return method
 
 
 class Buffer:
@@ -47,12 +41,13 @@ class Buffer:
         *,
         use_fabric: bool = False,
     ) -> None:
-        refuse("Buffer", enable_shrink=enable_shrink, comm=comm if group is None else None)
-        self.channels = Channels(group)
+        refuse("Buffer", comm=comm if group is None else None)
+        self.channels = MaskedChannels(group) if enable_shrink else Channels(group)
         self.group, self.rank, self.group_size = group, self.channels.rank, self.channels.size
         self.num_nvl_bytes, self.num_rdma_bytes, self.low_latency_mode = num_nvl_bytes, num_rdma_bytes, low_latency_mode
-        self.explicitly_destroy, self.enable_shrink = explicitly_destroy, False
-        self._streams, self._low_latency = CommStreams(), low_latency.LowLatency(self.channels, group)
+        self.explicitly_destroy, self.enable_shrink = explicitly_destroy, enable_shrink
+        self._streams, calls = CommStreams(), low_latency.LowLatency(self.channels, group)
+        self._low_latency = Unfailing(self.channels, calls) if isinstance(self.channels, MaskedChannels) else calls
 
     def check(self, *, wait: bool = True) -> None:
         """Wait for the calls and graph replays so far, and raise any fault. DeepEP has no such call.
@@ -179,7 +174,6 @@ class Buffer:
         **fork_options: Any,
     ) -> tuple[Any, torch.Tensor, Any, EventOverlap, low_latency.Hook | None]:
         """Rows by local expert, their counts, a handle, an event, and the hook after which the first two are ready."""
-        self.channels.check()
         refuse("low_latency_dispatch", dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats, **fork_options)
         return self._low_latency.low_latency_dispatch(
             x,
@@ -208,7 +202,6 @@ class Buffer:
         **fork_options: Any,
     ) -> tuple[torch.Tensor, EventOverlap, low_latency.Hook | None]:
         """Each token's weighted sum of its rows in `x`, an event, and the hook after which the sums are ready."""
-        self.channels.check()
         refuse(
             "low_latency_combine",
             use_logfmt=use_logfmt,
@@ -224,7 +217,36 @@ class Buffer:
         """Where to write the rows for the handle's next `low_latency_combine(zero_copy=True)`."""
         return low_latency.combine_buffer(handle)
 
-    low_latency_query_mask_buffer = _lacking("low_latency_query_mask_buffer")
-    low_latency_update_mask_buffer = _lacking("low_latency_update_mask_buffer")
-    low_latency_clean_mask_buffer = _lacking("low_latency_clean_mask_buffer")
-    get_local_buffer_tensor = _lacking("get_local_buffer_tensor")
+    def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
+        """Write 1 for each masked rank, on the current stream. Until a recovery, a fault sets one more entry.
+
+        That is the late rank's, or this rank's own if no other is to blame.
+        """
+        self._masks("low_latency_query_mask_buffer").query(mask_status)
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """Say whether the next recovery drops a rank. Every rank that stays must say the same."""
+        self._masks("low_latency_update_mask_buffer").update(rank_to_mask, mask)
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        """Ask for a recovery that drops no further rank. Every rank that stays must do so."""
+        self._masks("low_latency_clean_mask_buffer").clean()
+
+    def recover(self) -> None:
+        """Forget any fault, and go on without the masked ranks. Collective. DeepEP has no such call.
+
+        After a change of the mask, the next `low_latency_dispatch` does this by itself, but a graph's replay can't.
+        """
+        self._masks("recover").recover()
+
+    def _masks(self, call: str) -> MaskedChannels:
+        if not isinstance(self.channels, MaskedChannels):
+            raise ArgumentError(f"{call} needs a Buffer with enable_shrink=True")
+        return self.channels
+
+    def get_local_buffer_tensor(
+        self, dtype: torch.dtype, size: torch.Size | None = None, offset: int = 0, use_rdma_buffer: bool = False
+    ) -> torch.Tensor:
+        """A tensor with no elements. Callers zero it after a fault, but a recovery clears ep_comm's memory itself."""
+        refuse("get_local_buffer_tensor", size=size, offset=offset or None)
+        return torch.empty(0, dtype=dtype, device=resolve_device(None))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 import threading
@@ -62,7 +63,7 @@ class Channels:
         self._channels: dict[tuple[Mode, Shape], Channel] = {}
         self._closed = False
         with _LIVE_LOCK:
-            _LIVE.add(self)
+            _LIVE[next(_NUMBERS)] = self
 
     def has(self, mode: Mode, shape: Shape) -> bool:
         return (mode, shape) in self._channels
@@ -135,15 +136,19 @@ class Channels:
             self._channels.popitem()[1].comm.close()
 
 
-_LIVE: weakref.WeakSet[Channels] = weakref.WeakSet()
-_LIVE_LOCK = threading.Lock()
+_LIVE: weakref.WeakValueDictionary[int, Channels] = weakref.WeakValueDictionary()
+_LIVE_LOCK, _NUMBERS = threading.Lock(), itertools.count()
+
+
+def live_channels() -> list[Channels]:
+    """Of each buffer of this process, oldest first. Thread-safe."""
+    with _LIVE_LOCK:
+        return list(_LIVE.values())
 
 
 def live_communicators() -> list[Communicator]:
     """Of all buffers of this process. A buffer has none until tokens go through it. Thread-safe."""
-    with _LIVE_LOCK:
-        live = list(_LIVE)
-    return [comm for channels in live for comm in channels.communicators()]
+    return [comm for channels in live_channels() for comm in channels.communicators()]
 
 
 def check_buffers() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ep_comm.comm.pending import Pending
 from ep_comm.comm.planning import Options, Request
 from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError
@@ -16,7 +17,7 @@ from ep_comm.data.route import KeptRoute
 from ep_comm.diff.foreign.buffers import DeepEpTap
 from ep_comm.diff.foreign.call import Site, place_in
 from ep_comm.integrations.deep_ep._arguments import check_shape
-from ep_comm.integrations.deep_ep._channels import OPEN_BATCHES, Channels, Mode, Shape, log
+from ep_comm.integrations.deep_ep._channels import OPEN_BATCHES, Channels, Mode, Shape, is_capturing, log
 from ep_comm.integrations.deep_ep._events import EventOverlap, event_if
 from ep_comm.integrations.deep_ep._trips import Trip
 from ep_comm.protocol.step import WEIGHT_DTYPES, check_tensor
@@ -35,7 +36,8 @@ class LowLatencyHandle:
 
     shape: Shape
     trip: Trip
-    route: KeptRoute
+    route: KeptRoute | None
+    """None if the dispatch faulted."""
     source: torch.Tensor
     counts: torch.Tensor
     combine_buffer: torch.Tensor | None = None
@@ -97,6 +99,7 @@ class LowLatency:
         with_hook: bool,
     ) -> tuple[Any, torch.Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
         channels = self._channels
+        channels.check()
         check_shape("x", x, "tokens", "hidden")
         check_shape("topk_idx", topk_idx, "tokens", "top_k")
         if totals is not None:
@@ -137,6 +140,21 @@ class LowLatency:
         rows = _as_deep_ep_gives(batch.activations)
         return rows, counts.detach(), handle, event_if(async_finish), receive if with_hook else None
 
+    def empty_dispatch(
+        self, x: torch.Tensor, topk_idx: torch.Tensor, capacity: int, num_experts: int, format: str
+    ) -> tuple[Any, torch.Tensor, LowLatencyHandle] | None:
+        """The results of a dispatch in which no row arrives. None in a capture, and for a shape that is new."""
+        shape = Shape(x.shape[1], x.dtype, num_experts, topk_idx.shape[1], capacity, x.device)
+        if is_capturing(x.device) or not self._channels.has(_MODE, shape):
+            return None
+        channel, weights = self._channels.get(_MODE, shape), torch.empty_like(topk_idx, dtype=torch.float32)
+        scale = 1.0 if format == _NVFP4 else None
+        request = Request(x.detach(), topk_idx, weights, Options(format, "masked", 1), global_scale=scale)
+        batch = channel.link.arranger.masked_batch(channel.link.planner.step(0, 0, request))
+        assert batch.counts is not None
+        handle = LowLatencyHandle(shape, Trip(channel, Pending(lambda: batch)), None, batch.source, batch.counts)
+        return _as_deep_ep_gives(batch.activations), batch.counts.zero_().detach(), handle
+
     def low_latency_combine(
         self,
         x: torch.Tensor,
@@ -147,7 +165,10 @@ class LowLatency:
         async_finish: bool,
         with_hook: bool,
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
-        shape, route = _checked(handle).shape, handle.route
+        self._channels.check()
+        shape, route = checked(handle).shape, handle.route
+        if route is None:
+            raise ArgumentError("the dispatch of this handle faulted; make it again")
         check_shape("x", x, *handle.rows_shape)
         check_tensor("topk_idx", topk_idx, route.picks.shape, (torch.int64, torch.int32), shape.device)
         check_tensor("topk_weights", topk_weights, route.picks.shape, WEIGHT_DTYPES, shape.device)
@@ -166,18 +187,18 @@ class LowLatency:
 
 
 def combine_buffer(handle: LowLatencyHandle) -> torch.Tensor:
-    if _checked(handle).combine_buffer is None:
+    if checked(handle).combine_buffer is None:
         handle.combine_buffer = torch.empty(handle.rows_shape, dtype=handle.shape.dtype, device=handle.shape.device)
     return filled_buffer(handle).detach()
 
 
 def filled_buffer(handle: LowLatencyHandle) -> torch.Tensor:
-    if (buffer := _checked(handle).combine_buffer) is None:
+    if (buffer := checked(handle).combine_buffer) is None:
         raise ArgumentError("zero_copy needs the rows in get_next_low_latency_combine_buffer(handle)")
     return buffer
 
 
-def _checked(handle: Any) -> LowLatencyHandle:
+def checked(handle: Any) -> LowLatencyHandle:
     if not isinstance(handle, LowLatencyHandle):
         raise ArgumentError(f"handle must come from low_latency_dispatch, not be {describe(handle)}")
     return handle

@@ -398,6 +398,9 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
     def fault(self) -> Fault | None:
         return self._replays.fault() or self._headers.recorded_fault()
 
+    def fault_flags(self) -> torch.Tensor:
+        return self._headers.verdict()
+
     def synchronize(self) -> None:
         with self.collectives(returning=True):
             self.engine.wait_for_stream()

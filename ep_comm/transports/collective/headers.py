@@ -133,6 +133,9 @@ class Headers:
         self._record[-1:].copy_(self._evidence[-1:], non_blocking=True)
         return self._evidence[-1] != 0
 
+    def verdict(self) -> torch.Tensor:
+        return self._evidence[-1:]
+
     def recorded_fault(self) -> Fault | None:
         verdict = self._recorded[-1]
         return self._first_fault(self._record[:-1].view(self._shape).tolist(), verdict == 2) if verdict else None

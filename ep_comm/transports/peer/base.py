@@ -253,6 +253,9 @@ class PeerTransport(Transport):
         """int64 [1] on the device: the lane's first fault, or 0."""
         return typed_view(self.lanes[lane].private, 8 * words.FAULT.value, (1,), torch.int64)
 
+    def fault_flags(self) -> torch.Tensor:
+        return self.fault_word(0).as_strided((len(self.lanes),), (self.layout.local_bytes // 8,))
+
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             poll(torch.cuda.current_stream(self.device).query, math.inf, spin_s=0.05)

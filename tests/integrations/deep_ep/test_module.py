@@ -11,7 +11,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import ep_comm
 from ep_comm.integrations import deep_ep
@@ -118,9 +117,9 @@ def refusals():
         "4 bytes each": lambda: dispatch(buffer, (x, x), ids, weights),
         "num_worst_tokens is 3": lambda: dispatch(buffer, x, ids, weights, num_worst_tokens=3),
         "get_dispatch_layout": lambda: buffer.dispatch(x),
-        "enable_shrink": lambda: deep_ep.Buffer(dist.group.WORLD, enable_shrink=True),
+        "support size": lambda: buffer.get_local_buffer_tensor(torch.int8, torch.Size([4])),
         "support comm": lambda: deep_ep.Buffer(None, comm=object()),
-        "low_latency_query_mask_buffer": lambda: buffer.low_latency_query_mask_buffer(torch.ones(1)),
+        "a Buffer with enable_shrink": lambda: buffer.low_latency_query_mask_buffer(torch.ones(1)),
     }.items():
         with pytest.raises(ep_comm.ArgumentError, match=message):
             call()
