@@ -18,13 +18,14 @@ pytestmark = pytest.mark.vllm
 CAUSE = "rank 0.*expert id 7"
 
 
-def start_worker(h, output=None, rank=0, device="cpu", **parallel):
-    """vLLM's wrapper around a worker whose steps return `output`."""
+def start_worker(h, output=None, rank=0, device="cpu", furnish=lambda worker: None, **parallel):
+    """vLLM's wrapper around a worker whose steps return `output`. `furnish` may give it more."""
     names = "execute_model", "sample_tokens", "execute_dummy_batch", "compile_or_warm_up_model"
     steps = {name: lambda *_: output for name in names}
     wrapper = h.WorkerWrapperBase()
     wrapper.worker = SimpleNamespace(rank=rank, device=torch.device(device), **steps)
     wrapper.worker.init_device = lambda: None
+    furnish(wrapper.worker)
     wrapper.vllm_config = h.settings(**parallel)
     wrapper.vllm_config.model_config = SimpleNamespace(runner_type="generate", is_moe=True, multimodal_config=None)
     wrapper.mm_receiver_cache = None

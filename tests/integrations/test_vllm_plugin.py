@@ -85,7 +85,7 @@ def test_conflicting_settings_stop_the_server(h):
         ({"all2all_backend": "flashinfer_nvlink_one_sided"}, "--all2all-backend flashinfer_nvlink_one_sided"),
         ({"enable_dbo": True}, "microbatching"),
         ({"enable_elastic_ep": True}, "--enable-elastic-ep"),
-        ({"enable_fault_tolerance": True}, "--enable-fault-tolerance"),
+        ({"enable_fault_tolerance": True, "all2all_backend": "nixl_ep"}, "--enable-fault-tol.*use EP_COMM_DEEP_EP=1"),
     ):
         with pytest.raises(ValueError, match=f"EP_COMM_TRANSPORT conflicts with {message}"):
             h.config.ParallelConfig(**settings)

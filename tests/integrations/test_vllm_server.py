@@ -1,12 +1,13 @@
 """The server check's judgement, and its stall against vLLM's real server and engines on the CPU."""
 
+import contextlib
 import math
 import os
 import socket
 
 import pytest
 
-from tests.integrations.vllm_server import trials
+from tests.integrations.vllm_server import answers, recoveries, trials
 from tests.integrations.vllm_server.answers import Distance
 from tests.integrations.vllm_server.cases import Case
 from tests.integrations.vllm_server.models import Model
@@ -43,6 +44,15 @@ def test_a_failure_shows_the_first_error_and_the_end_of_the_log(tmp_path):
     assert server.last_words().split("\n    ") == ["", *first, *later[-5:]]
 
 
+def four_free_ports():
+    while True:
+        with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as held:
+            first = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for port in range(first + 1, first + 4):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
 def toy_server(folder, flags, variables=(), **trial):
     metadata = folder / "toy-0.dist-info"
     metadata.mkdir()
@@ -53,10 +63,8 @@ def toy_server(folder, flags, variables=(), **trial):
     model = Model(128, fp8=False)
     model.save(folder / "model")
     environment = {"EP_COMM_TRANSPORT": "one_sided", "VLLM_WORKER_MULTIPROC_METHOD": "fork", **dict(variables)}
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     case = Case(model, f"--enforce-eager {flags}", environment, **trial)
-    return Server(case, folder / "model", folder / "server", port, timeout_s=10)
+    return Server(case, folder / "model", folder / "server", four_free_ports(), timeout_s=10)
 
 
 @pytest.mark.slow
@@ -83,3 +91,25 @@ def test_a_model_that_moves_its_own_tokens_does_not_start(tmp_path, monkeypatch)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with toy_server(tmp_path, "", {"TOY_MOVES_ITS_OWN_TOKENS": "1"}, refusal="none of its tokens") as server:
         assert "EP_COMM_TRANSPORT is set" in trials.refuse_to_start(server, 300)
+
+
+@pytest.mark.slow
+@pytest.mark.vllm_server
+@pytest.mark.parametrize(
+    "flags, replicas, recovery",
+    [
+        ("--async-scheduling --distributed-executor-backend uni", 2, "retry"),
+        ("--no-async-scheduling --distributed-executor-backend mp", 2, "retry"),
+        ("--async-scheduling --distributed-executor-backend uni", 3, "scale_down"),
+    ],
+)
+def test_a_server_with_fault_tolerance_goes_on(tmp_path, monkeypatch, flags, replicas, recovery):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    variables = {"EP_COMM_TRANSPORT": "", "EP_COMM_DEEP_EP": "1", "EP_COMM_DEEP_EP_TRANSPORT": "one_sided"}
+    flags += " --all2all-backend deepep_low_latency"
+    monkeypatch.setattr(answers, "NEW_TOKENS", 2)
+    with toy_server(tmp_path, flags, variables, replicas=replicas, recovery=recovery) as server:
+        server.wait_until_healthy(600)
+        assert server.stream([7], 3, replica=1) == ([8, 9, 10], None)
+        recoveries.recover(server, answers.ask_one_by_one(server))
+        assert f"ep_comm fails the step: timed out: rank {replicas - 1}" in server.log.read_text()

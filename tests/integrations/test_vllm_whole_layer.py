@@ -310,7 +310,7 @@ def test_what_cannot_run_is_refused_while_the_model_is_built(h, tmp_path):
             (settings.parallel_config, "all2all_backend", "deepep_low_latency", "--all2all-backend deepep_low_latency"),
             (settings.parallel_config, "enable_dbo", True, "microbatching"),
             (settings.parallel_config, "enable_elastic_ep", True, "--enable-elastic-ep"),
-            (settings.parallel_config, "enable_fault_tolerance", True, "--enable-fault-tolerance"),
+            (settings.parallel_config, "enable_fault_tolerance", True, "--enable-fault-tol.*use EP_COMM_DEEP_EP=1"),
             (settings.offload_config.uva, "cpu_offload_gb", 1, "offloading"),
             (settings.kernel_config, "monokernel", True, "--monokernel"),
             (settings, "lora_config", LoRAConfig(), "no LoRA on the experts"),

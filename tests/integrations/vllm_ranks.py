@@ -35,14 +35,14 @@ def _run_body(module, name, parameters):
     getattr(importlib.import_module(module), name).__wrapped__(importlib.import_module(HARNESS), **parameters)
 
 
-def on_ranks(count):
+def on_ranks(count, may_die=()):
     """The body gets the harness module, then the test's parameters. Each rank is a fresh process."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(**parameters):
             job = (_run_body, count, body.__module__, body.__name__, parameters)
-            _launcher().submit(run_ranks, *job, device="cpu", timeout_s=240).result()
+            _launcher().submit(run_ranks, *job, device="cpu", timeout_s=240, may_die=may_die).result()
 
         test.__signature__ = inspect.Signature(list(inspect.signature(body).parameters.values())[1:])
         return test

@@ -19,6 +19,7 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError, MismatchError
 from ep_comm.integrations.vllm import _same_bits, _topology
+from ep_comm.integrations.vllm._connected import CONNECTED
 from ep_comm.integrations.vllm._input_scale import InputScale
 from ep_comm.integrations.vllm._log import log_once
 from ep_comm.integrations.vllm._quantization import UNQUANTIZED, Wire, choose_wire
@@ -262,6 +263,7 @@ class EpCommPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         key = (self._group, self._transport, a1.device, config, capturable)
         if key not in _COMMUNICATORS:
             _COMMUNICATORS[key] = connect(config, self._group, self._transport, device=a1.device, capturable=capturable)
+            CONNECTED.append(_COMMUNICATORS[key])
         comm = _COMMUNICATORS[key]
         self._layer.communicators.add(comm)
         comm.warm_up([wire.format])

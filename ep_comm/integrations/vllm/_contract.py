@@ -42,6 +42,7 @@ _WORKER_PARAMETERS = {
     "vllm.v1.worker.worker_base:WorkerBase.sample_tokens": "self grammar_output",
     "vllm.v1.worker.worker_base:WorkerBase.compile_or_warm_up_model": "self",
     "vllm.v1.executor.abstract:Executor.get_class": "vllm_config",
+    "vllm.v1.executor.abstract:Executor.initialize_from_config": "self kv_cache_configs",
     "vllm.v1.outputs:AsyncModelRunnerOutput.get_output": "self",
 }
 _METHOD = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
@@ -75,6 +76,10 @@ def check_worker_contract() -> None:
 
 def check_layer_contract() -> None:
     _check("quantization methods", _first_layer_difference)
+
+
+def check_recovery_contract() -> None:
+    _check("fault tolerance", _first_recovery_difference)
 
 
 def _check(interface: str, first_difference: Callable[[], str | None]) -> None:
@@ -114,6 +119,15 @@ def _first_worker_difference() -> str | None:
     if missing := {"unique_reply_rank", "kv_output_aggregator"} - set(inspect.signature(call).parameters):
         return f"collective_rpc no longer takes {', '.join(sorted(missing))}"
     return None
+
+
+def _first_recovery_difference() -> str | None:
+    sentinel = "vllm.v1.worker.sentinel.gpu_worker_sentinel:WorkerSentinel"
+    if "retry" not in _find(f"{sentinel}.scale_down").__code__.co_names:
+        return "scale_down no longer calls retry"
+    if "needs_kv_cache_zeroing" not in _find("vllm.v1.kv_cache_interface:KVCacheConfig").__dataclass_fields__:
+        return "KVCacheConfig no longer has needs_kv_cache_zeroing"
+    return _other_parameters({f"{sentinel}.retry": "self ft_request"})
 
 
 def _first_layer_difference() -> str | None:

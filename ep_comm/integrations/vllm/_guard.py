@@ -2,15 +2,17 @@
 
 A graph replay runs none of our Python, and a fault only turns its output into NaN. But the fault is recorded in host
 memory before that output exists. So once vLLM has waited for a step's tokens, a look at the record tells whether they
-can be trusted, and an exception there ends the engine like any error of a worker.
+can be trusted, and an exception there ends the engine like any error of a worker. With fault tolerance, the engine
+waits for a recovery instead.
 """
 
+import contextlib
 import functools
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,10 +25,12 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from ep_comm.comm.observers import PROCESS_OBSERVERS
 from ep_comm.data.errors import ArgumentError, FaultError
 from ep_comm.integrations.vllm._bypass import connect_whole_layers, is_asked_to_move_tokens, refuse_bypass
+from ep_comm.integrations.vllm._fault_tolerance import recover_in_retry, zero_reused_blocks
 from ep_comm.integrations.vllm._input_scale import follow_refills
-from ep_comm.integrations.vllm._log import log_once
+from ep_comm.integrations.vllm._log import log, log_once
 from ep_comm.integrations.vllm._rebind import wrap
 from ep_comm.integrations.vllm._settings import BACKEND
+from ep_comm.integrations.vllm._sleep import Sleep
 
 _REPLIES_WITH_TOKENS = ("execute_model", "sample_tokens")
 _PATROL_S = 0.5
@@ -41,7 +45,8 @@ class _Watch:
 
     def __init__(self) -> None:
         self._communicators: set[Any] = set()
-        self._logged = self.has_seen_a_step = False
+        self._logged = self.has_seen_a_step = self.tolerates_faults = False
+        self._patrolling = threading.Lock()
 
     def prepared(self, comm: Any, *_: Any) -> None:
         self._communicators.add(comm)
@@ -61,17 +66,28 @@ class _Watch:
             except FaultError as fault:
                 if not self._logged:
                     self._logged = True
-                    log_once(logging.ERROR, f"ep_comm stops the engine: {fault}")
+                    lead = "ep_comm fails the step: " if self.tolerates_faults else "ep_comm stops the engine: "
+                    log(logging.ERROR, f"{lead}{fault}")
                 raise
-            except ArgumentError:  # It was closed.
-                self._communicators.discard(comm)
+            except ArgumentError:  # It is closed, or asleep.
+                if comm.is_closed:
+                    self._communicators.discard(comm)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a communicator's fresh start, which the patrol would take for a fault."""
+        with self._patrolling:
+            yield
+            self._logged = False
 
     def patrol(self, may_exit: bool) -> None:
         """A worker may never reach its next check: vLLM's own collectives wait for the stalled rank too."""
         try:
             while True:
                 time.sleep(_PATROL_S)
-                self.check()
+                # With fault tolerance the worker must live. The look still ends a replay that waits in NCCL.
+                with self._patrolling, contextlib.suppress(*[FaultError] * self.tolerates_faults):
+                    self.check()
         except FaultError:
             if may_exit:
                 time.sleep(_GRACE_S)
@@ -128,6 +144,7 @@ def install_guard() -> None:
         PROCESS_OBSERVERS.append(_WATCH)
     wrap(WorkerWrapperBase, "init_device", _guard_worker)
     wrap(MultiprocExecutor, "collective_rpc", _hear_every_worker)
+    zero_reused_blocks()
 
 
 def _hear_every_worker(original: Any, executor: Any, method: Any, *args: Any, **options: Any) -> Any:
@@ -158,14 +175,18 @@ def _guard_worker(original: Any, wrapper: Any) -> None:
     if workers > 1 and not (alone and wrapper.vllm_config.kernel_config.moe_backend == BACKEND):
         _refuse_deaf_executor(wrapper.vllm_config)
     original(wrapper)
+    _WATCH.tolerates_faults, sleep = parallel.enable_fault_tolerance, Sleep(worker, _WATCH.paused)
+    if parallel.enable_fault_tolerance:
+        recover_in_retry(worker, parallel, _WATCH.paused)
     # An earlier pipeline stage has no tokens to wait for, so its last reply to a step waits for its stream.
     early_stage = worker.rank < workers - stage_size
     last_reply = "execute_model" if wrapper.vllm_config.model_config.runner_type == "pooling" else "sample_tokens"
     for name in _REPLIES_WITH_TOKENS:
         after_stream = early_stage and name == last_reply and worker.device.type == "cuda"
-        wrap(worker, name, functools.partial(_execute if name == "execute_model" else _checked, after_stream))
+        around = functools.partial(_execute, sleep) if name == "execute_model" else _checked
+        wrap(worker, name, functools.partial(around, after_stream))
     # An idle replica may be the only one that waits for a stalled rank.
-    wrap(worker, "execute_dummy_batch", _execute_dummy)
+    wrap(worker, "execute_dummy_batch", functools.partial(_execute_dummy, sleep))
     wrap(worker, "compile_or_warm_up_model", functools.partial(_warm_up, wrapper))
     # Otherwise the process is the caller's own.
     may_exit = envs.VLLM_ENABLE_V1_MULTIPROCESSING and not launched_outside
@@ -180,14 +201,16 @@ def _warm_up(wrapper: Any, warm_up: Any, /, *args: Any, **kwargs: Any) -> Any:
     return times
 
 
-def _execute(after_stream: bool, step: Any, /, scheduler_output: Any) -> Any:
+def _execute(sleep: Sleep, after_stream: bool, step: Any, /, scheduler_output: Any) -> Any:
     # With no tokens the model doesn't run, so the other replicas wouldn't join an agreement.
     if getattr(scheduler_output, "total_num_scheduled_tokens", 0):
+        sleep.wake()
         follow_refills()
     return _checked(after_stream, step, scheduler_output)
 
 
-def _execute_dummy(step: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _execute_dummy(sleep: Sleep, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    sleep.wake()
     follow_refills()
     return _checked(False, step, *args, **kwargs)
 

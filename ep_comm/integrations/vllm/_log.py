@@ -4,10 +4,14 @@ import functools
 import logging
 
 
+def log(level: int, message: str) -> None:
+    logging.getLogger("vllm.ep_comm").log(level, message)
+
+
 @functools.cache
 def log_once(level: int, message: str) -> None:
     """For lines that every layer, or every step, asks for."""
-    logging.getLogger("vllm.ep_comm").log(level, message)
+    log(level, message)
 
 
 class _ToVllm(logging.Handler):

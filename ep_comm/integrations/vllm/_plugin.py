@@ -14,6 +14,7 @@ from ep_comm.data.errors import ArgumentError
 from ep_comm.integrations.vllm._adapter import EpCommPrepareAndFinalize
 from ep_comm.integrations.vllm._log import log_once
 from ep_comm.integrations.vllm._rebind import wrap
+from ep_comm.integrations.vllm._settings import FAULT_TOLERANCE
 
 _BACKEND = "allgather_reducescatter"
 
@@ -47,13 +48,13 @@ def _claim_backend(original: Any, config: ParallelConfig) -> None:
     # On Blackwell "auto" would pick FlashInfer, and never ask for the adapter.
     if config.all2all_backend == "auto":
         config.all2all_backend = _BACKEND
+    if config.enable_fault_tolerance:
+        raise _conflict(FAULT_TOLERANCE)
     _check_backend(config.all2all_backend)
     if config.use_ubatching:
         raise _conflict("microbatching (--enable-dbo, --ubatch-size)")
     if config.enable_elastic_ep:
         raise _conflict("--enable-elastic-ep")
-    if config.enable_fault_tolerance:
-        raise _conflict("--enable-fault-tolerance, since a communicator doesn't outlive a fault")
     original(config)
 
 

@@ -8,6 +8,8 @@ BACKEND = "ep_comm"
 """Our name for `--moe-backend`."""
 SETUP_TIMEOUT_S = 600.0
 """Ranks load and compile at their own pace, however short a step's timeout is."""
+FAULT_TOLERANCE = "--enable-fault-tolerance (for that, use EP_COMM_DEEP_EP=1 --all2all-backend deepep_low_latency)"
+"""vLLM allows it only behind backends that it knows by name."""
 
 
 def transport() -> str | None:

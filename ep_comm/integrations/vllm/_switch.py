@@ -60,7 +60,10 @@ def _start_executor(original: Any, executor: Any, vllm_config: Any, *args: Any, 
 def _start_worker(original: Any, worker: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
     if _is_asked_for(vllm_config):
         _contract.check_layer_contract()
+        from ep_comm.integrations.vllm._whole.refusals import check_fault_tolerance
         from ep_comm.integrations.vllm._whole.takeover import install
 
+        # vLLM's worker is about to refuse it too, but without saying what to use.
+        check_fault_tolerance(vllm_config)
         install(_settings.transport() or "auto", start_guard())
     original(worker, vllm_config, *args, **kwargs)

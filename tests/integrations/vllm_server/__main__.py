@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from tests.integrations.vllm_server import answers, trials
+from tests.integrations.vllm_server import answers, recoveries, trials
 from tests.integrations.vllm_server.answers import Distance
 from tests.integrations.vllm_server.cases import CASES, REFERENCES, on_the_cpu, stock, yardstick
 from tests.integrations.vllm_server.reference import Reference
@@ -33,7 +33,7 @@ class Check:
             list(pool.map(self._save, models))
             try:
                 for index, (name, case) in enumerate(servers.items()):
-                    self._jobs[name] = pool.submit(self._try, name, case, port + 2 * index, name in cases)
+                    self._jobs[name] = pool.submit(self._try, name, case, port + 4 * index, name in cases)
                 for job in self._jobs.values():
                     job.result()
             except BaseException:
@@ -89,6 +89,10 @@ class Check:
                         self._say(name, trials.prove_the_whole_layer(case, before, after))
             if case.recorded:
                 diff = aside.submit(trials.diff_recording, server)
+            if case.sleeps:
+                self._say(name, recoveries.sleep(server, got["alone"]))
+            if case.recovery:
+                self._say(name, recoveries.recover(server, got["alone"]))
             if case.stalled:
                 self._say(name, trials.stall(server))
         if under_test and got:
@@ -147,7 +151,7 @@ def main(
     ] = None,
     folder: Annotated[Path | None, typer.Option(help="A new folder for the models, logs and answers.")] = None,
     jobs: Annotated[int, typer.Option(help="Servers at a time.")] = max(1, len(os.sched_getaffinity(0)) // 2),
-    port: Annotated[int, typer.Option(help="The first port. Each server takes two.")] = 8100,
+    port: Annotated[int, typer.Option(help="The first port. Each server takes up to four.")] = 8100,
     timeout_s: Annotated[float, typer.Option(help="ep_comm's timeout, which a stalled rank outlasts.")] = 30,
     start_s: Annotated[int, typer.Option(help="How long a server may take to start.")] = 600,
     cpu: Annotated[bool, typer.Option("--cpu", help="Run the whole layer's cases with no GPU.")] = False,

@@ -6,7 +6,9 @@ An order is a file in the server's folder. Workers look for new ones before each
 import collections
 import functools
 import json
+import math
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -144,6 +146,8 @@ class _Agent:
     def _stall_if_due(self):
         if self._stall and (self._folder / "stall_now").exists():
             seconds, self._stall = self._stall, None
+            if seconds == math.inf:
+                os.killpg(0, signal.SIGKILL)  # this replica's own `vllm serve`
             time.sleep(seconds)
 
 

@@ -49,7 +49,7 @@ class Failed(Exception):
 
 class Server:
     def __init__(self, case, model_folder, folder, port, timeout_s):
-        """Takes `port` and the next. `timeout_s` is ep_comm's."""
+        """Takes `port` and up to three more. `timeout_s` is ep_comm's."""
         self.case, self.model_folder, self.folder, self.port, self.timeout_s = (
             case,
             model_folder,
@@ -63,9 +63,9 @@ class Server:
         case, folder = self.case, self.folder
         declare_plugins(folder)
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.model_folder)]
-        command += f"{_FLAGS} --port {self.port} {case.flags}".split()
+        command += f"{_FLAGS} {case.flags}".split()
         if case.replicas > 1:
-            command += f"--data-parallel-size {case.replicas} --data-parallel-rpc-port {self.port + 1}".split()
+            command += f"--data-parallel-size {case.replicas} --data-parallel-rpc-port {self.port + 3}".split()
             command += ["--enable-expert-parallel", "--api-server-count", "1"]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("EP_COMM_")}
         paths = [str(folder), str(ROOT), str(ROOT / "kernels"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
@@ -74,22 +74,35 @@ class Server:
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "EP_COMM_TIMEOUT_S": str(self.timeout_s),
         }
+        if case.sleeps:
+            settings["VLLM_SERVER_DEV_MODE"] = "1"
         if case.recorded:
             settings["EP_COMM_RECORD"] = str(folder / "recording")
             settings["EP_COMM_RECORD_START_FILE"] = str(folder / "record_now")
             settings["EP_COMM_RECORD_STEPS"] = "0-71"
         with self.log.open("w") as log:
             environment = inherited | ENVIRONMENT | _caches(folder) | settings | case.environment
-            self._process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+            options = {"env": environment, "stdout": log, "stderr": log, "start_new_session": True}
+            self._processes = [subprocess.Popen(command + own.split(), **options) for own in self._own_flags()]
         return self
+
+    def _own_flags(self):
+        """With fault tolerance, each replica is a `vllm serve` of its own."""
+        if not self.case.recovery:
+            return [f"--port {self.port}"]
+        shared = "--enable-fault-tolerance --data-parallel-address 127.0.0.1"
+        shared += f" --cpu-distributed-timeout-seconds {self.timeout_s + 15:.0f}"
+        return [f"{shared} --port {self.port + rank} --data-parallel-rank {rank}" for rank in range(self.case.replicas)]
 
     def __exit__(self, *_):
         self.kill()
-        self._process.wait()
+        for process in self._processes:
+            process.wait()
 
     def kill(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        for process in self._processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
     def last_words(self):
         """The end of the first traceback, since later ones only say that the engine died, and the end of the log."""
@@ -102,17 +115,25 @@ class Server:
 
     def wait_until_healthy(self, seconds):
         deadline = time.monotonic() + seconds
-        while not self.is_healthy():
-            if self._process.poll() is not None:
-                raise Failed(f"the server exited with {self._process.returncode} while starting")
+        while not all(map(self.is_healthy, range(len(self._processes)))):
+            for process in self._processes:
+                if process.poll() is not None:
+                    raise Failed(f"the server exited with {process.returncode} while starting")
             if time.monotonic() > deadline:
                 raise Failed(f"the server did not start within {seconds} s")
             time.sleep(1)
 
-    def is_healthy(self):
-        with contextlib.suppress(ConnectionError), self._request("GET", "/health") as response:
+    def is_healthy(self, replica=0):
+        with contextlib.suppress(ConnectionError), self._request(replica, "GET", "/health") as response:
             return response.status == 200
         return False
+
+    def call(self, method, path, body=None, replica=0):
+        with self._request(replica, method, path, json.dumps(body), {"Content-Type": "application/json"}) as response:
+            text = response.read().decode()
+        if response.status >= 300:
+            raise Failed(f"HTTP {response.status} from {path}: {text}")
+        return json.loads(text or "null")
 
     def complete(self, prompts, tokens, replica):
         """For each prompt, its greedy tokens, and at each of them the likeliest tokens' log-probabilities."""
@@ -157,13 +178,14 @@ class Server:
     def _completion(self, replica, **options):
         body = json.dumps({"model": "check", "temperature": 0, "ignore_eos": True, **options})
         headers = {"Content-Type": "application/json"}
-        if self.case.replicas > 1:
+        if self.case.replicas > len(self._processes):
             headers["X-data-parallel-rank"] = str(replica)
-        return self._request("POST", "/v1/completions", body, headers)
+        return self._request(replica, "POST", "/v1/completions", body, headers)
 
     @contextlib.contextmanager
-    def _request(self, *request):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=REQUEST_TIMEOUT_S)) as link:
+    def _request(self, replica, *request):
+        port = self.port + replica % len(self._processes)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=REQUEST_TIMEOUT_S)) as link:
             link.request(*request)
             yield link.getresponse()
 

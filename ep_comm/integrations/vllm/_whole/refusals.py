@@ -6,6 +6,7 @@ from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ep_comm.data.errors import ArgumentError
+from ep_comm.integrations.vllm._settings import FAULT_TOLERANCE
 
 # They differ only in how they load. Any other subclass may compute something of its own.
 _PLAIN_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
@@ -15,7 +16,13 @@ def refusal(layer: RoutedExperts, reason: str) -> ArgumentError:
     return ArgumentError(f"--moe-backend ep_comm can't run {layer.layer_name}: {reason}")
 
 
+def check_fault_tolerance(config: Any) -> None:
+    if config.parallel_config.enable_fault_tolerance:
+        raise ArgumentError(f"--moe-backend ep_comm conflicts with {FAULT_TOLERANCE}; drop one of the two")
+
+
 def check_settings(config: Any) -> None:
+    check_fault_tolerance(config)
     parallel, offload = config.parallel_config, config.offload_config
     conflicts = {
         f"--all2all-backend {parallel.all2all_backend}, since ep_comm moves the tokens itself": (
@@ -23,7 +30,6 @@ def check_settings(config: Any) -> None:
         ),
         "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
         "--enable-elastic-ep": parallel.enable_elastic_ep,
-        "--enable-fault-tolerance, since a communicator doesn't outlive a fault": parallel.enable_fault_tolerance,
         "offloading weights (--cpu-offload-gb, --offload-group-size), since the experts stay on the GPU": (
             offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
         ),

@@ -15,6 +15,7 @@ from ep_comm.data.config import MOST_RETURNED_PICKS, Config
 from ep_comm.data.errors import ArgumentError, MismatchError
 from ep_comm.experts import Experts
 from ep_comm.integrations.vllm import _same_bits, _topology
+from ep_comm.integrations.vllm._connected import CONNECTED
 from ep_comm.integrations.vllm._log import log_once
 from ep_comm.integrations.vllm._settings import SETUP_TIMEOUT_S
 from ep_comm.layer.moe import MoE
@@ -102,6 +103,7 @@ class Steps:
         key = group, options.transport, device, config, capturable
         if key not in _COMMUNICATORS:
             _COMMUNICATORS[key] = connect(config, group, options.transport, device=device, capturable=capturable)
+            CONNECTED.append(_COMMUNICATORS[key])
         return _COMMUNICATORS[key]
 
 
