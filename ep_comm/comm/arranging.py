@@ -10,12 +10,12 @@ from ep_comm.data.batch import Batch, OnDemand, most_sorted_rows
 from ep_comm.data.config import Config
 from ep_comm.data.quantized import Quantized
 from ep_comm.data.route import Sizes
-from ep_comm.protocol.step import Step, StepPlan, unpack_extras
+from ep_comm.protocol.step import Step, StepPlan, Target, unpack_extras
 from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Transport
 from ep_kernels.comm.arrange import Arranging, arrange_kernel
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS
 from ep_kernels.numerics.encoding import Encoding
-from ep_kernels.numerics.sizes import ceil_div, round_up
+from ep_kernels.numerics.sizes import round_up
 from ep_kernels.runtime.launch import Bound, address, architecture, load
 
 
@@ -105,16 +105,26 @@ class Arranger:
     def _plan_launch(self, plan: StepPlan, arrived: int) -> tuple[Bound, int, tuple[int, int]]:
         """The kernel, its programs, and the fields of `Shares`."""
         kernel, job = self.kernels(plan.batch_encoding, plan.layout == "rows")[arrived > MOST_SHORT_ROWS]
-        resident = kernel.programs_per_multiprocessor * self._sm_count
-        share = round_up(max(1, ceil_div(arrived, resident)), job.copy_rows)
-        runs = max(1, ceil_div(arrived, share))
-        parts = max(1, min(job.copy_tiles, resident // runs))
-        # Every program takes a part in clearing dead rows, of which there may be many more than live ones.
-        return kernel, resident if plan.zero_dead_rows else runs * parts, (share, parts)
+        return kernel, *job.shares(arrived, kernel.programs_per_multiprocessor * self._sm_count, plan.zero_dead_rows)
+
+    def aim(self, step: Step, transport: Transport, early: Batch | None) -> None:
+        """Give the step a `target`, if the transport arranges it."""
+        if not transport.arranges(step.plan):
+            return
+        arrived = self._ranks * step.plan.max_tokens
+        self._launch(step.plan, arrived)  # so that a longer step won't compile
+        step.target = self._target(step, early or self._unfilled(step, arrived, None), arrived)
+
+    def _unfilled(self, step: Step, arrived: int, host_counts: list[int] | None) -> Batch:
+        if step.plan.layout == "masked":
+            return self.masked_batch(step)
+        return self._empty_batch(step, (self._sorted_rows(step, arrived, host_counts),), host_counts)
 
     def arrange(self, step: Step, arrival: Arrival, transport: Transport, early: Batch | None) -> Batch:
         """`early` is the step's `masked_batch`, if one was made ahead."""
-        plan, host_counts = step.plan, None
+        plan, host_counts, target, step.target = step.plan, None, step.target, None
+        if target is not None:
+            return _filled(step, arrival, target)
         if plan.exact:
             # Along a route that is known, there is nothing to wait for.
             sizes = step.route.sizes = (step.along and step.along.sizes) or _read_sizes(plan, arrival, transport)
@@ -123,14 +133,7 @@ class Arranger:
             host_counts = list(sizes.host_counts)
         elif plan.layout == "rows":
             return self._live_rows_first(step, arrival)
-        if plan.layout == "masked":
-            batch = early or self.masked_batch(step)
-        else:
-            batch = self._empty_batch(
-                step, (self._sorted_rows(step, arrival.source.shape[0], host_counts),), host_counts
-            )
-        self._fill(step, arrival, batch)
-        return batch
+        return self._fill(step, arrival, early or self._unfilled(step, arrival.source.shape[0], host_counts))
 
     def _output(self, *shape: int) -> torch.Tensor:
         return torch.empty((*shape, self._config.output_size), dtype=self._config.dtype, device=self._device)
@@ -209,32 +212,36 @@ class Arranger:
             route=step.route,
         )
 
-    def _fill(self, step: Step, arrival: Arrival, batch: Batch) -> None:
-        plan, route, arrived, shape = step.plan, step.route, arrival.source.shape[0], batch.source.shape[:-1]
-        kernel, programs, shares = self._launch(plan, arrived)
-        route.local_ids, route.weights = arrival.local_ids, arrival.topk_weights
-        route.positions = positions = torch.empty_like(arrival.local_ids)
+    def _target(self, step: Step, batch: Batch, arrived: int) -> Target:
+        plan, route, shape, extras = step.plan, step.route, batch.source.shape[:-1], None
+        route.positions = positions = batch.source.new_empty((arrived, self._config.top_k))
         if self._config.batch_invariant:
             route.positions = route.pick_positions = torch.empty_like(positions)
         elif plan.layout == "sorted":
             route.pick_positions = torch.empty_like(positions)
-        extras_in = extras = None
         if step.extras is not None:
-            extras_in = arrival.extras.contiguous()
-            extras = extras_in.new_empty((shape.numel(), round_up(self._config.extra_bytes, 16)))
-        values, *others = _fields(arrival, arrival, extras_in)
+            extras = step.extras.rows.new_empty((shape.numel(), round_up(self._config.extra_bytes, 16)))
         tables = positions.data_ptr(), address(route.pick_positions), address(batch.counts), address(batch.offsets)
-        kernel(
-            programs,
-            (values * plan.sends_rows, *others),
-            (address(arrival.order), arrival.first_row, arrived),
-            _fields(batch.activations, batch, extras),
-            (*tables, 1 if plan.layout == "rows" else plan.slots, plan.alignment, shape[-1], int(plan.zero_dead_rows)),
-            shares,
-        )
-        if step.extras is not None and extras is not None:
-            for name, rows in unpack_extras(extras, step.extras.layout).items():
-                batch.extras[name] = rows.view(*shape, *rows.shape[1:])  # type: ignore[index]
+        sizes = 1 if plan.layout == "rows" else plan.slots, plan.alignment, shape[-1], int(plan.zero_dead_rows)
+        return Target(batch, extras, positions, (_fields(batch.activations, batch, extras), (*tables, *sizes)))
+
+    def _fill(self, step: Step, arrival: Arrival, batch: Batch) -> Batch:
+        plan, arrived = step.plan, arrival.source.shape[0]
+        (kernel, programs, shares), target = self._launch(plan, arrived), self._target(step, batch, arrived)
+        extras = None if step.extras is None else arrival.extras.contiguous()
+        values, *others = _fields(arrival, arrival, extras)
+        order = address(arrival.order), arrival.first_row, arrived
+        kernel(programs, (values * plan.sends_rows, *others), order, *target.arguments, shares)
+        return _filled(step, arrival, target)
+
+
+def _filled(step: Step, arrival: Arrival, target: Target) -> Batch:
+    batch, route = target.batch, step.route
+    route.local_ids, route.weights = arrival.local_ids, arrival.topk_weights
+    if step.extras is not None and target.extras is not None:
+        for name, rows in unpack_extras(target.extras, step.extras.layout).items():
+            batch.extras[name] = rows.view(*batch.source.shape[:-1], *rows.shape[1:])  # type: ignore[index]
+    return batch
 
 
 def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

@@ -99,6 +99,7 @@ class Communicator:
                     tasks.append(functools.partial(self.link.transport.warm_up, *fields))
                     if layout != "rows":
                         tasks.append(functools.partial(self.link.arranger.kernels, encoding))
+                        tasks.append(functools.partial(self.link.transport.warm_up_arranging, encoding, fields[1]))
             load_together(tasks, self.device)
 
     def prepare(

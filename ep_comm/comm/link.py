@@ -77,6 +77,8 @@ class Link:
     def prepare(self, request: Request) -> Batch:
         with self.lock:
             step = self._begin(request)
+            if step.plan.is_arranged:
+                self._run(self.arranger.aim, step, self.transport, None)
             return self._open_batch(step, self._run(self.transport.send_and_wait, step), None)
 
     @named_range("ep_comm.prepare")
@@ -91,6 +93,8 @@ class Link:
     def _finish_prepare(self, step: Step, early: Batch | None) -> Batch:
         self._check_not_forgotten(step)
         self._streams.follow(step)
+        if step.plan.is_arranged:
+            self._run(self.arranger.aim, step, self.transport, early)
         return self._open_batch(step, self._run(self.transport.wait, step), early)
 
     @named_range("ep_comm.finalize")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ep_comm.data.batch import Batch
 from ep_comm.data.config import Config
 from ep_comm.data.device_table import DeviceTable
 from ep_comm.data.errors import ArgumentError
@@ -72,6 +73,17 @@ class Extras(NamedTuple):
     code: int
 
 
+class Target(NamedTuple):
+    """A sorted or masked batch that is not filled yet."""
+
+    batch: Batch
+    extras: torch.Tensor | None
+    positions: torch.Tensor
+    """The kernel needs these even where the route keeps others."""
+    arguments: tuple[tuple[int, ...], tuple[int, ...]]
+    """Its `Fields`, and the `Arrangement`."""
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Step:
     """One round trip: its plan, its route, and the call's tensors, which are checked, contiguous and aligned."""
@@ -94,6 +106,8 @@ class Step:
     """The route of an earlier step, if this one takes it again."""
     global_scale: GlobalScale = None
     extras: Extras | None = None
+    target: Target | None = None
+    """For the wait half of a transport that `arranges` this step."""
     result_weights: torch.Tensor | None = None
     """For the return: fp32, one for each result, if the results lack them."""
     picks_at_home: tuple[torch.Tensor, torch.Tensor] | None = None

@@ -14,7 +14,7 @@ from ep_comm.data.islands import Islands
 from ep_comm.data.quantized import Quantized
 from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault
-from ep_comm.protocol.step import Step
+from ep_comm.protocol.step import Step, StepPlan
 from ep_comm.ranks.group import Group
 from ep_kernels.comm.partials import PartialKind, partial_kind
 from ep_kernels.experts.arguments import PickLists
@@ -140,6 +140,13 @@ class Transport(abc.ABC):
     def warm_up_step(self, step: Step) -> None:
         """Load at least the kernels that the halves of `step` need."""
         self.warm_up(step.plan.encoding, step.plan.is_quantized, gathered_picks(step))
+
+    def warm_up_arranging(self, encoding: Encoding, quantized: bool) -> None:  # noqa: B027
+        """Load the kernels of the steps that it `arranges` in `encoding`."""
+
+    def arranges(self, plan: StepPlan) -> bool:
+        """Whether the wait half fills the step's `target`. Its arrival then has only the picks."""
+        return False
 
     def most_listed_tokens(self, slots: int) -> int:
         """The largest `max_tokens` of a step whose plan may ask to list the picks of so many slots."""

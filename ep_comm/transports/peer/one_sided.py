@@ -11,13 +11,23 @@ from ep_comm.transports.peer.base import PeerTransport, Tiled
 from ep_comm.transports.peer.lanes import typed_view
 from ep_comm.transports.peer.small_steps import SmallSteps
 from ep_comm.transports.picks import home
+from ep_kernels.comm.arrange import Arranging
 from ep_kernels.comm.combine import stage_and_combine_kernel
-from ep_kernels.comm.dispatch import dispatch_kernel
+from ep_kernels.comm.dispatch import dispatch_and_arrange_kernel, dispatch_kernel
 from ep_kernels.comm.faults import gate_kernel
 from ep_kernels.comm.layout import MOST_GROUPED_SLOTS, SPARE_ZEROS
-from ep_kernels.comm.partials import partial_kind
+from ep_kernels.comm.partials import PartialKind, partial_kind
 from ep_kernels.comm.pick_return import pick_return_kernel
-from ep_kernels.comm.tiles import DispatchJob, Tile, combine_tile, dispatch_job, most_grouped_tokens, pick_return_job
+from ep_kernels.comm.tiles import (
+    MOST_DECODE_ROWS,
+    DispatchJob,
+    Tile,
+    arranging_dispatch_job,
+    combine_tile,
+    dispatch_job,
+    most_grouped_tokens,
+    pick_return_job,
+)
 from ep_kernels.experts.arguments import PickLists
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
@@ -25,11 +35,13 @@ from ep_kernels.runtime.launch import INTERPRETER, Bound, load_together
 
 # Senders never wait, so a long batch gets many short ones, which the GPU hands to whichever multiprocessor is free.
 _LARGEST_SHARE = 8
+_NO_TARGET = (0,) * 8, (0,) * 8
 
 
 class _Dispatcher(NamedTuple):
     tiled: Tiled
     job: DispatchJob
+    arranging: Arranging | None = None
 
 
 class _Launch(NamedTuple):
@@ -40,18 +52,23 @@ class _Launch(NamedTuple):
     waiters: int
     shares: tuple[int, ...] = ()
     """The other fields of `Senders`, in a dispatch that isn't small."""
+    arrangers: tuple[tuple[int, int], int] | None = None
+    """In a dispatch that arranges: the fields of `Shares`, and the waiters that do it."""
 
 
 class OneSided(PeerTransport):
     uses_rings = False
 
     def __init__(self, site: Site, for_decode: bool = True) -> None:
-        """Only one that is `for_decode` has small steps, and lists the picks that it receives."""
+        """Only one that is `for_decode` has small steps, and lists or arranges the picks that it receives."""
         super().__init__(site, has_small_steps=for_decode)
         self._arrived_gate = (
             self.bind(gate_kernel, 1, LANE=self.layout, RETURNING=0)[0] if not self.layout.is_only_lane else None
         )
         self._dispatchers: dict[tuple[Encoding, bool], list[_Dispatcher]] = {}
+        self._arranging_dispatchers: dict[tuple[Encoding, bool], _Dispatcher] = {}
+        self._whole_returns: dict[PartialKind, Tiled] = {}
+        self._most_decode_tokens = MOST_DECODE_ROWS // self.size * for_decode
         self._dispatch_launch = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_dispatch)
         self._return_launch = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_return)
         self._small_returns: dict[int, _Launch] = {}
@@ -59,6 +76,7 @@ class OneSided(PeerTransport):
         self._listed = partial_kind(self.config.dtype, self.config.top_k, is_listed=True)
         # Sums that are quantized would have other bits if they skipped being rounded in `expert_output`.
         can_list = for_decode and self.is_wire_form and not self.rows.by_pick
+        self._adds_picks_at_once = can_list and self.layout.is_only_lane
         self._pick_returns: dict[torch.dtype, tuple[Tiled, Tile]] = {}
         self._most_listed_tokens = most_grouped_tokens(self.rows) if can_list else 0
 
@@ -73,11 +91,31 @@ class OneSided(PeerTransport):
             self._dispatchers[key] = [self._dispatcher(*key, is_long) for is_long in self.lengths]
         return self._dispatchers[key]
 
+    def _arranging_dispatcher(self, encoding: Encoding, quantized: bool) -> _Dispatcher:
+        if (key := (encoding, quantized)) not in self._arranging_dispatchers:
+            job, arranging, tile = arranging_dispatch_job(encoding, quantized, self.layout, self.sm)
+            constants = {"LANE": self.layout, "JOB": job, "ARRANGING": arranging}
+            kernel, resident = self.bind(dispatch_and_arrange_kernel, tile.warps, maxnreg=tile.registers, **constants)
+            self._arranging_dispatchers[key] = _Dispatcher(Tiled(kernel, tile, resident), job, arranging)
+        return self._arranging_dispatchers[key]
+
+    def _can_arrange(self, encoding: Encoding) -> bool:
+        return self._most_decode_tokens > 0 and encoding.value_bytes(self.rows.padded) % 16 == 0
+
+    def warm_up_arranging(self, encoding: Encoding, quantized: bool) -> None:
+        if self._can_arrange(encoding):
+            self._arranging_dispatcher(encoding, quantized)
+
+    def arranges(self, plan: StepPlan) -> bool:
+        return self._dispatch_launch(plan)[0].arrangers is not None
+
     def warm_up_return(self, dtype: torch.dtype, gathered_picks: int) -> None:
         if self.rows.by_pick:
             self._pick_return(dtype)
         else:
             self.stage_kernel(partial_kind(dtype, gathered_picks))
+            if gathered_picks and self._adds_picks_at_once:
+                self._whole_return(partial_kind(dtype, gathered_picks))
 
     def _pick_return(self, dtype: torch.dtype) -> tuple[Tiled, Tile]:
         """The kernel with the tile that it pushes, and the tile that it adds."""
@@ -87,13 +125,14 @@ class OneSided(PeerTransport):
             self._pick_returns[dtype] = Tiled(kernel, job.pushed, resident), job.added
         return self._pick_returns[dtype]
 
-    @functools.cached_property
-    def _listed_return(self) -> Tiled:
+    def _whole_return(self, kind: PartialKind) -> Tiled:
         """The whole return in one launch, if that can't crowd out another lane, and else its first part."""
         if not self.layout.is_only_lane:
-            return self.stage_kernel(self._listed)
-        tile = combine_tile(self.rows.returned, self.rows.output, self.sm, is_long=False)
-        return self.tiled(stage_and_combine_kernel, tile, KIND=self._listed)
+            return self.stage_kernel(kind)
+        if kind not in self._whole_returns:
+            tile = combine_tile(self.rows.returned, self.rows.output, self.sm, is_long=False)
+            self._whole_returns[kind] = self.tiled(stage_and_combine_kernel, tile, KIND=kind)
+        return self._whole_returns[kind]
 
     def _warm_up_small(self, encoding: Encoding, quantized: bool, gathered_picks: int, is_listed: bool) -> None:
         kinds = [partial_kind(dtype, gathered_picks) for dtype in (self.config.dtype, torch.float32)]
@@ -103,7 +142,7 @@ class OneSided(PeerTransport):
     def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
         super().warm_up(encoding, quantized, gathered_picks)
         if is_listed := self._most_listed_tokens > 0 and not gathered_picks:
-            _ = self._listed_return
+            self._whole_return(self._listed)
         if self.layout.small_tokens:
             self._warm_up_small(encoding, quantized, gathered_picks, is_listed)
 
@@ -114,8 +153,9 @@ class OneSided(PeerTransport):
             self._warm_up_small(*fields, plan.lists_picks)
             return
         super().warm_up(*fields)
+        self._dispatch_launch(plan)
         if plan.lists_picks:
-            _ = self._listed_return
+            self._whole_return(self._listed)
 
     def most_listed_tokens(self, slots: int) -> int:
         return self._most_listed_tokens if slots <= MOST_GROUPED_SLOTS else 0
@@ -131,7 +171,11 @@ class OneSided(PeerTransport):
         arrival = self._arrival(plan) if is_fixed else None
         if self._is_small(plan):
             return _Launch(*self._small.dispatch_programs(plan)), arrival
-        tiled, job = self.dispatch_kernels(encoding, plan.is_quantized)[plan.max_tokens > self.most_short_tokens]
+        dispatcher = self.dispatch_kernels(encoding, plan.is_quantized)[plan.max_tokens > self.most_short_tokens]
+        if plan.layout != "rows" and plan.sends_rows and not plan.exact and self._can_arrange(encoding):
+            for_decode = self._arranging_dispatcher(plan.batch_encoding, plan.is_quantized)
+            dispatcher = for_decode if 0 < plan.max_tokens <= self._most_decode_tokens else dispatcher
+        (tiled, job, arranging), rows = dispatcher, self.size * plan.max_tokens
         picks, values = (
             1 + ceil_div(tokens, job.pick_rows),
             tiled.tile.count(tokens, self.rows.padded) * plan.sends_rows,
@@ -139,12 +183,16 @@ class OneSided(PeerTransport):
         share = min(ceil_div(picks + values, tiled.resident), _LARGEST_SHARE)
         pick_share, first_value = (1, picks * share) if job.picks_apart else (share, picks)
         senders = ceil_div(first_value + values, share)
-        wanted = job.unpacking.count(encoding, self.size * plan.max_tokens) + plan.slots * plan.lists_picks
+        wanted = job.unpacking.count(self.rows.plain if arranging else encoding, rows) + plan.slots * plan.lists_picks
         # On a GPU, one more program compares the headers while the others unpack.
         wanted += self.sm != INTERPRETER
         # Waiters leave room for senders, whichever of them the GPU starts first.
-        waiters = max(1, min(wanted, tiled.resident * 7 // 8))
-        return _Launch(tiled.kernel, senders, waiters, (share, pick_share, first_value)), arrival
+        room, sending = tiled.resident * 7 // 8, (share, pick_share, first_value)
+        if arranging is None:
+            return _Launch(tiled.kernel, senders, max(1, min(wanted, room)), sending), arrival
+        unpackers = max(1, min(wanted, room // 4))
+        arrangers, shares = arranging.shares(rows, max(1, room - unpackers), plan.zero_dead_rows)
+        return _Launch(tiled.kernel, senders, arrangers + unpackers, sending, (shares, arrangers)), arrival
 
     @torch.inference_mode(False)
     def _arrival(self, plan: StepPlan) -> Arrival:
@@ -160,15 +208,16 @@ class OneSided(PeerTransport):
         return arrival
 
     def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:
-        (kernel, senders, waiters, shares), arrival = self._dispatch_launch(step.plan)
-        (lane, inputs, header), options = self.dispatch_arguments(step), self.unpack_options(step)
+        (kernel, senders, waiters, shares, arrangers), arrival = self._dispatch_launch(step.plan)
+        first = *self.dispatch_arguments(step), self.unpack_options(step)
+        last = (*(step.target.arguments if step.target else _NO_TARGET), *arrangers) if arrangers else ()
         if wait and waiters > self.most_waiting and self._arrived_gate:
             if send:
-                kernel(senders, lane, inputs, header, options, (senders, *shares))
-            self._arrived_gate(1, lane, 0)
+                kernel(senders, *first, (senders, *shares), *last)
+            self._arrived_gate(1, first[0], 0)
             send = False
         senders *= send
-        kernel(senders + waiters * wait, lane, inputs, header, options, (senders, *shares) if shares else senders)
+        kernel(senders + waiters * wait, *first, (senders, *shares) if shares else senders, *last)
         return arrival
 
     def send(self, step: Step) -> None:
@@ -198,10 +247,10 @@ class OneSided(PeerTransport):
         kernel(programs, lane, (0, step.plan.max_tokens, 0, tokens), out.data_ptr(), int(signal))
 
     def _plan_return(self, plan: StepPlan, dtype: torch.dtype, picks: int, is_listed: bool) -> _Launch:
-        """Of a small step, or of one whose picks are listed on the only lane."""
+        """Of a small step, or of one whose picks are added on the only lane."""
         if self._is_small(plan):
             return _Launch(*self._small.return_programs(plan, partial_kind(dtype, picks, is_listed)))
-        tiled, width = self._listed_return, self.rows.output
+        tiled, width = self._whole_return(partial_kind(dtype, picks, is_listed)), self.rows.output
         adders = max(1, min(tiled.tile.count(plan.token_count, width), tiled.resident * 7 // 8))
         return _Launch(tiled.kernel, tiled.programs(self.size * plan.max_tokens, width), adders)
 
@@ -250,7 +299,7 @@ class OneSided(PeerTransport):
         if self.rows.by_pick:
             self._return_by_pick(step, None, out)
         elif self._is_small(plan := step.plan):
-            (kernel, _, waiters, _), lane = self._small_returns[plan.lane], self.lanes[plan.lane].addresses
+            (kernel, _, waiters, *_), lane = self._small_returns[plan.lane], self.lanes[plan.lane].addresses
             kernel(waiters, lane, (0, 0, 0), out.data_ptr(), plan.token_count, plan.max_tokens, 0)
         else:
             self.pull(step, out, signal=False)
@@ -263,13 +312,19 @@ class OneSided(PeerTransport):
                 super().send_back_and_wait(step, partial, out)  # No sum may land on a row that has yet to leave.
             else:
                 self._return_small(step, partial, out)
-        elif step.route.lists is not None and self.layout.is_only_lane:
-            kernel, stagers, adders, _ = self._return_launch(plan, partial.dtype, self.rows.top_k, True)
+        elif self._adds_picks_at_once and (step.route.lists is not None or self._is_arranged_decode(step, partial)):
+            launch = self._return_launch(plan, partial.dtype, gathered_picks(step), step.route.lists is not None)
+            kernel, stagers, adders = launch[:3]
             lane, returned = self.lanes[plan.lane].addresses, (0, plan.max_tokens, 0, plan.token_count)
             kernel(stagers + adders, lane, partials(step, partial), returned, out.data_ptr(), stagers)
         else:
             self.fill_outbox(step, partial)
             self.pull(step, out)
+
+    def _is_arranged_decode(self, step: Step, partial: torch.Tensor) -> bool:
+        plan, offset = step.plan, partial.data_ptr() - self.lanes[step.plan.lane].addresses.own
+        is_apart = not -partial.nbytes < offset < self.layout.peer_bytes
+        return plan.layout != "rows" and plan.max_tokens <= self._most_decode_tokens and is_apart
 
     def close(self, healthy: bool) -> None:
         self._dispatch_launch.cache_clear()

@@ -1,4 +1,4 @@
-"""The rows that arrived, to one row for each pick, grouped by slot. One launch, whatever brought the rows.
+"""The rows that arrived, to one row for each pick, grouped by slot.
 
 Every program counts all the picks for itself, so none waits for another and no place depends on timing. It then
 gives its own run of rows their *positions* in the batch, and copies them there. A sorted batch is one *group* of
@@ -11,6 +11,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ep_kernels.comm.layout import LaneMap
+from ep_kernels.comm.unpack import Inbox, read_picks
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
 from ep_kernels.runtime.launch import INTERPRETER
@@ -33,6 +35,16 @@ class Fields(NamedTuple):
     local_ids: tl.int64
     source: tl.int64
     extras: tl.int64
+
+
+class InboxFields(NamedTuple):
+    """In place of the `Fields` that arrived, where the dispatch arranges rows that it has not unpacked."""
+
+    value_rows: tl.tensor
+    scales: tl.tensor
+    global_scale: tl.tensor
+    extras: tl.tensor
+    inbox: Inbox
 
 
 class Order(NamedTuple):
@@ -82,6 +94,8 @@ class Arranging:
     """Then a row keeps all its picks, and gets one position, as if they were all of one slot."""
     is_long: bool = False
     """Then values leave the cache first, so that scattered scales stay until their lines are whole."""
+    lane: LaneMap | None = None
+    """Set if the rows are read from its inbox."""
 
     @classmethod
     def plan(
@@ -109,7 +123,26 @@ class Arranging:
 
     @property
     def padded_picks(self) -> int:
-        return power_of_two_above(self.top_k)
+        return self.lane.rows.padded_picks if self.lane else power_of_two_above(self.top_k)
+
+    @property
+    def arrived_scales(self) -> int:
+        """From one row's to the next."""
+        if self.lane is None:
+            return self.scale_columns
+        return self.lane.scale_stride(self.encoding) * 8 // self.encoding.scale_type.primitive_bitwidth
+
+    @property
+    def arrived_extras(self) -> int:
+        return self.lane.pick_stride // 4 if self.lane else self.extra_words
+
+    def shares(self, arrived: int, most_programs: int, zero_dead_rows: bool) -> tuple[int, tuple[int, int]]:
+        """The programs, and the fields of `Shares`."""
+        share = round_up(max(1, ceil_div(arrived, most_programs)), self.copy_rows)
+        runs = max(1, ceil_div(arrived, share))
+        parts = max(1, min(self.copy_tiles, most_programs // runs))
+        # Every program takes a part in clearing dead rows, of which there may be many more than live ones.
+        return most_programs if zero_dead_rows else runs * parts, (share, parts)
 
     @property
     def row_picks(self) -> int:
@@ -146,6 +179,20 @@ def _load_picks(
 
 
 @triton.jit
+def _picks(arrived: Fields, rows: tl.tensor, exists: tl.tensor, JOB: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The slots, ids and weights of `rows`, and their sources. The compiler drops the loads that a caller ignores."""
+    if JOB.lane is None:
+        slots = _load_picks(arrived.local_ids, rows, exists, tl.int32, -1, JOB)
+        ids = _load_picks(arrived.topk_ids, rows, exists, tl.int32, -1, JOB)
+        weights = _load_picks(arrived.topk_weights, rows, exists, tl.float32, 0.0, JOB)
+        sources = tl.load(pointer(arrived.source, tl.int64) + rows, exists)
+    else:
+        LANE: tl.constexpr = JOB.lane
+        slots, ids, weights, sources = read_picks(arrived.inbox, rows.to(tl.int32), exists, LANE)  # type: ignore[attr-defined]
+    return slots, ids, weights, sources
+
+
+@triton.jit
 def _hits(slots: tl.tensor, first_slot: tl.tensor) -> tl.tensor:
     """int32 [rows, SLOTS_AT_ONCE]: whether each row picks each slot, however often."""
     bits = or_columns(tl.where((slots & -SLOTS_AT_ONCE) == first_slot, 1 << (slots & (SLOTS_AT_ONCE - 1)), 0))
@@ -167,7 +214,7 @@ def _count(
         while first < end:
             indices = first + tl.arange(0, JOB.scan_rows)
             rows = _arrived_rows(order, indices, indices < end)
-            slots = _load_picks(arrived.local_ids, rows, indices < end, tl.int32, -1, JOB)
+            slots, _, _, _ = _picks(arrived, rows, indices < end, JOB)
             hits = _hits(tl.minimum(slots, 0) if JOB.whole_rows else slots, first_slot)
             both += hits * tl.where(indices < start, 0x10001, 1)[:, None]
             first += JOB.scan_rows
@@ -188,11 +235,8 @@ def _place(
     JOB: tl.constexpr,
 ) -> tl.tensor:
     """Give the rows' picks of these slots their positions, write their small fields, and advance the `cursors`."""
-    local_ids = _load_picks(arrived.local_ids, rows, exists, tl.int32, -1, JOB)
+    local_ids, ids, weights, sources = _picks(arrived, rows, exists, JOB)
     slots = tl.minimum(local_ids, 0) if JOB.whole_rows else local_ids
-    ids = _load_picks(arrived.topk_ids, rows, exists, tl.int32, -1, JOB)
-    weights = _load_picks(arrived.topk_weights, rows, exists, tl.float32, 0.0, JOB)
-    sources = tl.load(pointer(arrived.source, tl.int64) + rows, exists)
     picks = tl.arange(0, JOB.padded_picks)
     # A row that names a slot again gets no second place: its first pick takes all the weight.
     same, is_earlier = slots[:, :, None] == slots[:, None, :], (picks[None, :] < picks[:, None])[None]
@@ -264,7 +308,7 @@ def _copy(
     sources = pointer(arrived.value_rows, tl.uint8) + rows[:, None] * JOB.value_bytes + columns
     values = tl.load(sources, live & (columns < JOB.value_bytes), eviction_policy=EVICTION)
     if JOB.scale_columns > 0:
-        scale_rows = pointer(arrived.scales, JOB.encoding.scale_type) + rows[:, None] * JOB.scale_columns
+        scale_rows = pointer(arrived.scales, JOB.encoding.scale_type) + rows[:, None] * JOB.arrived_scales
         scale_columns = tl.arange(0, JOB.scale_tile)[None, :]
         scales = tl.load(scale_rows + scale_columns, live & (scale_columns < JOB.scale_columns) & (tile == 0), other=0)
     pick = 1
@@ -288,7 +332,7 @@ def _copy(
         if JOB.extra_words > 0:
             words = tl.arange(0, padded(JOB.extra_words))[None, :]
             wanted = wanted & (words < JOB.extra_words) & (batch.extras != 0)
-            extras = tl.load(pointer(arrived.extras, tl.int32) + rows[:, None] * JOB.extra_words + words, wanted)
+            extras = tl.load(pointer(arrived.extras, tl.int32) + rows[:, None] * JOB.arrived_extras + words, wanted)
             tl.store(pointer(batch.extras, tl.int32) + here.to(tl.int64) * JOB.extra_words + words, extras, wanted)
 
 
@@ -329,11 +373,12 @@ def _kill(
 
 
 @triton.jit
-def _kill_spare_rows(batch: Fields, arrangement: Arrangement, used: tl.tensor, JOB: tl.constexpr) -> None:
+def _kill_spare_rows(
+    batch: Fields, arrangement: Arrangement, used: tl.tensor, program: tl.tensor, programs: tl.tensor, JOB: tl.constexpr
+) -> None:
     """Each slot's spare rows are one *gap*. A sorted batch has a last one past the `used` rows, for all to share."""
     MULTIPLE: tl.constexpr = JOB.encoding.scale_layout.row_multiple
     padded_rows, is_sorted = (arrangement.group_rows + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE, arrangement.offsets != 0
-    program, programs = tl.program_id(0), tl.num_programs(0)
     helpers = tl.maximum(programs // tl.maximum(arrangement.slots, 1), 1)
     item = tl.where(is_sorted & (arrangement.alignment == 1), arrangement.slots * helpers + program, program)
     while item < arrangement.slots * helpers + tl.where(is_sorted, programs, 0):
@@ -350,17 +395,23 @@ def _kill_spare_rows(batch: Fields, arrangement: Arrangement, used: tl.tensor, J
 
 
 @triton.jit
-def arrange_kernel(
-    arrived: Fields, order: Order, batch: Fields, arrangement: Arrangement, shares: Shares, JOB: tl.constexpr
+def arrange(
+    arrived: Fields,
+    order: Order,
+    batch: Fields,
+    arrangement: Arrangement,
+    shares: Shares,
+    program: tl.tensor,
+    programs: tl.tensor,
+    JOB: tl.constexpr,
 ) -> None:
     """Programs that share a run of rows write the same numbers to the same places, and so do all for the counts."""
-    follow_previous_kernel()
     is_sorted = arrangement.offsets != 0
-    start = tl.minimum(tl.program_id(0) // shares.parts * shares.rows, order.row_count)
+    start = tl.minimum(program // shares.parts * shares.rows, order.row_count)
     end = tl.minimum(start + shares.rows, order.row_count)
     if JOB.encoding.has_global_scale:
         scale = tl.load(arrived.global_scale.to(tl.pointer_type(tl.float32)))
-        tl.store(pointer(batch.global_scale, tl.float32), scale, tl.program_id(0) == 0)
+        tl.store(pointer(batch.global_scale, tl.float32), scale, program == 0)
 
     first_slot, used = 0, 0
     while first_slot < tl.maximum(arrangement.slots, 1):
@@ -388,11 +439,19 @@ def arrange_kernel(
     # Positions are fetched one turn ahead, so that the values needn't wait for them.
     next_rows, next_positions = _first_positions(order, arrangement, start, end, JOB)
     while start < end:
-        copied, positions, tile = next_rows, next_positions, tl.program_id(0) % shares.parts
+        copied, positions, tile = next_rows, next_positions, program % shares.parts
         start += JOB.copy_rows
         next_rows, next_positions = _first_positions(order, arrangement, start, end, JOB)
         while tile < JOB.copy_tiles:
             _copy(arrived, batch, arrangement, copied, positions, tile, JOB)
             tile += shares.parts
     if is_sorted | (arrangement.zero_dead_rows != 0):
-        _kill_spare_rows(batch, arrangement, used, JOB)
+        _kill_spare_rows(batch, arrangement, used, program, programs, JOB)
+
+
+@triton.jit
+def arrange_kernel(
+    arrived: Fields, order: Order, batch: Fields, arrangement: Arrangement, shares: Shares, JOB: tl.constexpr
+) -> None:
+    follow_previous_kernel()
+    arrange(arrived, order, batch, arrangement, shares, tl.program_id(0), tl.num_programs(0), JOB)

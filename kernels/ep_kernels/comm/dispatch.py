@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 
 from ep_kernels.comm.arguments import Header, Inputs, Lane, Unpack
+from ep_kernels.comm.arrange import Arrangement, Fields, InboxFields, Order, Shares, arrange
 from ep_kernels.comm.faults import peer_bases, wait_for_all_ranks
 from ep_kernels.comm.header import check_headers, post_header, read_global_scale
-from ep_kernels.comm.layout import ARRIVALS, HALTED, SENDING_STEP
+from ep_kernels.comm.layout import ARRIVALS, GLOBAL_SCALE, HALTED, SENDING_STEP
 from ep_kernels.comm.pack import (
     encode_tokens,
     keep_routes,
@@ -177,6 +178,52 @@ def _count_rows(
 
 
 @triton.jit
+def _send_half(
+    lane: Lane,
+    step: tl.tensor,
+    healthy: tl.tensor,
+    inputs: Inputs,
+    header: Header,
+    senders: Senders,
+    LANE: tl.constexpr,
+    JOB: tl.constexpr,
+) -> None:
+    ENCODING: tl.constexpr = JOB.encoding
+    local, rank, program, state = lane.local, lane.rank, tl.program_id(0), pointer(lane.local, tl.int64)
+    global_scale = read_global_scale(inputs, ENCODING)
+    placement = tl.load(pointer(inputs.table, tl.int64))
+    # `started` goes up too, so that a peer that is in a small step by mistake ends its wait and finds that out.
+    KINDS: tl.constexpr = 2 if LANE.small_tokens > 0 else 1
+    both = rank_threads(KINDS * LANE.rows.padded_ranks)
+    peers = both // KINDS
+    flags = peer_bases(local, peers, LANE) + tl.where(both % KINDS == 0, LANE.arrived, LANE.started) + 8 * rank
+    first, end = program * senders.share - senders.first_value, (program + 1) * senders.share - senders.first_value
+    first_picks = tl.maximum(program * senders.pick_share - 1, 0)
+    end_picks = tl.minimum((program + 1) * senders.pick_share - 1, tl.cdiv(header.token_count, JOB.pick_rows))
+    if program == 0:
+        post_header(lane, healthy, step, header, global_scale, placement, LANE)
+    _send_picks(lane, healthy, step, inputs, header, first_picks, end_picks, LANE, JOB)
+    if (end > 0) & (inputs.x != 0):
+        _send_values(lane, healthy, inputs, header, global_scale, tl.maximum(first, 0), end, LANE, JOB)
+    # The last sender to finish has acquired all the others' stores, and its release carries them along.
+    tl.debug_barrier()
+    if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope="gpu") == senders.programs - 1:
+        raise_flags(flags, step, (peers < LANE.rows.ranks) & healthy)
+        tl.store(state + ARRIVALS, 0)
+    # Last, so that no flag waits for it.
+    if inputs.x != 0:
+        _count_rows(local, header, first_picks, end_picks, LANE, JOB)
+
+
+@triton.jit
+def _wait_for_inbox(lane: Lane, step: tl.tensor, healthy: tl.tensor, header: Header, LANE: tl.constexpr) -> Inbox:
+    own, is_last = lane.own, tl.program_id(0) == tl.num_programs(0) - 1
+    arrived = wait_for_all_ranks(lane, step, healthy, is_last, 0, LANE)
+    side, scale_rows, value_rows = own + LANE.side, own + LANE.scale_rows, own + LANE.values
+    return Inbox(own, lane.local, lane.rank, side, scale_rows, value_rows, header.max_tokens, arrived)
+
+
+@triton.jit
 def dispatch_kernel(
     lane: Lane, inputs: Inputs, header: Header, options: Unpack, senders: Senders, LANE: tl.constexpr, JOB: tl.constexpr
 ) -> None:
@@ -184,40 +231,54 @@ def dispatch_kernel(
     ENCODING: tl.constexpr = JOB.encoding
     UNPACKING: tl.constexpr = JOB.unpacking
     follow_previous_kernel(LANE.is_only_lane)
-    own, local, rank = lane.own, lane.local, lane.rank
-    state = pointer(local, tl.int64)
+    state = pointer(lane.local, tl.int64)
     step, healthy = tl.load(state + SENDING_STEP), tl.load(state + HALTED) == 0
-    program = tl.program_id(0)
-    if program < senders.programs:
-        global_scale = read_global_scale(inputs, ENCODING)
-        placement = tl.load(pointer(inputs.table, tl.int64))
-        # `started` goes up too, so that a peer that is in a small step by mistake ends its wait and finds that out.
-        KINDS: tl.constexpr = 2 if LANE.small_tokens > 0 else 1
-        both = rank_threads(KINDS * LANE.rows.padded_ranks)
-        peers = both // KINDS
-        flags = peer_bases(local, peers, LANE) + tl.where(both % KINDS == 0, LANE.arrived, LANE.started) + 8 * rank
-        first, end = program * senders.share - senders.first_value, (program + 1) * senders.share - senders.first_value
-        first_picks = tl.maximum(program * senders.pick_share - 1, 0)
-        end_picks = tl.minimum((program + 1) * senders.pick_share - 1, tl.cdiv(header.token_count, JOB.pick_rows))
-        if program == 0:
-            post_header(lane, healthy, step, header, global_scale, placement, LANE)
-        _send_picks(lane, healthy, step, inputs, header, first_picks, end_picks, LANE, JOB)
-        if (end > 0) & (inputs.x != 0):
-            _send_values(lane, healthy, inputs, header, global_scale, tl.maximum(first, 0), end, LANE, JOB)
-        # The last sender to finish has acquired all the others' stores, and its release carries them along.
-        tl.debug_barrier()
-        if tl.atomic_add(state + ARRIVALS, 1, sem="acq_rel", scope="gpu") == senders.programs - 1:
-            raise_flags(flags, step, (peers < LANE.rows.ranks) & healthy)
-            tl.store(state + ARRIVALS, 0)
-        # Last, so that no flag waits for it.
-        if inputs.x != 0:
-            _count_rows(local, header, first_picks, end_picks, LANE, JOB)
+    if tl.program_id(0) < senders.programs:
+        _send_half(lane, step, healthy, inputs, header, senders, LANE, JOB)
     else:
-        is_last = program == tl.num_programs(0) - 1
-        arrived = wait_for_all_ranks(lane, step, healthy, is_last, 0, LANE)
-        side, scale_rows, value_rows = own + LANE.side, own + LANE.scale_rows, own + LANE.values
-        inbox = Inbox(own, local, rank, side, scale_rows, value_rows, header.max_tokens, arrived)
-        waiter, waiters = program - senders.programs, tl.num_programs(0) - senders.programs
+        inbox = _wait_for_inbox(lane, step, healthy, header, LANE)
+        waiter, waiters = tl.program_id(0) - senders.programs, tl.num_programs(0) - senders.programs
         unpack(inbox, options, waiter, waiters, LANE, ENCODING, UNPACKING)
-        if arrived & is_last:
-            check_headers(own, local, rank, step, LANE)
+        if inbox.healthy & (waiter == waiters - 1):
+            check_headers(lane.own, lane.local, lane.rank, step, LANE)
+
+
+@triton.jit
+def dispatch_and_arrange_kernel(
+    lane: Lane,
+    inputs: Inputs,
+    header: Header,
+    options: Unpack,
+    senders: Senders,
+    batch: Fields,
+    arrangement: Arrangement,
+    shares: Shares,
+    arrangers: tl.int32,
+    LANE: tl.constexpr,
+    JOB: tl.constexpr,
+    ARRANGING: tl.constexpr,
+) -> None:
+    """The first `arrangers` of the wait half fill a sorted or masked batch straight from the inbox.
+
+    The others unpack the picks beside them, for the return. So no program waits for another of this rank's waiters.
+    """
+    PLAIN: tl.constexpr = LANE.rows.plain
+    UNPACKING: tl.constexpr = JOB.unpacking
+    follow_previous_kernel(LANE.is_only_lane)
+    state = pointer(lane.local, tl.int64)
+    step, healthy = tl.load(state + SENDING_STEP), tl.load(state + HALTED) == 0
+    if tl.program_id(0) < senders.programs:
+        _send_half(lane, step, healthy, inputs, header, senders, LANE, JOB)
+    else:
+        inbox = _wait_for_inbox(lane, step, healthy, header, LANE)
+        waiter, waiters = tl.program_id(0) - senders.programs, tl.num_programs(0) - senders.programs
+        if waiter < arrangers:
+            scale, extras = lane.local + 8 * GLOBAL_SCALE, inbox.side + LANE.rows.side_extras
+            arrived = InboxFields(inbox.value_rows, inbox.scale_rows, scale, extras, inbox)
+            first_row = segment(0, lane.rank, LANE) * header.max_tokens
+            order = Order(0 * lane.own, first_row, LANE.rows.ranks * header.max_tokens)
+            arrange(arrived, order, batch, arrangement, shares, waiter, arrangers, ARRANGING)
+        else:
+            unpack(inbox, options, waiter - arrangers, waiters - arrangers, LANE, PLAIN, UNPACKING)
+            if inbox.healthy & (waiter == waiters - 1):
+                check_headers(lane.own, lane.local, lane.rank, step, LANE)

@@ -8,6 +8,7 @@ import dataclasses
 import torch
 import triton.language as tl
 
+from ep_kernels.comm.arrange import Arranging
 from ep_kernels.comm.layout import MOST_GROUPED_ROWS, MOST_SMALL_ROWS, LaneMap, Rows
 from ep_kernels.comm.partials import PartialKind
 from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
@@ -18,6 +19,8 @@ from ep_kernels.runtime.launch import INTERPRETER
 _INTERPRETER_ELEMENTS = 2**16
 
 MOST_SHORT_ROWS = 2048
+MOST_DECODE_ROWS = 256
+"""Up to here, a one-sided dispatch also arranges its batch, and the return adds up the picks, each in one launch."""
 # In a small step: a program's warps, the words that a sender takes, and those that a receiver does.
 _SMALL_DISPATCH = 1, 128, 512
 _SMALL_RETURN = 1, 512, 32
@@ -145,6 +148,20 @@ def dispatch_job(encoding: Encoding, quantized: bool, rows: Rows, sm: int, is_lo
     receiving = unpacking(encoding, rows, sm, tile.warps, is_long, 0 if is_long else most_grouped_tokens(rows))
     picks_apart = not is_long and sm != INTERPRETER
     return DispatchJob(encoding, quantized, tile.rows, tile.columns, pick_rows, picks_apart, receiving), tile
+
+
+def arranging_dispatch_job(
+    encoding: Encoding, quantized: bool, lane: LaneMap, sm: int
+) -> tuple[DispatchJob, Arranging, Tile]:
+    """`encoding` is the batch's. The senders get the warps that arranging needs, and a tile to match."""
+    rows, sent = lane.rows, encoding.row_major
+    sizes = rows.padded, rows.side_scales - rows.side_extras, rows.top_k
+    arranging = dataclasses.replace(Arranging.plan(encoding, *sizes, False, sm, is_long=False), lane=lane)
+    job, tile = dispatch_job(sent, quantized, rows, sm, is_long=False)
+    warps = max(tile.warps, arranging.warps)
+    columns = sent.tile_columns(rows.padded, tile.columns * warps // tile.warps)
+    job = dataclasses.replace(job, columns=columns, unpacking=unpacking(rows.plain, rows, sm, warps, is_long=False))
+    return job, arranging, Tile(tile.rows, columns, warps, registers=128)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -65,6 +65,19 @@ def _load_places(inbox: Inbox, rows: tl.tensor, exists: tl.tensor, LANE: tl.cons
 
 
 @triton.jit
+def read_picks(inbox: Inbox, rows: tl.tensor, exists: tl.tensor, LANE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The slots, ids and weights of `rows`, and their sources. A pick of another rank's has -1, -1 and 0."""
+    PICKS: tl.constexpr = LANE.rows.padded_picks
+    side_rows = inbox.side + rows.to(tl.int64) * LANE.pick_stride
+    weights = load_rows(side_rows + LANE.rows.side_weights, exists, tl.float32, 0, PICKS, PICKS)
+    places, served = _load_places(inbox, rows, exists, LANE)
+    slots = tl.where(served, (places >> SLOT_SHIFT) & LANE.rows.slot_mask, -1)
+    sources, tokens = _origins(inbox, rows, LANE)
+    origins = sources.to(tl.int64) | (tokens.to(tl.int64) << 32)
+    return slots, tl.where(served, places & ID_MASK, -1), tl.where(served, weights, 0.0), origins
+
+
+@triton.jit
 def _zero_rows(values: tl.tensor, rows: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr) -> None:
     words = tl.arange(0, 128)[None, :]
     for first in range(0, STRIDE // 4, 128):
@@ -100,21 +113,17 @@ def _unpack_picks(
     exists, rows = index < LANE.rows.ranks * inbox.max_tokens, index.to(tl.int64)
     side_rows = inbox.side + rows * LANE.pick_stride
     PICKS: tl.constexpr = LANE.rows.padded_picks
-    weights = load_rows(side_rows + LANE.rows.side_weights, exists, tl.float32, 0, PICKS, PICKS)
-    places, served = _load_places(inbox, index, exists, LANE)
+    slots, ids, weights, origins = read_picks(inbox, index, exists, LANE)
 
     picks = tl.arange(0, PICKS)[None, :]
     offsets, mask = rows[:, None] * LANE.rows.top_k + picks, exists[:, None] & (picks < LANE.rows.top_k)
-    tl.store(pointer(local + LANE.topk_ids, tl.int32) + offsets, tl.where(served, places & ID_MASK, -1), mask)
-    slots = tl.where(served, (places >> SLOT_SHIFT) & LANE.rows.slot_mask, -1)
+    tl.store(pointer(local + LANE.topk_ids, tl.int32) + offsets, ids, mask)
     tl.store(pointer(local + LANE.local_ids, tl.int32) + offsets, slots, mask)
-    tl.store(pointer(local + LANE.topk_weights, tl.float32) + offsets, tl.where(served, weights, 0.0), mask)
-    _count_picks(options.expert_load, places & ID_MASK, served, LANE, UNPACKING)
+    tl.store(pointer(local + LANE.topk_weights, tl.float32) + offsets, weights, mask)
+    _count_picks(options.expert_load, ids, ids >= 0, LANE, UNPACKING)
 
-    live = tl.max(served.to(tl.int32), axis=1) != 0
-    sources, tokens = _origins(inbox, index, LANE)
-    origins = tl.where(live, sources.to(tl.int64) | (tokens.to(tl.int64) << 32), -1)
-    tl.store(pointer(local + LANE.source, tl.int64) + rows, origins, exists)
+    live = tl.max(ids, axis=1) >= 0
+    tl.store(pointer(local + LANE.source, tl.int64) + rows, tl.where(live, origins, -1), exists)
     tl.store(pointer(local + LANE.live, tl.int8) + rows, live.to(tl.int8), exists)
     WORDS: tl.constexpr = (LANE.rows.side_scales - LANE.rows.side_extras) // 4
     if WORDS > 0:

@@ -307,7 +307,7 @@ def on_one_rank(folder):
         step(4)
         with launched_kernels() as kernels:
             step(4)
-    assert kernels == ["dispatch_kernel", "arrange_kernel", "pick_return_kernel"]
+    assert kernels == ["dispatch_and_arrange_kernel", "pick_return_kernel"]
     assert [call.args[2] for call in warning.mock_calls] == [4]
     with ep_comm.record(folder):
         step(4)

@@ -48,6 +48,7 @@ def assert_protocol_rules(kernel):
     stores = list(stores_by_file(ptx))
     if kernel.name in (
         "dispatch_kernel",
+        "dispatch_and_arrange_kernel",
         "ring_dispatch_kernel",
         "ring_return_kernel",
         "stage_kernel",
@@ -144,13 +145,19 @@ def test_a_return_by_pick_compiles_in_warm_up(transport, sm, combine_format):
 @every_generation
 @pytest.mark.parametrize("format", SCALED_FORMATS)
 def test_arranging_compiles_for_every_scale_layout(sm, format):
-    """The scales of a sorted or masked batch travel row-major, so only this kernel sees their layout."""
+    """The scales of a sorted or masked batch travel row-major, so only these kernels see their layout."""
     with compile_only(sm) as kernels:
         arranger = Arranger(ep_comm.Config(2880, 32, 4, 4), 2, torch.device("cpu"), 132)
         for whole_rows in (False, True):
             arranger.kernels(encoding_of(format), whole_rows)
     assert [kernel.name for kernel in kernels] == ["arrange_kernel"] * 2
     assert_fit(kernels, sm)
+    with compile_only(sm) as kernels:
+        transport = connect_alone(ep_comm.Config(2880, 32, 4, 4, extra_bytes=4), 4, "one_sided").link.transport
+        transport.warm_up_arranging(encoding_of(format), quantized=False)
+    assert kernels[-1].name == "dispatch_and_arrange_kernel"
+    assert_fit(kernels, sm)
+    assert_protocol_rules(kernels[-1])
 
 
 @pytest.mark.sample(1)
@@ -197,7 +204,7 @@ def test_the_launches_of_a_one_sided_round_trip(format, monkeypatch):
             launches.clear()
             batch = comm.prepare(*inputs(comm, 3), format, scale_for(format), layout=layout)
             comm.finalize(batch.expert_output.zero_(), batch, weighted=False)
-            assert launches == ["dispatch_kernel", "arrange_kernel", "stage_kernel", "combine_kernel"]
+            assert launches == ["dispatch_and_arrange_kernel", "stage_and_combine_kernel"]
 
 
 @peer_transports
