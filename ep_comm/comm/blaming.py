@@ -21,11 +21,11 @@ def blamed(fault: Fault, roster: Roster, timeout_s: float, release_peers: Callab
         # That is how an island learns that one of its ranks has given up on a collective.
         cause = f"rank {fault.reporter} gave up waiting"
         fault = dataclasses.replace(fault, kind=Kind.COLLECTIVE_FAILED, culprit=None, cause=cause)
-    has_waited = fault.kind in (Kind.TIMED_OUT, Kind.COLLECTIVE_FAILED)
+    has_waited = fault.kind in (Kind.TIMED_OUT, Kind.COLLECTIVE_FAILED, Kind.RECOVERING)
+    if fault.kind == Kind.RECOVERING:
+        fault = dataclasses.replace(fault, culprit=None)
     roster.report(fault.culprit if has_waited else own)
     release_peers(fault)
-    if fault.kind == Kind.RECOVERING:
-        return dataclasses.replace(fault, culprit=min(roster.dead & set(roster.live), default=None))
     if not has_waited:
         return fault
     absent = roster.call_roll(fault.culprit, min(timeout_s, _MOST_PATIENCE_S))
@@ -34,6 +34,7 @@ def blamed(fault: Fault, roster: Roster, timeout_s: float, release_peers: Callab
     if not absent:
         return fault
     # Of several that are merely silent, some may be waiting for the others.
-    culprit = absent[0] if len(absent) == 1 or absent[0] in roster.dead else fault.culprit
+    is_certain = len(absent) == 1 or absent[0] in roster.dead or roster.claim_of_another()
     names = ", ".join(f"rank {rank}" for rank in absent[:_MOST_NAMES]) + ", and more" * (len(absent) > _MOST_NAMES)
-    return dataclasses.replace(fault, culprit=culprit, cause=f"no word came from {names} ({fault.cause})")
+    cause = f"no word came from {names} ({fault.cause})"
+    return dataclasses.replace(fault, culprit=absent[0] if is_certain else fault.culprit, cause=cause)

@@ -26,6 +26,7 @@ class Observer(Protocol):
     """Tensors are only valid during a call. On a GPU their kernels are enqueued, not finished.
 
     One whose `reads_partials` is False may be shown a `partial` that was never written.
+    One that has a method `recovering` is shown the link there, when `recover` has ended the steps under way.
     """
 
     def serving(self, comm: Watched, layer: Hashable, experts: object) -> None:

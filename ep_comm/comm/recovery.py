@@ -38,6 +38,8 @@ class Recovery:
         self._check_not_capturing("recover")
         with link.lock:
             link.stop()
+            for observer in link.observers:
+                getattr(observer, "recovering", bool)(link)
             if link.rank in lost:
                 raise FaultError("this rank is the one that was lost; only a new process can take its place", link.rank)
             with Regrouping(link.roster, link.group, (set(link.roster.live) | new) - lost).run() as group:
@@ -49,7 +51,7 @@ class Recovery:
         """What a newcomer must know of the placements."""
         gc.collect()  # or it would inherit those that are no longer in use
         placements = sorted(self._placements.placements, key=lambda placement: placement.number)
-        return [[placement.number, placement.table, placement.lost_experts] for placement in placements]
+        return [placement.bequest() for placement in placements]
 
     def sleep(self) -> None:
         link = self._link

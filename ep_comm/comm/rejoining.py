@@ -48,7 +48,7 @@ def rejoin(config: Config, invitation: str, *, device: torch.device | str | None
             group.exchange(True)
             bequest = next(filter(None, group.exchange(None)))
             common = PlacementSite(config.num_experts, where, rank, islands.members)
-            placements = [Placement(table, common, number, lost) for number, table, lost in bequest]
+            placements = [Placement.inherit(each, common) for each in bequest]
             site = Site(config, group, where, multiprocessors(where), 1, islands, members)
             transport = TRANSPORT_CLASSES[terms.transport](site)
             common.keep_only(members)

@@ -116,7 +116,9 @@ class Placement:
             self._load = torch.zeros(site.num_experts, dtype=torch.int64, device=site.device)
         self._holders: weakref.WeakSet[TableHolder] = weakref.WeakSet()
         self._captured_tables: set[DeviceTable] = set()
-        self.layers_by_tag: collections.Counter[int] = collections.Counter()
+        self._layers_so_far: collections.Counter[int] = collections.Counter()
+        self._layers: weakref.WeakKeyDictionary[TableHolder, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._inherited_layers: dict[int, list[int]] = {}
         self.open_batches = 0
         self._captured_slots: list[int] | None = None
         self._lost = frozenset(lost)
@@ -154,6 +156,7 @@ class Placement:
         """
         with self.site.lock:
             checked = self.checked_table(table)
+            self._refill(checked)
             held = frozenset(expert for experts in checked for expert in experts)
             self._lost -= held
             self._words = torch.from_numpy(self._encode(checked))
@@ -161,6 +164,40 @@ class Placement:
             # A lost expert counts, since it never adds zero in silence.
             self.served, self.has_copies = held | self._lost, len(held) < sum(map(len, checked))
             self.write_tables()
+
+    def _refill(self, table: Table) -> None:
+        """A rank that had no experts when it captured a sorted or masked batch must capture again once it has some."""
+        if room := self._captured_slots:
+            if table[self.site.rank] and not room[self.site.rank]:
+                self.retire_graphs()
+            self._captured_slots = [slots or len(experts) for slots, experts in zip(room, table, strict=True)]
+
+    def enrol(self, tag_code: int) -> tuple[int, TableHolder]:
+        """A new layer's number among those with its tag, and its tables."""
+        with self.site.lock:
+            if heirs := self._inherited_layers.get(tag_code):
+                number = heirs.pop(0)
+            else:
+                number = self._layers_so_far[tag_code]
+                self._layers_so_far[tag_code] += 1
+            holder = self.new_holder()
+            self._layers[holder] = tag_code, number
+            return number, holder
+
+    def bequest(self) -> list[Any]:
+        """For `inherit`, as JSON."""
+        layers = list(self._layers_so_far.items()), sorted(self._layers.values())
+        return [self.number, self.table, self.lost_experts, *layers]
+
+    @classmethod
+    def inherit(cls, bequest: list[Any], site: PlacementSite) -> "Placement":
+        """A newcomer's copy. The layers that it builds get the numbers of those that the other ranks still have."""
+        number, table, lost, counts, layers = bequest
+        placement = cls(table, site, number, lost)
+        placement._layers_so_far.update(dict(counts))
+        for tag_code, layer in layers:
+            placement._inherited_layers.setdefault(tag_code, []).append(layer)
+        return placement
 
     def write_tables(self) -> None:
         for on_device in self._captured_tables | {holder.table for holder in self._holders}:
@@ -197,7 +234,7 @@ class Placement:
         if self.open_batches:
             raise ArgumentError("a placement must be changed between steps, but a batch is open")
         for rank, experts in enumerate(table):
-            if self._captured_slots and len(experts) > self._captured_slots[rank]:
+            if self._captured_slots and len(experts) > self._captured_slots[rank] > 0:
                 raise ArgumentError(
                     f"rank {rank} would have {len(experts)} slots, but a CUDA graph has captured a sorted or masked "
                     f"batch with room for {self._captured_slots[rank]}; make a new placement and capture again"

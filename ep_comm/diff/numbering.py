@@ -2,6 +2,7 @@
 
 import collections
 import re
+import sys
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ class Numbering:
         self._start_key = f"ep_comm/record/{fingerprint(str(settings.folder))}/{group}"
         self._layers: dict[Hashable, tuple[int, str]] = {}
         self._visits: collections.Counter[int] = collections.Counter()
-        self._calls = self._unnamed_calls = 0
+        self.calls = self._unnamed_calls = 0
         self._start = 0 if settings.start_file is None else None
         self._last_asked = -1
 
@@ -43,8 +44,8 @@ class Numbering:
             self._ask_to_start(step)
         if self._start is None or step < self._start:
             return None
-        self._calls += 1
-        return Position(step - self._start, layer, layer_from, self._calls - 1)
+        self.calls += 1
+        return Position(step - self._start, layer, layer_from, self.calls - 1)
 
     def layer_of(self, tag: Tag, caller: Hashable) -> int | None:
         """Without counting a call. None if only the count tells."""
@@ -74,7 +75,12 @@ class Numbering:
         assert self._settings.start_file is not None
         before = "" if self._last_asked < 0 else f"waiting {self._last_asked}"
         wish = f"{'started' if self._settings.start_file.exists() else 'waiting'} {step}"
-        state, decided_at = self._store.compare_set(self._start_key, before, wish).decode().split()
+        try:
+            state, decided_at = self._store.compare_set(self._start_key, before, wish).decode().split()
+        except RuntimeError:
+            # The store has died with a rank. The step itself will tell.
+            self._last_asked = sys.maxsize
+            return
         self._last_asked = step
         if state == "started":
             self._start = int(decided_at)

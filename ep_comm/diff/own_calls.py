@@ -22,7 +22,7 @@ Expectation = Callable[[int], dict[str, Any]]
 
 class OwnCall:
     def __init__(self, keeper: Keeper, comm: Watched, step: Step, batch: Batch, expectation: Expectation) -> None:
-        self._keeper, config, plan = keeper, comm.config, step.plan
+        self.comm, self._keeper, config, plan = comm, keeper, comm.config, step.plan
         facts = {"transport": comm.transport_name, "own_quantizer": not plan.is_quantized, "layout": batch.layout}
         facts |= {"num_experts": config.num_experts, "format": plan.format, "combine_format": config.combine_format}
         facts |= {"by_pick": True} if config.batch_invariant else {}

@@ -115,6 +115,12 @@ class Recorder:
         if call := self._calls.pop(step, None):
             call.returned(step, output)
 
+    def recovering(self, comm: Watched) -> None:
+        """The ranks may have got differently far, so later steps would be paired wrongly."""
+        self._calls = {step: call for step, call in self._calls.items() if call.comm is not comm}
+        if stream := self._streams.get((self._group_of(comm), comm.rank)):
+            stream.end("the ranks called recover")
+
     def _group_of(self, comm: Watched) -> str:
         group = comm.group
         if group.process_group is not None:

@@ -117,6 +117,13 @@ class Stream:
             layers.append(layer)
             self._write_status()
 
+    def end(self, reason: str) -> None:
+        if not self.stopped:
+            self.stopped = True
+            warn(f"rank {self.place.rank} stopped recording: {reason}")
+            self._status |= {"stopped": reason, "call": self.numbering.calls}
+            self._write_status()
+
     def _stop(self, call: int, address: files.Address, reason: str) -> None:
         self.stopped = True
         warn(f"rank {self.place.rank} stopped recording at step {address.step}, layer {address.layer}: {reason}")

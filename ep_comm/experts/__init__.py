@@ -90,9 +90,12 @@ class Experts:
         self.dtype = weights.dtype
         self.device = weights.device
         self.format = weights.format
-        self.global_scale = weights.global_scale
         self.tp_rank = weights.tp_rank
         self.tp_size = weights.tp_size
+
+    @property
+    def global_scale(self) -> float | None:
+        return self.link.scale_on_host
 
     @property
     def expert_ids(self) -> tuple[int, ...]:
@@ -162,19 +165,19 @@ class Experts:
                 olds, news = ([*backend.tensors().values(), *backend.constants()] for backend in (own, fresh))
                 for old, new in zip(olds, news, strict=True):
                     old.copy_(new)
-            if self.link.global_scale is not None and weights.global_scale is not None:
-                self.link.global_scale.fill_(weights.global_scale)
-            self.global_scale = weights.global_scale
+            self.link.set_global_scale(weights.global_scale)
             for method in filter(None, [known() for known in self.link.on_update]):
                 method()
 
-    def packed_for_slots(self, weights: ExpertWeights, experts: tuple[int, ...]) -> list[torch.Tensor]:
-        """`experts` of `weights`, as `tensors` would hold them."""
+    def packed_for_slots(
+        self, weights: ExpertWeights, experts: tuple[int, ...], scale: float | None
+    ) -> list[torch.Tensor]:
+        """`experts` of `weights`, as `tensors` would hold them in a layer with this global scale."""
         _check_weights(weights)
         if missing := sorted(set(experts) - set(weights.expert_ids)):
             raise ArgumentError(f"the weights lack experts {missing}; they hold {list(weights.expert_ids)}")
-        if weights.global_scale != self.global_scale:
-            raise ArgumentError(f"the layer's global_scale is {self.global_scale}, not {weights.global_scale}")
+        if weights.global_scale != scale:
+            raise ArgumentError(f"the layer's global_scale is {scale}, not {weights.global_scale}")
         return list(self._packed_alike(weights, experts, "load").tensors().values())
 
     def _packed_alike(self, weights: ExpertWeights, experts: tuple[int, ...], call: str) -> Backend:

@@ -34,6 +34,7 @@ class ExpertsLink:
         self.weighs_input = weights.activation.router_weight_on_input
         # The tables know these weights by a token, so that a graph doesn't keep them alive.
         self._token, self._captured_tables = object(), list[weakref.ref[DeviceTable]]()
+        self.scale_on_host = weights.global_scale
         self.global_scale: torch.Tensor | None = None
         """fp32 [1] on the device. `Experts.update` overwrites it, so a graph that reads it follows."""
         if weights.global_scale is not None:
@@ -41,6 +42,12 @@ class ExpertsLink:
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"on_update": []}
+
+    def set_global_scale(self, scale: float | None) -> None:
+        """Experts keep having one, or having none."""
+        if self.global_scale is not None and scale is not None:
+            self.global_scale.fill_(scale)
+            self.scale_on_host = scale
 
     def notify(self, method: Callable[[], None]) -> None:
         """Call `method` after every `Experts.update`, as long as its object lives."""

@@ -352,12 +352,10 @@ class MoE(torch.nn.Module):
 
 def _enrol(placement: Placement, tag: steps.Tag) -> tuple[str, Caller]:
     """A new layer's name, which is alike on all ranks: they tag their layers alike, or build them in one order."""
-    with placement.site.lock:
-        earlier = placement.layers_by_tag[code := steps.encode_tag(tag)]
-        placement.layers_by_tag[code] += 1
-        shown = tag if tag is None or isinstance(tag, str) else code
-        name = f"layer {earlier} of those with tag {shown!r} on placement {placement.number}"
-        return name, Caller(steps.encode_tag(name), placement.new_holder())
+    earlier, holder = placement.enrol(code := steps.encode_tag(tag))
+    shown = tag if tag is None or isinstance(tag, str) else code
+    name = f"layer {earlier} of those with tag {shown!r} on placement {placement.number}"
+    return name, Caller(steps.encode_tag(name), holder)
 
 
 def _is_same(old: object, new: object) -> bool:

@@ -34,6 +34,7 @@ class _Offer(NamedTuple):
     tensors: int
     is_connected: bool
     can_load: bool
+    global_scale: float | None
     lot: int
     """A random number. The lowest of all ranks' names this call."""
 
@@ -81,6 +82,8 @@ class Rebalancing:
     _moves: list[Move]
     """Between the ranks of `_group`, by their numbers there."""
     _carriers: Carriers
+    _global_scale: float | None
+    """Of the ranks that hold experts. Vacant ones take it over."""
 
     def __init__(self, comm: Communicator, placement: Placement, layer: str, tensor_parallel: TensorParallel) -> None:
         """`layer` names the layer, alike on all ranks of the communicator."""
@@ -143,7 +146,7 @@ class Rebalancing:
             raise ArgumentError(
                 f"load must be ExpertWeights or a function that returns them, not {describe(self._load)}"
             )
-        self._experts, self._table = experts, self._placement.site.check(table)
+        self._experts, self._table = experts, self._placement.checked_table(table)
         held, wanted, slots = experts.expert_ids, self._table[comm.rank], experts.link.slots
         if len(wanted) not in (0, slots):
             raise ArgumentError(
@@ -152,8 +155,6 @@ class Rebalancing:
             )
         if is_capturing(comm.device):
             raise ArgumentError("rebalance can't be captured in a graph; call it between replays")
-        if not self._link.is_between_steps:
-            raise ArgumentError("this must be done between steps, but a batch is open")
         comm.check()
         if comm.device.type == "cuda":
             torch.cuda.synchronize()  # steps and updates on other streams use the slots too
@@ -163,7 +164,12 @@ class Rebalancing:
         except torch.OutOfMemoryError as error:
             raise UnavailableError(f"rank {comm.rank} has no room for the {changes} experts that arrive") from error
         stack.callback(self._transfer.close)
-        carrying = len(self._transfer.slots), self._link.carrier.is_connected, self._load is not None
+        carrying = (
+            len(self._transfer.slots),
+            self._link.carrier.is_connected,
+            self._load is not None,
+            experts.global_scale,
+        )
         fingerprint = placements.fingerprint(self._table)
         return _Offer(self._layer, fingerprint, held, experts.link.storage, *carrying, secrets.randbits(62))
 
@@ -175,6 +181,7 @@ class Rebalancing:
             if offer.table != offers[0].table:
                 message = f"ranks {ranks[0]} and {rank} passed different tables to rebalance; the old one stays"
                 raise MismatchError(message, rank)
+        self._global_scale = next((offer.global_scale for offer in offers if offer.held), self._experts.global_scale)
         before, after = [offer.held for offer in offers], [self._table[rank] for rank in ranks]
         held, wanted = (set(itertools.chain(*table)) for table in (before, self._table))
         if lost := held - wanted:
@@ -203,7 +210,7 @@ class Rebalancing:
     def _loaded(self, experts: tuple[int, ...]) -> list[torch.Tensor]:
         assert self._load is not None
         weights = self._load if isinstance(self._load, ExpertWeights) else self._load(list(experts))
-        return self._experts.packed_for_slots(weights, experts)
+        return self._experts.packed_for_slots(weights, experts, self._global_scale)
 
     def _fetch(self) -> None:
         try:
@@ -218,6 +225,8 @@ class Rebalancing:
         comm, transfer = self._comm, self._transfer
         changed = [move.target_slot for move in self._moves if move.target == self._group.rank]
         try:
+            if not self._experts.expert_ids:
+                self._experts.link.set_global_scale(self._global_scale)
             self._experts.link.relabel([TORN] * self._experts.link.slots)
             for slots, arrivals in zip(transfer.slots, transfer.arrivals, strict=True):
                 for slot, arrival in zip(changed, arrivals, strict=True):

@@ -16,6 +16,8 @@ from ep_comm.ranks.group import Group
 from ep_comm.ranks.meeting import absence
 from ep_comm.ranks.roster import Claim, Roster
 
+_MOST_RIVALS = 8
+
 
 class Regrouping:
     """One rank's attempt."""
@@ -23,9 +25,13 @@ class Regrouping:
     def __init__(self, roster: Roster, group: Group, members: Iterable[int], is_new: bool = False) -> None:
         self._roster, self._group, self._members, self._is_new = roster, group, sorted(members), is_new
         self._lot, self._timeout_s = secrets.randbits(62), group.setup_timeout.total_seconds()
+        self._patience_s = 3 * self._timeout_s
+        """A rank that is in a step must first give up there, and find out why."""
         self._awaited = [rank for rank in self._members if rank not in roster.live]
         """A newcomer, until it has told its address."""
         self._claims: dict[int, Claim] = {}
+        self._rivals: list[list[int]] = []
+        """The different lists of members that this rank has seen."""
 
     @contextlib.contextmanager
     def run(self) -> Iterator[Group]:
@@ -42,7 +48,9 @@ class Regrouping:
             cause = self._cause_of(error)
             lots = [claim.lot for claim in self._claims.values()]
             objection = {"objection": str(cause), "lots": lots, "culprit": getattr(cause, "rank", None)}
-            roster.send(self._readers, objection | {"is_mismatch": isinstance(cause, MismatchError)})
+            roster.send(
+                self._readers, objection | {"rivals": self._rivals if isinstance(cause, MismatchError) else None}
+            )
             if cause is error:
                 raise
             raise cause from error
@@ -72,8 +80,8 @@ class Regrouping:
             self._check_objections()
             if all(rank in roster.dead and rank not in self._awaited for rank in missing):
                 break
-            if waited > self._timeout_s:
-                raise absence(missing, "recover", self._timeout_s)
+            if waited > self._patience_s:
+                raise absence(missing, "recover", self._patience_s)
         if missing:
             raise self._death(missing)
         self._check_agreement()
@@ -123,15 +131,26 @@ class Regrouping:
         for rank in self._members:
             if letter := self._roster.objections.get((rank, self._lot)):
                 message = f"rank {rank} could not recover: {letter['objection']}"
-                raise MismatchError(message) if letter["is_mismatch"] else FaultError(message, letter["culprit"])
+                raise (
+                    self._mismatch(message, letter["rivals"])
+                    if letter["rivals"]
+                    else FaultError(message, letter["culprit"])
+                )
+
+    def _mismatch(self, message: str, rivals: list[list[int]]) -> MismatchError:
+        """It names a rank that only this one counts on, so that ranks agree in the end by leaving out more."""
+        self._rivals = [list(members) for members in dict.fromkeys(map(tuple, rivals))][:_MOST_RIVALS]
+        doubted = (rank for rank in self._members if any(rank not in members for members in rivals))
+        return MismatchError(message, next(doubted, None))
 
     def _check_agreement(self) -> None:
         for rank, claim in sorted(self._claims.items()):
             if claim.members != self._members:
-                raise MismatchError(
+                message = (
                     f"the ranks disagree about who is left: rank {rank} counts on {claim.members}, "
                     f"and rank {self._roster.rank} on {self._members}"
                 )
+                raise self._mismatch(message, [each.members for each in self._claims.values()])
 
     def _is_hopeless(self) -> bool:
         roster = self._roster

@@ -97,13 +97,17 @@ class Roster:
         leaving = (rank for rank, claim in list(self.claims.items()) if self.rank not in claim.members)
         return next((rank for rank in leaving if rank in self.live), None)
 
+    def claim_of_another(self) -> Claim | None:
+        """Of a live rank that is in `recover` already."""
+        return next((claim for rank, claim in sorted(self.claims.items()) if rank in self.live), None)
+
     def report(self, suspect: int | None) -> None:
         """Say that this rank is alive after a fault, and whom it waited for."""
         self.suspects[self.rank] = suspect
         self.send(self.live, {"suspect": suspect})
 
     def call_roll(self, suspect: int | None, timeout_s: float) -> list[int]:
-        """After `report`: the ranks that are dead, or else the one that all waited for, or else those that are silent.
+        """After `report`: those that are dead, or else left out by a claim, or else waited for, or else silent.
 
         The rank that this one waited for may have been waiting itself, and may take `timeout_s` to give up.
         """
@@ -112,10 +116,12 @@ class Roster:
             self.knock(silent)
             if dead := [rank for rank in silent if rank in self.dead]:
                 return dead
+            if claim := self.claim_of_another():
+                return [rank for rank in self.live if rank not in claim.members]
             if (last := self._last_suspect(suspect)) is not None:
                 if silent == [last] or last not in silent or waited > min(_ROLL_CALL_S, timeout_s / 4):
                     return [last]
-            elif not silent or self.dropper() is not None or waited > _ROLL_CALL_S + timeout_s * (len(silent) > 1):
+            elif not silent or waited > _ROLL_CALL_S + timeout_s * (len(silent) > 1):
                 break
         return silent
 

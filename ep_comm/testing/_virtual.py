@@ -65,7 +65,8 @@ class VirtualRanks(Sequence[Communicator]):
 
     def run(self, function: Callable[..., _Result], *args: Any) -> list[_Result]:
         """Call `function(comm, *args)` on all ranks at once, a thread each, and return the results in rank order."""
-        transports, barrier = [comm.link.transport for comm in self], threading.Barrier(len(self))
+        transports = [comm.link.transport for comm in self]
+        barrier = threading.Barrier(min(len(comm.live_ranks) for comm in self))
         if self._streams and transports[0].needs_peer_memory:
             for comm in self:
                 comm.link.transport = Lockstep(comm.link.transport, barrier)  # type: ignore[assignment]

@@ -1,5 +1,6 @@
 """Experts after a loss: loaded into spare slots, moved off a rank that will leave, and handed to a newcomer."""
 
+import dataclasses
 import os
 import signal
 import time
@@ -11,6 +12,7 @@ import ep_comm
 from benchmarks.random_experts import random_weights
 from ep_comm import ArgumentError, Experts, MoE
 from ep_comm.testing import run_ranks, virtual_ranks
+from ep_kernels.comm.layout import STALE_TABLE
 from tests.layer.test_rebalance import assert_right, build, config, whole
 from tests.recovery.common import fault_of
 
@@ -69,6 +71,28 @@ def test_a_rank_is_emptied_before_it_leaves_or_is_filled_again():
         ranks.run(serve)
 
 
+def test_an_empty_rank_takes_the_layers_scale_and_its_graphs_go_stale_when_it_is_filled():
+    weights = whole("fp8_tensor")
+
+    def serve(comm):
+        placed = comm.place([[0, 1, 2], [0, 3, 4], []])
+        blank = dataclasses.replace(weights.select([0, 1, 2]), global_scale=1.0)
+        experts = Experts(blank if comm.rank == 2 else weights.select(placed.local_experts), "torch")
+        if comm.rank == 2:
+            experts.vacate()
+        layer, table = MoE(comm, experts, placement=placed), placed.default_holder.table
+        # As a graph that holds a masked batch would.
+        placed.note_capture()
+        table.note_capture()
+        layer.rebalance(START)
+        assert experts.global_scale == weights.global_scale != 1
+        assert (table.fingerprint.item() == STALE_TABLE.value) == (comm.rank == 2)
+        assert_right(layer, weights)
+
+    with virtual_ranks(config(), 3, "all_to_all", device="cpu") as ranks:
+        ranks.run(serve)
+
+
 def test_balance_plans_for_the_ranks_that_remain():
     load = torch.arange(12.0) + 1
     table = ep_comm.balance(load, 5, 4, islands=[[0, 1], [2], [3, 4]], without=[2, 4])
@@ -110,7 +134,9 @@ def replace_rank_0(transport, folder):
     else:
         comm = ep_comm.connect(config(), first_three, transport)
         comm.place()
-        layer = build(comm, weights, START)
+        first = build(comm, weights, START)
+        layer = MoE(comm, first.experts, placement=first.placement)
+        del first
         assert_right(layer, weights)
         comm.link.group.exchange(None)
         if comm.rank == 0:

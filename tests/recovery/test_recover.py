@@ -1,13 +1,15 @@
 """`recover` on virtual ranks, where a rank is lost by closing or by falling silent."""
 
 import threading
+import time
 
 import pytest
 import torch
 
 import ep_comm
+from ep_comm.diff.diagnosis import diagnose
 from ep_comm.testing import virtual_ranks
-from tests.recovery.common import fault_of, results, step, two_steps_in_flight, with_copies
+from tests.recovery.common import fault_of, go_on, results, step, two_steps_in_flight, with_copies
 from tests.transports.common import every_transport, inputs, peer_transports
 
 
@@ -165,3 +167,48 @@ def test_the_addresses_that_a_graph_holds_stay_the_same(transport):
 
     with ranks_on(transport, 3) as ranks:
         ranks.run(serve)
+
+
+@every_transport
+def test_ranks_that_are_in_a_step_learn_whom_another_has_dropped(transport):
+    def serve(comm):
+        if comm.rank == 0:
+            comm.recover(without=[2])
+        elif comm.rank == 1:
+            while not comm.link.roster.claim_of_another():
+                next(comm.link.roster.looks())
+                time.sleep(0.01)
+            assert fault_of(step, comm).rank == 2
+            comm.recover(without=[2])
+        if comm.rank < 2:
+            step(comm)
+
+    with ranks_on(transport, 3, timeout_s=3) as ranks:
+        ranks.run(serve)
+
+
+def test_ranks_that_disagree_come_to_leave_out_what_any_of_them_does():
+    def serve(comm):
+        if comm.rank < 2:
+            go_on(comm, ep_comm.FaultError("", [2, None][comm.rank]))
+        elif comm.rank == 2:
+            fault_of(comm.recover)
+        return comm.live_ranks
+
+    with ranks_on("all_to_all", 3) as ranks:
+        assert ranks.run(serve)[:2] == [[0, 1]] * 2
+
+
+def test_a_recording_ends_at_recover_and_shows_no_fault(tmp_path):
+    def serve(comm):
+        step(comm)
+        arriving = comm.prepare_async(*inputs(comm, 2))
+        if comm.rank == 0:
+            arriving.wait()
+        comm.recover()
+        step(comm, seed=1)
+
+    with pytest.warns(RuntimeWarning, match="stopped recording: the ranks called recover"), ep_comm.record(tmp_path):
+        with ranks_on("one_sided", 2) as ranks:
+            ranks.run(serve)
+    assert not diagnose(tmp_path).findings

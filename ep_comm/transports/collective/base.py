@@ -97,8 +97,10 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         self._connect(site)
 
     def leave(self) -> None:
-        """Unless it hangs, the engine stays until all have left, since a peer may still be in its last collective."""
+        """Hanging up ends the peers' waits on gloo. NCCL could lose its last messages, so it stays if it can."""
         self._keeps_engine = False
+        if not self.engine.can_be_captured:
+            self._disconnect()
         try:
             self.engine.wait_for_stream(LAST_WORDS_S)
         except CollectiveFailed:

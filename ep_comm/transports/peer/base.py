@@ -278,7 +278,8 @@ class PeerTransport(Transport):
 
     def close(self, healthy: bool) -> None:
         self.abandon(Fault(Kind.CLOSED, self.rank, self.rank) if healthy else self._last_fault)
-        self.synchronize()
+        # A graph may keep this rank's buffers, but it must not keep the peers' from being freed.
+        self.leave()
         self.batch_views.cache_clear()
         self.lanes = []
         del self._lanes
