@@ -4,7 +4,9 @@ The lowest of them hosts a new store. A rank that gives up says so, which ends t
 """
 
 import contextlib
+import math
 import secrets
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch.distributed as dist
@@ -30,6 +32,8 @@ class Regrouping:
         self._awaited = [rank for rank in self._members if rank not in roster.live]
         """A newcomer, until it has told its address."""
         self._claims: dict[int, Claim] = {}
+        self._dropped: FaultError | None = None
+        self._met_at = -math.inf
         self._rivals: list[list[int]] = []
         """The different lists of members that this rank has seen."""
 
@@ -85,6 +89,7 @@ class Regrouping:
         if missing:
             raise self._death(missing)
         self._check_agreement()
+        self._met_at = time.monotonic()
         roster.suspects.clear()
         roster.objections.clear()
         claims = [self._claims[rank] for rank in self._members]
@@ -125,7 +130,8 @@ class Regrouping:
         for rank, claim in list(self._roster.claims.items()):
             has_a_say = rank in self._members or not set(claim.members) & set(self._members)
             if own not in claim.members and rank in self._roster.live and has_a_say:
-                raise FaultError(f"rank {rank} has gone on without this rank", own)
+                self._dropped = FaultError(f"rank {rank} has gone on without this rank", own)
+                raise self._dropped
 
     def _check_objections(self) -> None:
         for rank in self._members:
@@ -165,15 +171,19 @@ class Regrouping:
     def _cause_of(self, error: BaseException) -> BaseException:
         """A death shows in many ways, and a wait that ended early can't tell whom it lacked."""
         roster = self._roster
-        if not isinstance(error, Error) or getattr(error, "rank", None) == roster.rank:
+        if not isinstance(error, Error) or error is self._dropped:
             return error
-        roster.send(self._reachable, None)
+        # A dying process closes its sockets one by one.
+        for pause_s in (0, 0.1, 0.5) if math.isfinite(self._met_at) else (0,):
+            time.sleep(pause_s)
+            roster.send(self._reachable, None)
+            if dead := [rank for rank in self._reachable if rank in roster.dead]:
+                return self._death(dead)
         roster.read()
-        self._take_claims()
-        if dead := [rank for rank in self._reachable if rank in roster.dead]:
-            return self._death(dead)
         try:
             self._check_objections()
         except FaultError as objection:
             return error if type(error) is not FaultError else objection
+        if type(error) is FaultError and time.monotonic() - self._met_at < self._timeout_s:
+            return FaultError(f"another rank has given up on recover: {error}")
         return error

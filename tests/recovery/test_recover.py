@@ -8,6 +8,7 @@ import torch
 
 import ep_comm
 from ep_comm.diff.diagnosis import diagnose
+from ep_comm.ranks.regrouping import Regrouping
 from ep_comm.testing import virtual_ranks
 from tests.recovery.common import fault_of, go_on, results, step, two_steps_in_flight, with_copies
 from tests.transports.common import every_transport, inputs, peer_transports
@@ -212,3 +213,20 @@ def test_a_recording_ends_at_recover_and_shows_no_fault(tmp_path):
         with ranks_on("one_sided", 2) as ranks:
             ranks.run(serve)
     assert not diagnose(tmp_path).findings
+
+
+def test_a_rank_that_is_merely_behind_when_another_dies_in_recover_is_not_named():
+    def serve(comm):
+        if comm.rank == 2:
+            Regrouping(comm.link.roster, comm.link.group, range(3))._meet()
+            return comm.link.roster.mailbox.close()
+        if comm.rank == 0:
+            moved = comm.link.group.moved
+            comm.link.group.moved = lambda *arguments: has_given_up.wait() and moved(*arguments)
+        fault = fault_of(comm.recover)
+        has_given_up.set()
+        return fault.rank
+
+    has_given_up = threading.Event()
+    with ranks_on("all_to_all", 3) as ranks:
+        assert ranks.run(serve) == [2, 2, None]
