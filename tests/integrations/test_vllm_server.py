@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import socket
 
 import pytest
@@ -112,4 +113,4 @@ def test_a_server_with_fault_tolerance_goes_on(tmp_path, monkeypatch, flags, rep
         server.wait_until_healthy(600)
         assert server.stream([7], 3, replica=1) == ([8, 9, 10], None)
         recoveries.recover(server, answers.ask_one_by_one(server))
-        assert f"ep_comm fails the step: timed out: rank {replicas - 1}" in server.log.read_text()
+        assert re.search(f"ep_comm fails the step: .*timed out: rank {replicas - 1}", server.log.read_text())

@@ -32,7 +32,7 @@ def register():
         # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"replica{replica}-worker{worker.rank}"
         # vLLM is about to add this to find its device.
-        worker.local_rank = -replica * parallel.tensor_parallel_size
+        worker.local_rank = -parallel.get_local_gpu_index(0)
         init_device(self)
         _Agent(worker, replica).attach()
 
