@@ -69,6 +69,7 @@ class Checkpoint:
     def __init__(self, folder: Folder, headers_only: bool = False, arithmetic: Arithmetic = None) -> None:
         self.config = ModelConfig(folder, arithmetic)
         quantization, self.store = self.config.quantization(), Store(folder, headers_only)
+        self.store.refuse_adapters()
         self.schemes = Schemes(quantization, self.store)
 
     def load(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
@@ -12,6 +13,8 @@ from ep_comm.data.errors import CheckpointError
 from ep_comm.data.model.folder import Folder, parse_json
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_ADAPTER_CONFIG, _ADAPTER = "adapter_config.json", "adapter_model.safetensors"
+_OF_EXPERTS = re.compile(r"\.(experts|\w*moe)\.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +54,17 @@ class Store:
         else:
             self.path, self.listing = Path(folder.name), self._list_cut_files()
         self.names = self.listing.files.keys()
+
+    def refuse_adapters(self) -> None:
+        """transformers applies an adapter that lies beside the weights, so they alone would be another model."""
+        if not self._folder.has(_ADAPTER_CONFIG):
+            return
+        adapter = self._open(_ADAPTER, "its adapter", header_only=True, optional=True)
+        if adapter is None or any(map(_OF_EXPERTS.search, adapter.header.entries)):
+            raise CheckpointError(
+                f"{self._folder.name} has an adapter that may change the experts; "
+                f"merge it with PEFT's merge_and_unload(), or remove {_ADAPTER_CONFIG}"
+            )
 
     def tensor(self, name: str) -> StoredTensor:
         if name not in self.names:

@@ -299,3 +299,17 @@ def test_peak_memory_stays_under_twice_the_shard(tmp_path, monkeypatch):
     ratios = [float(ratio) for ratio in re.findall(r"peak / shard: (.*)", done.stdout)]
     print(ratios)
     assert len(ratios) == len(cases) and all(0.9 < ratio < 2 for ratio in ratios), (ratios, done.stderr)
+
+
+def test_an_adapter_beside_the_weights_is_refused_if_it_may_change_the_experts(tmp_path):
+    write(tmp_path, writers.unquantized(), hidden=32, inner=48)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    refused(tmp_path, "has an adapter", "merge_and_unload")
+    save_file({f"base_model.{STEM}.lora_A.weight": torch.ones(1)}, tmp_path / "adapter_model.safetensors")
+    refused(tmp_path, "has an adapter")
+    others = ("self_attn.q_proj", "mlp.shared_experts.up_proj")
+    save_file(
+        {f"model.layers.0.{name}.lora_A.weight": torch.ones(1) for name in others},
+        tmp_path / "adapter_model.safetensors",
+    )
+    assert load_experts(tmp_path, device="cpu").hidden_size == 32

@@ -362,6 +362,8 @@ def with_a_late_lora(folder):
 def change_the_placeholders():
     changes = (
         lambda experts: experts.down_proj.mul_(2),
+        lambda experts: experts.down_proj.data[1].copy_(torch.ones(experts.down_proj.shape[1:])),
+        lambda experts: setattr(experts.down_proj, "data", torch.ones(experts.down_proj.shape)),
         lambda experts: setattr(experts, "down_proj", torch.nn.Parameter(torch.ones(experts.down_proj.shape))),
     )
     for change in changes:

@@ -39,6 +39,18 @@ class Shape:
     zero_experts: int
 
 
+class Placeholder(torch.Tensor):
+    """torch counts no write through `data`, which is how trainers often push weights. This one does."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: torch.Tensor) -> None:
+        self.zero_()
+
+
 class ExpertsModule:
     """The usual kind: `gate_up_proj` and `down_proj` for all experts, and a forward that takes ids and weights."""
 
@@ -213,7 +225,7 @@ class ExpertsModule:
         for owner in self._owners().values():
             for name, parameter in list(owner.named_parameters(recurse=False)):
                 delattr(owner, name)
-                setattr(owner, name, torch.empty_like(parameter, device="meta"))
+                setattr(owner, name, torch.empty_like(parameter, device="meta").as_subclass(Placeholder))
 
     def take_over(self, run: Run) -> None:
         # accelerate's hooks move the inputs, and then call what the forward was.
