@@ -35,7 +35,7 @@ _CAPTURED_ATTRIBUTES = ("experts", "shared_expert", "routed_scaling_factor", "ta
 
 
 class _Chosen(NamedTuple):
-    """A runner, and what it was chosen for."""
+    """A `LocalRunner`, a `FusedRunner` or a `SplitRunner`, and what it was chosen for."""
 
     runner: Runner
     experts: object
@@ -272,10 +272,18 @@ class MoE(torch.nn.Module):
             # Our own experts write no row past a slot's count, so they need no room for that.
             if alignment is None and self._layout == "masked" and type(experts) is Experts:
                 alignment = 1
-            options, shown = Options(self.format, self._layout, alignment), (int(self._handle), experts)
-            own = self.tag, scale, self._placement, self._caller, keeps_x, shown
-            runner = across_ranks(SplitRunner(self.comm.link, self.comm.link, options, *own), experts)
-            table = self._placement.experts_by_rank
+            split = SplitRunner(
+                link=self.comm.link,
+                calls=self.comm.link,
+                options=Options(self.format, self._layout, alignment),
+                tag=self.tag,
+                global_scale=scale,
+                placement=self._placement,
+                caller=self._caller,
+                keeps_x=keeps_x,
+                shown=(int(self._handle), experts),
+            )
+            runner, table = across_ranks(split, experts), self._placement.experts_by_rank
         self._chosen = _Chosen(runner, experts, table)
         if isinstance(experts, Experts):
             experts.link.notify(self._write_tables_again)

@@ -50,6 +50,7 @@ class SplitRunner:
 
     link: Link
     calls: Link | WithGradients
+    """The link itself, unless the step takes part in autograd."""
     options: Options
     tag: Tag
     global_scale: GlobalScale
