@@ -84,6 +84,19 @@ def test_every_reply_of_a_worker_is_checked(h):
 
 
 @on_ranks(1)
+def test_the_log_names_the_rank_once_it_is_known(h):
+    os.environ["EP_COMM_TRANSPORT"] = "naive"
+    register()
+    lines, wrapper, comm = h.log_lines(), start_worker(h), connected()
+    faults = [ep_comm.FaultError("dead")] * 2 + [ep_comm.FaultError("rank 1 is late", 1)] * 2
+    with mock.patch.object(comm.link, "check", side_effect=faults):
+        for _ in faults:
+            with pytest.raises(ep_comm.FaultError):
+                wrapper.sample_tokens(None)
+    assert lines() == [f"ep_comm stops the engine: {cause}" for cause in ("dead", "rank 1 is late")]
+
+
+@on_ranks(1)
 def test_async_tokens_are_checked_after_vllms_wait_and_for_deep_ep_too(h):
     os.environ["EP_COMM_DEEP_EP"] = "1"
     register()

@@ -45,7 +45,7 @@ class _Watch:
 
     def __init__(self) -> None:
         self._communicators: set[Any] = set()
-        self._logged = self.has_seen_a_step = self.tolerates_faults = False
+        self._logged = self._named = self.has_seen_a_step = self.tolerates_faults = False
         self._patrolling = threading.Lock()
 
     def prepared(self, comm: Any, *_: Any) -> None:
@@ -64,8 +64,9 @@ class _Watch:
             try:
                 comm.check(wait=False)
             except FaultError as fault:
-                if not self._logged:
-                    self._logged = True
+                # The patrol may come while the step's thread still looks for the rank at fault.
+                if not self._logged or (fault.rank is not None and not self._named):
+                    self._logged, self._named = True, fault.rank is not None
                     lead = "ep_comm fails the step: " if self.tolerates_faults else "ep_comm stops the engine: "
                     log(logging.ERROR, f"{lead}{fault}")
                 raise

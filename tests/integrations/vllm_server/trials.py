@@ -65,16 +65,13 @@ def stall(server):
         raise Failed(f"with a stall, the client got {tokens} and {error or 'no error'}; without, {healthy}")
     if server.is_healthy():
         raise Failed(f"/health is 200 after the request ended in {error}")
-    log = server.log.read_text()
-    cause = re.search(r"ep_comm stops the engine: (.*(?:timed out:|came from) rank (\d+).*)", log)
-    # In the middle of a collective, gloo doesn't say whom it waited for.
-    unnamed = case.transport == "all_to_all" and re.search(r"ep_comm stops the engine: (a collective .* late)", log)
-    if not unnamed and (not cause or int(cause[2]) // case.workers_per_replica != 1):
+    cause = re.search(r"ep_comm stops the engine: (.*(?:timed out:|came from) rank (\d+).*)", server.log.read_text())
+    if not cause or int(cause[2]) // case.workers_per_replica != 1:
         raise Failed(f"the log doesn't name a rank of replica 1 as late: {cause and cause[0]}")
     return (
         f"the {case.stalled} replica stalled{' for good' * case.for_good}: "
         f"{len(tokens)} right tokens, then {error} after {waited:.0f} s; "
-        f"/health is not 200; the log says '{(cause or unnamed)[1]}'"
+        f"/health is not 200; the log says '{cause[1]}'"
     )
 
 
