@@ -1,17 +1,48 @@
-"""Finds the rank that is really lost. A collective can't name any, and a rank that kept this one waiting may have been
-waiting too."""
+"""From a fault to its error, which names the rank that is really lost.
+
+A collective can't name any, and a rank that kept this one waiting may have been waiting too.
+"""
 
 import dataclasses
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 
-from ep_comm.protocol.faults import Fault, Kind
+from ep_comm.data.errors import FaultError
+from ep_comm.protocol.faults import Fault, Kind, to_error
 from ep_comm.ranks.roster import Roster
+from ep_comm.transports.base import Site
 
 _MOST_NAMES = 16
 _MOST_PATIENCE_S = 30.0
+_LOSSES = (Kind.TIMED_OUT, Kind.REFUSED, Kind.CLOSED, Kind.COLLECTIVE_FAILED)
 
 
-def blamed(fault: Fault, roster: Roster, timeout_s: float, release_peers: Callable[[Fault], None]) -> Fault:
+class Blame:
+    """Of a communicator's first fault since it started. Any thread may ask."""
+
+    def __init__(self, site: Site, roster: Roster, tags: Mapping[str, int]) -> None:
+        self._site, self._roster, self._tags = site, roster, tags
+        self._fault: Fault | None = None
+        self._lock = threading.RLock()
+
+    def error(self, fault: Fault, release_peers: Callable[[Fault], None]) -> FaultError:
+        site, note = self._site, None
+        with self._lock:
+            if self._fault is None:
+                self._fault = _traced(fault, self._roster, site.config.timeout_s, release_peers)
+            else:
+                release_peers(fault)
+        if (fault := self._fault).kind in (Kind.REFUSED, Kind.CLOSED) and fault.culprit is not None:
+            note = site.group.read_note(fault.culprit)
+        return to_error(fault, site.rank, site.config, self._tags, note)
+
+    def suspect(self, recorded: Fault | None) -> int | None:
+        if (fault := self._fault or recorded) is None:
+            return None
+        return fault.culprit if fault.kind in _LOSSES and fault.culprit is not None else self._site.rank
+
+
+def _traced(fault: Fault, roster: Roster, timeout_s: float, release_peers: Callable[[Fault], None]) -> Fault:
     """The others can only answer once this rank has stopped keeping them waiting."""
     own = roster.rank
     roster.read()

@@ -3,14 +3,13 @@
 import contextlib
 import copy
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from ep_comm.comm.arranging import Arranger, as_it_arrived, own_the_memory
-from ep_comm.comm.blaming import blamed
+from ep_comm.comm.blaming import Blame
 from ep_comm.comm.carrier import Carrier
 from ep_comm.comm.observers import Observer
 from ep_comm.comm.pending import Pending
@@ -22,7 +21,7 @@ from ep_comm.data.placement import Placement
 from ep_comm.data.quantized import Quantized
 from ep_comm.data.route import KeptRoute
 from ep_comm.data.stats import Stats
-from ep_comm.protocol.faults import Fault, Kind, StepFailed, to_error
+from ep_comm.protocol.faults import Fault, Kind, StepFailed
 from ep_comm.protocol.step import HISTORY_MODULUS, Step, Tag
 from ep_comm.ranks.roster import Roster
 from ep_comm.transports.base import Arrival, Site, Transport
@@ -32,7 +31,6 @@ from ep_kernels.runtime.ranges import named_range
 _Result = TypeVar("_Result")
 _Picks = tuple[torch.Tensor, torch.Tensor] | None
 _CLOSED = "the communicator is closed"
-_LOSSES = (Kind.TIMED_OUT, Kind.REFUSED, Kind.CLOSED, Kind.COLLECTIVE_FAILED)
 
 
 class Link:
@@ -59,8 +57,7 @@ class Link:
         self._open: dict[Batch, Step] = {}
         self._history = self._earlier_steps = self._numbered_routes = 0
         self._death: Error | None = None
-        self._blamed: Fault | None = None
-        self._blaming = threading.RLock()
+        self._blame = Blame(site, roster, self.planner.tags)
         self.is_closed = self._released = self._in_half = False
         # A replay after `close` must not write to memory that has gone to other tensors.
         self._kept_for_graphs: object = None
@@ -291,7 +288,7 @@ class Link:
         if not wait:
             self._check_alive()
             if fault := self.transport.fault():
-                raise self._error_of(self._blame(fault, lambda _: None))
+                raise self._blame.error(fault, lambda _: None)
             return
         with self.lock:
             self.check_usable()
@@ -300,10 +297,8 @@ class Link:
 
     def suspect(self) -> int | None:
         """If the host knows of a fault: the rank that is late or gone, or else this one. Never waits."""
-        fault = self._blamed or self.transport.fault()
-        if fault is None:
-            return self.rank if isinstance(self._death, FaultError) else None
-        return fault.culprit if fault.kind in _LOSSES and fault.culprit is not None else self.rank
+        suspect = self._blame.suspect(self.transport.fault())
+        return self.rank if suspect is None and isinstance(self._death, FaultError) else suspect
 
     def stats(self, wait: bool) -> Stats:
         with self.lock if wait else self.transport.beside_the_steps():
@@ -338,7 +333,8 @@ class Link:
         self._death = error
 
     def resume(self, site: Site) -> None:
-        self.site, self.group, self._death, self._blamed = site, site.group, None, None
+        self.site, self.group, self._death = site, site.group, None
+        self._blame = Blame(site, self.roster, self.planner.tags)
         self._earlier_steps, self._numbered_routes = self.transport.stats().steps, 0
 
     def steps_together(self) -> int:
@@ -400,23 +396,9 @@ class Link:
         if fault := self.transport.fault():
             self._die(fault)
 
-    def _blame(self, fault: Fault, release_peers: Callable[[Fault], None]) -> Fault:
-        with self._blaming:
-            if self._blamed is None:
-                self._blamed = blamed(fault, self.roster, self.config.timeout_s, release_peers)
-            else:
-                release_peers(fault)
-            return self._blamed
-
-    def _error_of(self, fault: Fault) -> FaultError:
-        note = None
-        if fault.kind in (Kind.REFUSED, Kind.CLOSED) and fault.culprit is not None:
-            note = self.group.read_note(fault.culprit)
-        return to_error(fault, self.rank, self.config, self.planner.tags, note)
-
     def _die(self, fault: Fault) -> NoReturn:
         self._death = FaultError("the communicator is dead after an earlier fault")
-        error = self._error_of(self._blame(fault, self.transport.abandon))
+        error = self._blame.error(fault, self.transport.abandon)
         self._death = FaultError(f"the communicator is dead after an earlier fault: {error}", error.rank)
         raise error from None
 

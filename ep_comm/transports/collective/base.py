@@ -16,11 +16,11 @@ from ep_comm.protocol.faults import Fault, Kind, StepFailed
 from ep_comm.protocol.step import Step, as_bytes, from_bytes
 from ep_comm.ranks.group import Group
 from ep_comm.transports.base import Arrival, Site, Transport, gathered_picks, partials
+from ep_comm.transports.collective.counters import Counters
 from ep_comm.transports.collective.engine import CollectiveFailed, Engine, Work
 from ep_comm.transports.collective.gaps import WithGaps
 from ep_comm.transports.collective.headers import WAITED, Headers
 from ep_comm.transports.collective.stalls import ReplayTimer
-from ep_comm.transports.collective.waits import WaitClock
 from ep_comm.transports.picks import PickEnds
 from ep_kernels.comm.layout import ID_MASK, NO_COPY_LEFT, SLOT_SHIFT
 from ep_kernels.comm.partials import PartialKind, sum_picks_kernel
@@ -56,15 +56,14 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
     def __init__(self, site: Site, counts_in_header: int = 0) -> None:
         """A header brings each rank so many numbers of its own."""
         super().__init__(site)
-        self._headers, self._clock = Headers(site, counts_in_header), WaitClock(self.config.max_in_flight, self.device)
+        self._headers = Headers(site, counts_in_header)
         self._last_words: list[Work] = []
         self.picks = PickEnds(self.rows, self.device) if self.rows.by_pick else None
         self._transits: dict[int, Transit[_Traffic]] = {}
-        self._counters = torch.zeros((4, self.size), dtype=torch.int64, device=self.device)
-        self._earlier_counters, self._earlier_steps = torch.zeros_like(self._counters, device="cpu"), 0
+        self._counters = Counters(site, self._headers)
         # If ranks return different batches, gloo ends the process, and NCCL hangs or mixes them up.
         self._asks_before_sums = self.config.max_in_flight > 1 and self.size > 1
-        self._is_started = self._keeps_engine = False
+        self._keeps_engine = False
         self._kept_for_graphs: list[object] = []
         self._connect(site)
 
@@ -74,19 +73,12 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
             self.everyone = WithGaps(self.engine, site) if site.lost else self.engine
             self._replays = ReplayTimer(site, self.engine)
         self._headers.start(site, self.engine, self.everyone)
-        self._counters.zero_()
-        self._clock.totals.zero_()
-        self._is_started, self._keeps_engine = True, False
+        self._counters.start()
+        self._keeps_engine = False
 
     def _disconnect(self) -> None:
         self.engine.interrupt()
         self.engine.close(flush=False)
-
-    def _put_counters_aside(self) -> None:
-        if self._is_started:
-            counters, steps = self._counters.cpu(), self._headers.steps()
-            self._is_started = False
-            self._earlier_counters, self._earlier_steps = self._earlier_counters + counters, self._earlier_steps + steps
 
     def join(self, site: Site) -> None:
         if self.engine.was_captured:
@@ -105,14 +97,14 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
             self.engine.wait_for_stream(LAST_WORDS_S)
         except CollectiveFailed:
             self._disconnect()
-        self._put_counters_aside()
+        self._counters.stop()
         self._transits.clear()
         self._last_words.clear()
 
     def sleep(self, group: Group) -> None:
         """NCCL keeps its buffers if a graph needs them."""
         self._keeps_engine = any(group.exchange(self.engine.was_captured))
-        self._put_counters_aside()
+        self._counters.stop()
         if not self._keeps_engine:
             self.engine.close(flush=True)
 
@@ -199,15 +191,11 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
 
     def count_traffic(self, rows: torch.Tensor | int, row_bytes: int, returned_bytes: torch.Tensor | int) -> None:
         """For each rank: `rows` go there, and so many bytes come back."""
-        self._counters[1].add_(rows * row_bytes)
-        self._counters[2].add_(returned_bytes)
+        self._counters.bytes_sent.add_(rows * row_bytes)
+        self._counters.bytes_returned.add_(returned_bytes)
 
     def stats(self) -> Stats:
-        counters, steps = self._earlier_counters, self._earlier_steps
-        if self._is_started:
-            counters, steps = counters + self._counters.cpu(), steps + self._headers.steps()
-        rows_sent, bytes_sent, bytes_returned, waited = counters.tolist()
-        return Stats(steps, rows_sent, bytes_sent, bytes_returned, [nanoseconds / 1e9 for nanoseconds in waited])
+        return self._counters.stats()
 
     @contextlib.contextmanager
     def collectives(self, returning: bool) -> Iterator[None]:
@@ -256,10 +244,10 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         hits = picks.any(dim=2)
         if self.picks:
             step.route.places = places
-        self._counters[0].add_(hits.sum(dim=1))
+        self._counters.rows_sent.add_(hits.sum(dim=1))
         hits, counts = self.route(picks, hits)
         header = self._headers.build(step, scale, bad_id, counts, is_fixed)
-        header[:, WAITED] = self._clock.take(step.plan.lane)
+        header[:, WAITED] = self._counters.take_wait(step.plan.lane)
         if self.capturing():
             self._replays.enter(step.plan.lane, self._headers.step_number(header))
 
@@ -272,9 +260,9 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         with self.collectives(returning=False):
             messages, work = self._headers.gather(header)
             rows = torch.cat(columns, dim=1)
-            with self._clock.waiting(step.plan.lane):
+            with self._counters.waiting(step.plan.lane):
                 work()
-            self._counters[3].add_(self._headers.lateness(messages))
+            self._counters.lateness_ns.add_(self._headers.lateness(messages))
             if is_blind:
                 self._headers.watch(messages, returning=False)
             self.start_rows(step, rows, hits, None if is_blind else self._headers.read(messages))
@@ -363,7 +351,7 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
         with self.collectives(returning=True):
             if self._asks_before_sums:
                 messages, work = self._headers.gather(transit.header)
-                with self._clock.waiting(step.plan.lane):
+                with self._counters.waiting(step.plan.lane):
                     work()
                 if transit.is_blind:
                     self._headers.watch(messages, returning=True)
@@ -375,7 +363,7 @@ class CollectiveTransport(Transport, Generic[_Traffic]):
 
     def wait_back(self, step: Step, out: torch.Tensor) -> None:
         transit = self.transit(step)
-        with self.collectives(returning=True), self._clock.waiting(step.plan.lane):
+        with self.collectives(returning=True), self._counters.waiting(step.plan.lane):
             transit.work()
             transit.status_work()
         self._replays.leave(step.plan.lane)
