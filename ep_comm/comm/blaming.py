@@ -14,6 +14,7 @@ from ep_comm.transports.base import Site
 
 _MOST_NAMES = 16
 _MOST_PATIENCE_S = 30.0
+_MAY_HAVE_A_NOTE = Kind.REFUSED, Kind.CLOSED, Kind.COLLECTIVE_FAILED
 _LOSSES = (Kind.TIMED_OUT, Kind.REFUSED, Kind.CLOSED, Kind.COLLECTIVE_FAILED)
 
 
@@ -32,7 +33,7 @@ class Blame:
                 self._fault = _traced(fault, self._roster, site.config.timeout_s, release_peers)
             else:
                 release_peers(fault)
-        if (fault := self._fault).kind in (Kind.REFUSED, Kind.CLOSED) and fault.culprit is not None:
+        if (fault := self._fault).kind in _MAY_HAVE_A_NOTE and fault.culprit is not None:
             note = site.group.read_note(fault.culprit)
         return to_error(fault, site.rank, site.config, self._tags, note)
 

@@ -155,6 +155,8 @@ class Rebalancing:
             )
         if is_capturing(comm.device):
             raise ArgumentError("rebalance can't be captured in a graph; call it between replays")
+        if not self._link.is_between_steps:
+            raise ArgumentError("this must be done between steps, but a batch is open")
         comm.check()
         if comm.device.type == "cuda":
             torch.cuda.synchronize()  # steps and updates on other streams use the slots too

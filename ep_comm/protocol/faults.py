@@ -163,5 +163,6 @@ def to_error(fault: Fault, rank: int, config: Config, tags: Mapping[str, int], n
         case Kind.COLLECTIVE_FAILED:
             late = f"over {config.timeout_s:g} s late"
             text = f"a collective of {call} failed, so a rank has died or is {late}: {fault.cause}"
+            text += f"; {culprit} left after: {note}" if note else ""
     step = f", step {fault.step}" if fault.step else ""
     return error(f"{text} [seen on rank {rank}{step}]", blamed)

@@ -190,7 +190,9 @@ class OneSided(PeerTransport):
         room, sending = tiled.resident * 7 // 8, (share, pick_share, first_value)
         if arranging is None:
             return _Launch(tiled.kernel, senders, max(1, min(wanted, room)), sending), arrival
-        unpackers = max(1, min(wanted, room // 4))
+        # Fewer programs cost less than a gate's two more launches, unless they must clear every dead row.
+        room = room if plan.zero_dead_rows else min(room, self.most_waiting)
+        unpackers = min(wanted, room // 4)
         arrangers, shares = arranging.shares(rows, max(1, room - unpackers), plan.zero_dead_rows)
         return _Launch(tiled.kernel, senders, arrangers + unpackers, sending, (shares, arrangers)), arrival
 

@@ -278,7 +278,9 @@ def dispatch_and_arrange_kernel(
             first_row = segment(0, lane.rank, LANE) * header.max_tokens
             order = Order(0 * lane.own, first_row, LANE.rows.ranks * header.max_tokens)
             arrange(arrived, order, batch, arrangement, shares, waiter, arrangers, ARRANGING)
-        else:
-            unpack(inbox, options, waiter - arrangers, waiters - arrangers, LANE, PLAIN, UNPACKING)
+        # A lone waiter does both.
+        first_unpacker = tl.minimum(arrangers, waiters - 1)
+        if waiter >= first_unpacker:
+            unpack(inbox, options, waiter - first_unpacker, waiters - first_unpacker, LANE, PLAIN, UNPACKING)
             if inbox.healthy & (waiter == waiters - 1):
                 check_headers(lane.own, lane.local, lane.rank, step, LANE)

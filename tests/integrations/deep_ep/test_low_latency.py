@@ -307,13 +307,13 @@ def on_one_rank(folder):
         step(4)
         with launched_kernels() as kernels:
             step(4)
-    assert kernels == ["dispatch_and_arrange_kernel", "pick_return_kernel"]
+    assert kernels == ["dispatch_and_arrange_kernel", "pick_return_kernel"], kernels
     assert [call.args[2] for call in warning.mock_calls] == [4]
     with ep_comm.record(folder):
         step(4)
 
 
-def test_a_round_trip_is_three_launches_and_records_its_weights(tmp_path):
+def test_a_round_trip_is_two_launches_and_records_its_weights(tmp_path):
     run_ranks(on_one_rank, 1, tmp_path, device="cpu")
     diagnosis = diagnose(tmp_path)
     assert diagnosis.ok and diagnosis.checked_rows["summed"] == 3, diagnosis.text
