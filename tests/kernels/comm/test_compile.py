@@ -100,6 +100,7 @@ def test_every_format_compiles_and_keeps_the_rules(transport, sm):
     assert_compiles(transport, sm, ep_comm.FORMATS)
 
 
+@pytest.mark.every_case
 def test_the_warps_of_a_small_step_give_up_together():
     """Each reads the clock for itself, and one that left a wait alone would miss the others' barriers."""
     with compile_only(90) as kernels:
@@ -122,11 +123,10 @@ def test_the_other_batch_layouts_compile(transport, sm):
         assert_protocol_rules(kernel)
 
 
-@pytest.mark.diagonal
-@pytest.mark.sample(1)
 @peer_transports
 @every_generation
 @pytest.mark.parametrize("combine_format", ["none", "fp8_block"])
+@pytest.mark.every_case
 def test_a_return_by_pick_compiles_in_warm_up(transport, sm, combine_format):
     config = ep_comm.Config(2880, 32, 6, 4, combine_format=combine_format, batch_invariant=True)
     with compile_only(sm) as kernels:
@@ -160,9 +160,9 @@ def test_arranging_compiles_for_every_scale_layout(sm, format):
     assert_protocol_rules(kernels[-1])
 
 
-@pytest.mark.sample(1)
 @peer_transports
 @pytest.mark.parametrize(("ranks", "top_k"), [(512, 8), (72, 32)])
+@pytest.mark.every_case
 def test_the_largest_groups_compile(transport, ranks, top_k, monkeypatch):
     # Only one rank is real, but `connect` counts them all against this machine's memory.
     monkeypatch.setattr("ep_comm.ranks.machine.free_bytes", lambda device: 2**50)
@@ -173,6 +173,7 @@ def test_the_largest_groups_compile(transport, ranks, top_k, monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["none", pytest.param("nvfp4_swizzled", marks=pytest.mark.slow)])
+@pytest.mark.every_case
 def test_warm_up_covers_the_kernels_of_long_batches(format):
     with compile_only(90) as kernels:
         comm = connect_alone(ep_comm.Config(2880, 32, 4, 512), 8, "one_sided")
@@ -209,6 +210,7 @@ def test_the_launches_of_a_one_sided_round_trip(format, monkeypatch):
 
 @peer_transports
 @pytest.mark.parametrize("format", ["fp8_token", pytest.param("mxfp8_swizzled", marks=pytest.mark.slow)])
+@pytest.mark.every_case
 def test_nothing_compiles_after_warm_up(transport, format):
     with compile_only(90) as kernels:
         comm = connect_alone(ep_comm.Config(128, 4, 2, 32), 2, transport)
