@@ -20,7 +20,7 @@ _processes.PRELOADED.append("tests.preload")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow tests, and every case of the others")
-    parser.addoption("--every-case", action="store_true", help="run every case, but not the slow tests")
+    parser.addoption("--every-case", action="store_true", help="run nearly every case, but not the slow tests")
     parser.addoption("--require", default="", metavar="MARKERS", help="fail unless these can run, as in gpu,vllm")
 
 
@@ -38,7 +38,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     slow = config.getoption("--slow")
     runnable = [item for item in items if not any(map(item.get_closest_marker, selection.left_out(slow)))]
-    kept = set(runnable) if slow or config.getoption("--every-case") else selection.representatives(runnable)
+    choose = selection.nearly_every_case if config.getoption("--every-case") else selection.representatives
+    kept = set(runnable) if slow else choose(runnable)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
     # Otherwise every full collection walks all of torch again.

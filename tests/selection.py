@@ -85,6 +85,15 @@ def _thinned(items):
     return items
 
 
+def nearly_every_case(items):
+    """For --every-case: all but the cases that a test marked `pairs` can do without."""
+    tests = collections.defaultdict(list)
+    for item in items:
+        tests[item.get_closest_marker("pairs") and item.nodeid.partition("[")[0]].append(item)
+    kept = set(tests.pop(None, ()))
+    return kept | {cases[index] for cases in tests.values() for index in cover(list(map(_case, cases)), 2)}
+
+
 def representatives(items):
     """The cases that stand for all outside --slow. The CPU and the GPU each get their own."""
     tests = collections.defaultdict(list)

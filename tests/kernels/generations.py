@@ -1,4 +1,4 @@
-"""What the compile tests cover. `./run test` runs a sample of their cases, and CI all of them, with --every-case."""
+"""What the compile tests cover. `./run test` runs a sample of their cases, and CI runs --every-case."""
 
 import pytest
 

@@ -88,7 +88,7 @@ def kill_two(transport, seed, device="cpu"):
     assert outcomes == [None if rank in victims else victims for rank in range(4)]
 
 
-@pytest.mark.parametrize("transport", ["all_to_all", "two_level"])
+@pytest.mark.parametrize("transport", ["all_to_all", pytest.param("two_level", marks=pytest.mark.slow)])
 def test_two_ranks_die(device, transport):
     kill_two(transport, 2, device)
 

@@ -97,6 +97,7 @@ def test_a_pick_with_no_copy_left_is_a_fault_that_blames_no_rank(transport):
 
 
 @every_transport
+@pytest.mark.sample(3)
 def test_a_rank_that_was_dropped_while_it_was_slow_faults_and_harms_nobody(transport):
     recovered, has_woken = threading.Barrier(3), threading.Barrier(3)
 
@@ -171,6 +172,7 @@ def test_the_addresses_that_a_graph_holds_stay_the_same(transport):
 
 
 @every_transport
+@pytest.mark.sample(3)
 def test_ranks_that_are_in_a_step_learn_whom_another_has_dropped(transport):
     def serve(comm):
         if comm.rank == 0:

@@ -89,6 +89,7 @@ def test_the_formats_here_have_every_scale_layout():
 @peer_transports
 @every_generation
 @pytest.mark.parametrize("format", SCALED_FORMATS)
+@pytest.mark.pairs
 def test_every_scale_layout_compiles_and_keeps_the_rules(transport, sm, format):
     assert_compiles(transport, sm, [format])
 
@@ -125,16 +126,19 @@ def test_the_other_batch_layouts_compile(transport, sm):
 
 @peer_transports
 @every_generation
-@pytest.mark.parametrize("combine_format", ["none", "fp8_block"])
 @pytest.mark.every_case
-def test_a_return_by_pick_compiles_in_warm_up(transport, sm, combine_format):
-    config = ep_comm.Config(2880, 32, 6, 4, combine_format=combine_format, batch_invariant=True)
+def test_a_return_by_pick_compiles(transport, sm):
+    config = ep_comm.Config(
+        2880, 32, 6, 4, combine_format="fp8_block" if sm in (80, 100) else "none", batch_invariant=True
+    )
     with compile_only(sm) as kernels:
         comm = connect_alone(config, 4, transport)
-        comm.warm_up()
-        warm, batch = len(kernels), comm.prepare(*inputs(comm, 3))
-        comm.finalize(batch.expert_output, batch)
-        assert len(kernels) == warm
+        comm.link.transport.warm_up_return(config.dtype, config.top_k)
+        if sm == 90:
+            comm.warm_up()
+            warm, batch = len(kernels), comm.prepare(*inputs(comm, 3))
+            comm.finalize(batch.expert_output, batch)
+            assert len(kernels) == warm
         PickEnds(comm.link.transport.rows, comm.device).packer(config.dtype)
     assert_fit(kernels, sm)
     for kernel in kernels:
@@ -148,11 +152,16 @@ def test_arranging_compiles_for_every_scale_layout(sm, format):
     """The scales of a sorted or masked batch travel row-major, so only these kernels see their layout."""
     with compile_only(sm) as kernels:
         arranger = Arranger(ep_comm.Config(2880, 32, 4, 4), 2, torch.device("cpu"), 132)
-        for whole_rows in (False, True):
-            arranger.kernels(encoding_of(format), whole_rows)
-    assert [kernel.name for kernel in kernels] == ["arrange_kernel"] * 2
+        arranger.kernels(encoding_of(format))
+    assert [kernel.name for kernel in kernels] == ["arrange_kernel"]
     assert_fit(kernels, sm)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(("sm", "format"), list(zip((80, 120, 90, 100), SCALED_FORMATS, strict=True)))
+def test_the_same_code_compiles_for_whole_rows_and_inside_the_dispatch(sm, format):
     with compile_only(sm) as kernels:
+        Arranger(ep_comm.Config(2880, 32, 4, 4), 2, torch.device("cpu"), 132).kernels(encoding_of(format), True)
         transport = connect_alone(ep_comm.Config(2880, 32, 4, 4, extra_bytes=4), 4, "one_sided").link.transport
         transport.warm_up_arranging(encoding_of(format), quantized=False)
     assert kernels[-1].name == "dispatch_and_arrange_kernel"

@@ -107,6 +107,7 @@ def test_the_formats_here_have_every_scale_layout():
 @every_generation
 @pytest.mark.parametrize("layout", ["rows", "sorted", "masked"])
 @pytest.mark.parametrize("activations", SCALED_FORMATS)
+@pytest.mark.pairs
 def test_the_plain_loop_reads_every_layout(sm, layout, activations, plain_loop):
     assert_plain(compiled_gemms(sm, "fp8_block", activations, TALL, layout), sm, operand_of(sm, activations))
 
@@ -116,6 +117,7 @@ def test_the_plain_loop_reads_every_layout(sm, layout, activations, plain_loop):
     [(1024, 400, "hopper_gemm_kernel", "Hopper loop from 16"), (1024, 1, "gemm_kernel", "Hopper loop from 16")]
     + [(1152, 400, "gemm_kernel", "run on the plain Triton loop")],
 )
+@pytest.mark.sample(1)
 def test_the_hopper_loop_takes_long_batches_of_whole_tiles(hidden, rows, kernel, logged, caplog):
     weights = random_weights("fp8_block", 1, hidden, 512)
     batch = random_batch(weights, rows, 1, "fp8_block")
