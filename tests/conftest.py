@@ -38,6 +38,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     slow = config.getoption("--slow")
     runnable = [item for item in items if not any(map(item.get_closest_marker, selection.left_out(slow)))]
+    if not slow and config.args_source != pytest.Config.ArgsSource.ARGS:
+        runnable = [item for item in runnable if not item.get_closest_marker("long_compile")]
     choose = selection.nearly_every_case if config.getoption("--every-case") else selection.representatives
     kept = set(runnable) if slow else choose(runnable)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])

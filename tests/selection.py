@@ -97,6 +97,6 @@ def nearly_every_case(items):
 def representatives(items):
     """The cases that stand for all outside --slow. The CPU and the GPU each get their own."""
     tests = collections.defaultdict(list)
-    for item in (item for item in items if not item.get_closest_marker("every_case")):
+    for item in items:
         tests[item.nodeid.partition("[")[0], item.get_closest_marker("gpu") is None].append(item)
     return {item for cases in tests.values() for item in (_thinned(cases) if len(cases) > 1 else cases)}

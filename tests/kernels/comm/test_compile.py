@@ -101,7 +101,7 @@ def test_every_format_compiles_and_keeps_the_rules(transport, sm):
     assert_compiles(transport, sm, ep_comm.FORMATS)
 
 
-@pytest.mark.every_case
+@pytest.mark.long_compile
 def test_the_warps_of_a_small_step_give_up_together():
     """Each reads the clock for itself, and one that left a wait alone would miss the others' barriers."""
     with compile_only(90) as kernels:
@@ -114,6 +114,7 @@ def test_the_warps_of_a_small_step_give_up_together():
 @pytest.mark.sample(1)
 @peer_transports
 @every_generation
+@pytest.mark.long_compile
 def test_the_other_batch_layouts_compile(transport, sm):
     with compile_only(sm) as kernels:
         comm = connect_alone(ep_comm.Config(2880, 32, 4, 4, max_in_flight=2), 2, transport)
@@ -126,7 +127,8 @@ def test_the_other_batch_layouts_compile(transport, sm):
 
 @peer_transports
 @every_generation
-@pytest.mark.every_case
+@pytest.mark.long_compile
+@pytest.mark.sample(1)
 def test_a_return_by_pick_compiles(transport, sm):
     config = ep_comm.Config(
         2880, 32, 6, 4, combine_format="fp8_block" if sm in (80, 100) else "none", batch_invariant=True
@@ -157,8 +159,9 @@ def test_arranging_compiles_for_every_scale_layout(sm, format):
     assert_fit(kernels, sm)
 
 
-@pytest.mark.every_case
+@pytest.mark.long_compile
 @pytest.mark.parametrize(("sm", "format"), list(zip((80, 120, 90, 100), SCALED_FORMATS, strict=True)))
+@pytest.mark.sample(1)
 def test_the_same_code_compiles_for_whole_rows_and_inside_the_dispatch(sm, format):
     with compile_only(sm) as kernels:
         Arranger(ep_comm.Config(2880, 32, 4, 4), 2, torch.device("cpu"), 132).kernels(encoding_of(format), True)
@@ -171,7 +174,8 @@ def test_the_same_code_compiles_for_whole_rows_and_inside_the_dispatch(sm, forma
 
 @peer_transports
 @pytest.mark.parametrize(("ranks", "top_k"), [(512, 8), (72, 32)])
-@pytest.mark.every_case
+@pytest.mark.long_compile
+@pytest.mark.sample(1)
 def test_the_largest_groups_compile(transport, ranks, top_k, monkeypatch):
     # Only one rank is real, but `connect` counts them all against this machine's memory.
     monkeypatch.setattr("ep_comm.ranks.machine.free_bytes", lambda device: 2**50)
@@ -182,7 +186,7 @@ def test_the_largest_groups_compile(transport, ranks, top_k, monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["none", pytest.param("nvfp4_swizzled", marks=pytest.mark.slow)])
-@pytest.mark.every_case
+@pytest.mark.long_compile
 def test_warm_up_covers_the_kernels_of_long_batches(format):
     with compile_only(90) as kernels:
         comm = connect_alone(ep_comm.Config(2880, 32, 4, 512), 8, "one_sided")
@@ -219,7 +223,7 @@ def test_the_launches_of_a_one_sided_round_trip(format, monkeypatch):
 
 @peer_transports
 @pytest.mark.parametrize("format", ["fp8_token", pytest.param("mxfp8_swizzled", marks=pytest.mark.slow)])
-@pytest.mark.every_case
+@pytest.mark.long_compile
 def test_nothing_compiles_after_warm_up(transport, format):
     with compile_only(90) as kernels:
         comm = connect_alone(ep_comm.Config(128, 4, 2, 32), 2, transport)

@@ -81,6 +81,7 @@ def idle_multiprocessors(monkeypatch):
     ("format", "activations"),
     [*((name, its.activations) for name, its in WEIGHT_FORMATS.items()), ("fp8_block", "none")],
 )
+@pytest.mark.long_compile
 def test_tall_tiles_use_tensor_cores_and_wide_asynchronous_loads(sm, format, activations, plain_loop):
     assert_plain(gemms := compiled_gemms(sm, format, activations, TALL), sm, operand_of(sm, activations))
     assert all(re.search(r"cp\.async\.cg\.shared\.global.*0x10", gemm.asm["ptx"]) for gemm in gemms)
@@ -150,6 +151,7 @@ def test_another_family_is_one_more_entry(monkeypatch, caplog, batch_invariant, 
 
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(("format", "activations"), HOPPER_LOOPS)
+@pytest.mark.long_compile
 def test_the_tensor_cores_that_the_hopper_loops_use(format, activations, caplog):
     with caplog.at_level("INFO", "ep_comm.experts"):
         assert_hopper(compiled_gemms(90, format, activations, 1024), format, activations)
@@ -159,6 +161,7 @@ def test_the_tensor_cores_that_the_hopper_loops_use(format, activations, caplog)
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("layout", ["sorted", "masked"])
 @pytest.mark.parametrize(("format", "activations"), ONE_OF_EACH_KIND)
+@pytest.mark.long_compile
 def test_the_hopper_loops_cut_tiles_in_the_other_batch_layouts(format, activations, layout, idle_multiprocessors):
     assert_hopper(gemms := compiled_gemms(90, format, activations, TALL, layout), format, activations)
     assert all("atom." in gemm.asm["ptx"] for gemm in gemms)
@@ -222,6 +225,7 @@ def assert_block_scaled(sm, pair, picks, folder, layout="rows", sizes=(2880, 288
         (120, PAIRS[3], SHORT, "rows"),
     ],
 )
+@pytest.mark.long_compile
 def test_blackwell_multiplies_with_block_scales_and_spills_nothing(sm, pair, picks, layout, tmp_path):
     assert_block_scaled(sm, pair, picks, tmp_path, layout)
 
@@ -237,6 +241,7 @@ def test_every_block_scaled_tile(sm, pair, picks, layout, sizes, tmp_path):
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(("pair", "picks"), [(PAIRS[3], SHORT), (PAIRS[0], TALL)])
+@pytest.mark.long_compile
 def test_hopper_emulates_the_block_scaled_loop(pair, picks):
     for gemm in compiled_block_scaled(90, scaled_weights(pair, 1, 288, 160), picks, loop="block_scaled"):
         ptx = gemm.asm["ptx"]
