@@ -57,7 +57,7 @@ class Store:
 
     def refuse_adapters(self) -> None:
         """transformers applies an adapter that lies beside the weights, so they alone would be another model."""
-        if not self._folder.has(_ADAPTER_CONFIG):
+        if self._folder.find(_ADAPTER_CONFIG, optional=True) is None:
             return
         adapter = self._open(_ADAPTER, "its adapter", header_only=True, optional=True)
         if adapter is None or any(map(_OF_EXPERTS.search, adapter.header.entries)):

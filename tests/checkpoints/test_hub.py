@@ -5,7 +5,8 @@ import http.server
 import json
 import threading
 
-import huggingface_hub
+import huggingface_hub.constants
+import huggingface_hub.hf_api
 import pytest
 from safetensors.torch import save_file
 
@@ -30,7 +31,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
         data = file.read_bytes() if file.is_file() else b""
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}
         status = 200 if file.is_file() else 404
-        if status == 404:
+        if status == 404 and name.startswith("adapter"):
+            headers = {}  # as a mirror answers
+        elif status == 404:
             headers["X-Error-Code"] = "EntryNotFound" if file.parent.is_dir() else "RevisionNotFound"
         elif wanted := self.headers["Range"]:
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
