@@ -17,6 +17,7 @@ from ep_kernels.comm.tiles import MOST_SHORT_ROWS
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import round_up
 from ep_kernels.runtime.launch import Bound, address, architecture, load
+from ep_kernels.runtime.torch_private import empty
 
 
 def as_it_arrived(step: Step, arrival: Arrival) -> Batch:
@@ -136,7 +137,10 @@ class Arranger:
         return self._fill(step, arrival, early or self._unfilled(step, arrival.source.shape[0], host_counts))
 
     def _output(self, *shape: int) -> torch.Tensor:
-        return torch.empty((*shape, self._config.output_size), dtype=self._config.dtype, device=self._device)
+        return empty((*shape, self._config.output_size), self._config.dtype, self._device)
+
+    def _integers(self, *shape: int) -> torch.Tensor:
+        return empty(shape, torch.int32, self._device)
 
     def _live_rows(self, step: Step, arrival: Arrival, sizes: Sizes) -> Batch:
         count, values = sizes.live_rows, arrival.values if step.plan.sends_rows else arrival.values[:, :0]
@@ -172,7 +176,7 @@ class Arranger:
     def _live_rows_first(self, step: Step, arrival: Arrival) -> Batch:
         """Sorted as if all picks were of one slot, which moves only the live rows and needs no count on the host."""
         batch = self._empty_batch(step, (step.plan.fixed_rows,), None)
-        batch.offsets = batch.source.new_empty(2)
+        batch.offsets = self._integers(2)
         self._fill(step, arrival, batch)
         batch.counts = batch.offsets = step.route.local_ids = step.route.weights = None
         return batch
@@ -192,21 +196,20 @@ class Arranger:
         plan, device = step.plan, self._device
         width = self._config.padded_size * plan.sends_rows
         encoding, by_row = plan.batch_encoding, (*shape, self._config.top_k if plan.layout == "rows" else 1)
-        values = torch.empty((*shape, width // encoding.packing), dtype=encoding.value_dtype, device=device)
+        values = empty((*shape, width // encoding.packing), encoding.value_dtype, device)
         scales = encoding.empty_scales(shape[-1], width, device, shape[:-1])
-        global_scale = torch.empty(1, dtype=torch.float32, device=device) if encoding.has_global_scale else None
-        ids = torch.empty(by_row, dtype=torch.int32, device=device)
+        global_scale = empty((1,), torch.float32, device) if encoding.has_global_scale else None
         return Batch(
             Quantized(plan.format, values, scales, global_scale),
-            ids,
-            torch.empty(by_row, dtype=torch.float32, device=device),
-            torch.empty_like(ids),
-            ids.new_empty((*shape, 2)),
+            self._integers(*by_row),
+            empty(by_row, torch.float32, device),
+            self._integers(*by_row),
+            self._integers(*shape, 2),
             OnDemand(self._output, *shape),
             layout=plan.layout,
             alignment=plan.alignment,
-            counts=ids.new_empty(1 if plan.layout == "rows" else plan.slots),
-            offsets=ids.new_empty(plan.slots + 1) if plan.layout == "sorted" else None,
+            counts=self._integers(1 if plan.layout == "rows" else plan.slots),
+            offsets=self._integers(plan.slots + 1) if plan.layout == "sorted" else None,
             host_counts=host_counts,
             slot_experts=step.placement.slot_experts,
             route=step.route,
@@ -214,11 +217,11 @@ class Arranger:
 
     def _target(self, step: Step, batch: Batch, arrived: int) -> Target:
         plan, route, shape, extras = step.plan, step.route, batch.source.shape[:-1], None
-        route.positions = positions = batch.source.new_empty((arrived, self._config.top_k))
+        route.positions = positions = self._integers(arrived, self._config.top_k)
         if self._config.batch_invariant:
-            route.positions = route.pick_positions = torch.empty_like(positions)
+            route.positions = route.pick_positions = self._integers(arrived, self._config.top_k)
         elif plan.layout == "sorted":
-            route.pick_positions = torch.empty_like(positions)
+            route.pick_positions = self._integers(arrived, self._config.top_k)
         if step.extras is not None:
             extras = step.extras.rows.new_empty((shape.numel(), round_up(self._config.extra_bytes, 16)))
         tables = positions.data_ptr(), address(route.pick_positions), address(batch.counts), address(batch.offsets)

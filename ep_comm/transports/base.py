@@ -20,6 +20,7 @@ from ep_kernels.comm.partials import PartialKind, partial_kind
 from ep_kernels.experts.arguments import PickLists
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.runtime.launch import address
+from ep_kernels.runtime.torch_private import empty
 
 MOST_CACHED_SHAPES = 256
 
@@ -225,4 +226,4 @@ class Transport(abc.ABC):
         return self._is_on_gpu and torch.cuda.is_current_stream_capturing()
 
     def new_partial(self, rows: int) -> torch.Tensor:
-        return torch.empty(rows, self.config.output_size, dtype=self.config.dtype, device=self.device)
+        return empty((rows, self.config.output_size), self.config.dtype, self.device)

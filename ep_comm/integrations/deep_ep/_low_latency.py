@@ -17,7 +17,7 @@ from ep_comm.data.route import KeptRoute
 from ep_comm.diff.foreign.buffers import DeepEpTap
 from ep_comm.diff.foreign.call import Site, place_in
 from ep_comm.integrations.deep_ep._arguments import check_shape
-from ep_comm.integrations.deep_ep._channels import OPEN_BATCHES, Channels, Mode, Shape, is_capturing, log
+from ep_comm.integrations.deep_ep._channels import OPEN_BATCHES, Channels, Mode, Shape, is_capturing
 from ep_comm.integrations.deep_ep._events import EventOverlap, event_if
 from ep_comm.integrations.deep_ep._trips import Trip
 from ep_comm.protocol.step import WEIGHT_DTYPES, check_tensor
@@ -109,9 +109,8 @@ class LowLatency:
         # Servers pass a scale for each expert, of which DeepEP reads the first.
         scale = global_scale.flatten()[:1] if format == _NVFP4 and global_scale is not None else None
         shape = Shape(x.shape[1], x.dtype, num_experts, topk_idx.shape[1], capacity, x.device)
-        is_first, channel = not channels.has(_MODE, shape), channels.get(_MODE, shape)
-        if is_first:
-            _warn_of_short_slots(channels.size, capacity)
+        channel = channels.get(_MODE, shape)
+        _check_slot_rows(channels.size, capacity)
 
         # SGLang empties tensors in place. Nothing reads these weights, so they aren't worth a launch to fill.
         x, ids, weights = x.detach(), topk_idx.detach(), torch.empty_like(topk_idx, dtype=torch.float32)
@@ -204,13 +203,13 @@ def checked(handle: Any) -> LowLatencyHandle:
     return handle
 
 
-def _warn_of_short_slots(ranks: int, capacity: int) -> None:
+def _check_slot_rows(ranks: int, capacity: int) -> None:
     """The API fixes a slot's rows, and the caller allocates the results, so no padding of ours could help."""
     if ranks * capacity % _GEMM_ROWS and {"deep_gemm", "vllm.third_party.deep_gemm"} & sys.modules.keys():
-        log.warning(
-            "DeepGEMM's masked GEMM writes whole tiles of up to %d rows, which can overwrite the next expert's results "
-            "if an expert has %d rows. Make ranks times num_max_dispatch_tokens_per_rank a multiple of %d",
-            *(_GEMM_ROWS, ranks * capacity, _GEMM_ROWS),
+        raise ArgumentError(
+            f"an expert would have {ranks * capacity} rows, but this process has loaded DeepGEMM, whose tiles of up to "
+            f"{_GEMM_ROWS} rows would overwrite the next expert's results. "
+            f"Make ranks times num_max_dispatch_tokens_per_rank a multiple of {_GEMM_ROWS}"
         )
 
 

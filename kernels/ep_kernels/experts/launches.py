@@ -12,6 +12,7 @@ from ep_kernels.experts.output_norm import OutputNorm
 from ep_kernels.experts.plans import Grid, Plan
 from ep_kernels.numerics.sizes import ceil_div, round_up
 from ep_kernels.runtime.launch import Bound
+from ep_kernels.runtime.torch_private import empty
 
 _MOST_ADDRESSES = 8
 _Launch = Callable[[torch.Tensor], object]
@@ -77,7 +78,7 @@ class Launches:
 
     def __call__(self) -> torch.Tensor:
         """Returns the scratch memory, in the experts' dtype."""
-        scratch = torch.empty(self._elements, dtype=self._dtype, device=self._device)
+        scratch = empty((self._elements,), self._dtype, self._device)
         if (launches := self._by_address.get(start := scratch.data_ptr())) is None:
             if len(self._by_address) >= _MOST_ADDRESSES:
                 self._by_address.clear()

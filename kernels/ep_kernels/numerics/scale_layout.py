@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from ep_kernels.numerics.sizes import ceil_div, round_up
+from ep_kernels.runtime import torch_private
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +72,7 @@ class ScaleLayout(abc.ABC):
         dtype = self.dtype(scale_dtype)
         length = self.size(rows, columns) * scale_dtype.itemsize // dtype.itemsize
         shape, strides = self.shape(rows, columns), self.strides(rows, columns)
-        memory = torch.empty((*slots, length), dtype=dtype, device=device)
+        memory = torch_private.empty((*slots, length), dtype, device)
         return memory.as_strided((*slots, *shape), (*memory.stride()[:-1], *strides))
 
 

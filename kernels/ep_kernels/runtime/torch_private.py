@@ -1,6 +1,21 @@
 """The private torch API that the project relies on."""
 
+import functools
+
 import torch
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    model = torch.empty(shape, device="meta")
+    return tuple(model.shape), model.stride()
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, for the tensors of every step. Inductor's way to the allocator skips torch's dispatcher."""
+    if device.type == "cuda" and device.index == torch._C._cuda_getDevice():
+        return torch._C._dynamo.guards._empty_strided_cuda(*_dense(shape), dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def grouped_mm(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,4 @@
 import gc
-import logging
 import os
 import sys
 import threading
@@ -301,14 +300,14 @@ def on_one_rank(folder):
         y = buffer.low_latency_combine(rows.requires_grad_(), ids, weights, handle)[0]
         assert not y.requires_grad
 
-    sys.modules["deep_gemm"] = mock.Mock()
-    with mock.patch.object(logging.getLogger("ep_comm.deep_ep"), "warning") as warning:
-        step(128)
-        step(4)
-        with launched_kernels() as kernels:
+    step(4)
+    with mock.patch.dict(sys.modules, deep_gemm=mock.Mock()):
+        with pytest.raises(ep_comm.ArgumentError, match="would have 4 rows.* a multiple of 128"):
             step(4)
+        step(128)
+    with launched_kernels() as kernels:
+        step(4)
     assert kernels == ["dispatch_and_arrange_kernel", "pick_return_kernel"], kernels
-    assert [call.args[2] for call in warning.mock_calls] == [4]
     with ep_comm.record(folder):
         step(4)
 
