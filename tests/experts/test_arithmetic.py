@@ -10,6 +10,7 @@ from ep_comm import ArgumentError, Experts, ExpertWeights
 from ep_comm.checkpoints.sharding import shard
 from ep_comm.data.weights import Activation
 from ep_comm.diff.reference_weights import real_weight
+from ep_kernels.experts.families import HOPPER
 from tests.experts.checks import TOLERANCES
 from tests.experts.generators import make_batch, random_batch
 from tests.experts.test_hopper import COUNTS, on_one_loop, ragged_batch
@@ -102,7 +103,7 @@ def test_update_replaces_the_gains(device, backend):
 )
 def test_on_the_hopper_loops(format, layout):
     weights = random_weights(format, len(COUNTS), 1792, 1152, device="cuda", activation=BOTH)
-    batch, experts = ragged_batch(weights, "none"), on_one_loop(weights, layout, "none", 0)
+    batch, experts = ragged_batch(weights, "none"), on_one_loop(weights, layout, "none", HOPPER)
     assert (
         worst_row_error(result(experts, batch, layout), by_formula(weights, batch), batch) < TOLERANCES[weights.dtype]
     )

@@ -74,7 +74,11 @@ def _finish(
             else:
                 total *= inverse_global_scale(source)
         live, steps = tl.arange(0, PART.rows) < tile.left, tl.minimum(tl.arange(0, PART.rows), tile.left - 1)
-        outputs = weight_span(tile, 1, WEIGHTS, PART)
+        # A whole part can lie past the last output. It stores nothing, and reads the last part's biases.
+        block = tl.minimum(tile.block, (WEIGHTS.outputs - 1) // PART.outputs)
+        outputs = weight_span(
+            GemmTile(tile.slot, block, tile.skipped, tile.left, tile.first_position), 1, WEIGHTS, PART
+        )
         linear = complete_linear(total, weights, groups, tile, steps, outputs, PART.swap, GEMM)
         if GEMM.role == "down":
             store_by_pick(linear, result, groups, tile, steps, live, GEMM)
