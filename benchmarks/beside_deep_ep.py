@@ -81,7 +81,9 @@ def _results(library: ModuleType, api: str, options: argparse.Namespace) -> Iter
     compared = Problem.draw(_COMPARED_TOKENS, "eighth", options.hidden, device)
     yield from (calls.v1_calls if api == "v1" else calls.v2_calls)(library, compared)
     sm_counts = (multiprocessors(device), *[32] * (not is_ours))
-    round_trips = calls.v1_round_trips if api == "v1" else functools.partial(calls.v2_round_trips, sm_counts=sm_counts)
+    round_trips = functools.partial(calls.v2_round_trips, sm_counts=sm_counts)
+    if api == "v1":
+        round_trips = functools.partial(calls.v1_round_trips, capacity_multiple=options.capacity_multiple)
     for routing in options.routings:
         for tokens in options.tokens:
             problem = Problem.draw(tokens, routing, options.hidden, device)
@@ -108,6 +110,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--apis", nargs="+", choices=("v1", "v2"), default=["v1", "v2"])
     add("--tokens", nargs="*", type=int, default=[1, 16, 128, 2048], help="with none, calls are only compared")
     add("--routings", nargs="+", choices=("own", "eighth"), default=["own", "eighth"])
+    add("--capacity-multiple", type=int, default=calls.CAPACITY_MULTIPLE, help="of the V1 buffers that are timed")
     add("--hidden", type=int, default=7168, help="a multiple of 512")
     add("--patience", type=float, default=180, help="seconds that a job may go without a result")
     add("--json", type=Path)

@@ -12,7 +12,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ep_kernels.numerics.sizes import round_up
+
 EXPERTS, TOP_K = 32, 8
+CAPACITY_MULTIPLE = 128
+"""At any other capacity, sgl-deep-ep 0.1.2 writes V1's scales in the wrong places, and past their tensor's end."""
 _ALIGNMENT, _FEW_SMS = 128, 32
 _MOST_LOW_LATENCY_TOKENS = 1024
 
@@ -65,8 +69,8 @@ def _real(rows: Any) -> torch.Tensor:
     return values.float() * scales.repeat_interleave(128, -1)
 
 
-def _low_latency_buffer(library: ModuleType, x: torch.Tensor) -> tuple[Any, int]:
-    capacity = max(len(x), 16)
+def _low_latency_buffer(library: ModuleType, x: torch.Tensor, multiple: int) -> tuple[Any, int]:
+    capacity = round_up(len(x), multiple)
     hint = library.Buffer.get_low_latency_rdma_size_hint(capacity, x.shape[1], 1, EXPERTS)
     options = {"low_latency_mode": True, "num_qps_per_rank": EXPERTS, "explicitly_destroy": True}
     return library.Buffer(dist.group.WORLD, 0, hint, **options), capacity
@@ -80,7 +84,7 @@ def _elastic_buffer(library: ModuleType, x: torch.Tensor, adds_twice: bool) -> A
 
 def v1_calls(library: ModuleType, problem: Problem) -> Iterator[tuple[str, Seen]]:
     """Only low-latency mode: DeepEP's normal mode needs at least two ranks."""
-    (x, ids, weights), (buffer, capacity) = problem, _low_latency_buffer(library, problem.x)
+    (x, ids, weights), (buffer, capacity) = problem, _low_latency_buffer(library, problem.x, CAPACITY_MULTIPLE)
     forms = {"fp8": {}, "UE8M0": {"round_scale": True, "use_ue8m0": True}, "bf16": {"use_fp8": False}}
     picks = {"as sent": (ids, weights), "reordered": (ids.flip(1), weights.flip(1))}
     picks["dropped"] = ids.masked_fill(ids % 3 == 0, -1), weights
@@ -135,10 +139,10 @@ Timed = Iterator[tuple[str, Callable[[], torch.Tensor]]]
 """Round trips by name. fp8 goes out, and results that were computed ahead come back. A name may come several times."""
 
 
-def v1_round_trips(library: ModuleType, problem: Problem) -> Timed:
+def v1_round_trips(library: ModuleType, problem: Problem, capacity_multiple: int) -> Timed:
     if len(problem.x) > _MOST_LOW_LATENCY_TOKENS:
         return
-    (x, ids, weights), (buffer, capacity) = problem, _low_latency_buffer(library, problem.x)
+    (x, ids, weights), (buffer, capacity) = problem, _low_latency_buffer(library, problem.x, capacity_multiple)
 
     def round_trip() -> torch.Tensor:
         handle = buffer.low_latency_dispatch(x, ids, capacity, EXPERTS)[2]
