@@ -32,9 +32,11 @@ def stale(
     return None
 
 
-def share(rank: int, times: int, how: str) -> Cause:
+def share(rank: int | None, times: int, how: str) -> Cause:
+    """A `rank` of None is alone in its group, where its number would always be 0."""
     name, words = ("share_missing", "is missing") if times == 0 else ("share_counted_twice", "is counted twice")
-    return Cause(name, f"Rank {rank}'s share {words}: {how}.")
+    whose = "This rank's own" if rank is None else f"Rank {rank}'s"
+    return Cause(name, f"{whose} share {words}: {how}.")
 
 
 def weights_twice(where: str) -> Cause:

@@ -110,8 +110,10 @@ def check_output(shares: Shares, rank: Rank) -> Verdict:
     def hypotheses() -> Iterator[tuple[Cause, torch.Tensor]]:
         for other in shares.by_rank:
             without, doubled = (shares.way_back.total(chosen, width, {other: gain}) for gain in (0, 2))
-            yield causes.share(other, 0, "the output is the sum of the other ranks' partials"), without
-            yield causes.share(other, 2, "the output holds its partials twice"), doubled
+            whose = other if rank.info.size > 1 else None
+            rest = "is zero" if whose is None else "is the sum of the other ranks' partials"
+            yield causes.share(whose, 0, f"the output {rest}"), without
+            yield causes.share(whose, 2, "the output holds its partials twice"), doubled
         again = shares.weighted_again(chosen, width)
         yield causes.weights_twice("finalize multiplies partials that already hold them"), again
 

@@ -40,6 +40,14 @@ def parse_name(step: int, name: str) -> tuple[Address, str] | None:
     return (Address(step, int(match[1]), match[2], int(match[3])), match[4]) if match else None
 
 
+def job_rank(group: str, rank: int) -> int | None:
+    """In torch's default group, if the name of `group` tells."""
+    if run := re.fullmatch(r"ranks([0-9]{1,9})-[0-9]+", group):
+        return int(run[1]) + rank
+    members = re.findall("[0-9]+", group) if re.fullmatch(r"ranks[0-9]{1,9}(_[0-9]{1,9})*", group) else []
+    return int(members[rank]) if rank < len(members) else None
+
+
 def status_path(folder: Path, group: str, rank: int) -> Path:
     return folder / "ranks" / f"{group}.rank{rank}.json"
 

@@ -9,7 +9,7 @@ import torch
 
 from ep_comm.data.printable import printable
 from ep_comm.diff.coverage import Coverage, is_enough
-from ep_comm.diff.files import STAGES
+from ep_comm.diff.files import STAGES, job_rank
 from ep_comm.diff.measure import norms
 
 _MOST_FINDINGS, _MOST_REMARKS, _MOST_ROWS = 32, 20, 256
@@ -242,7 +242,10 @@ class Diagnosis:
             return [("Result", result), *scope]
         tag = f" ({first.tag})" if isinstance(first.tag, str) else ""
         where = f"step {first.step}, layer {first.layer}{tag}, stage {first.stage}, rank {first.rank}"
-        where += f" of {first.group}" * self.has_groups + f" in {first.run}" * (len(self.runs) > 1)
+        where += f" of {first.group}" * self.has_groups
+        if (in_job := job_rank(first.group, first.rank)) not in (None, first.rank):
+            where += f" (rank {in_job} of the job)"
+        where += f" in {first.run}" * (len(self.runs) > 1)
         named = self.named
         unit = "rows" if first.stage in STAGES[1:3] else "tokens"
         symptom = f"{first.bad_rows} of {first.checked_rows} {unit} {first.symptom}"

@@ -12,7 +12,9 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 import ep_comm
+from ep_comm.diff import files
 from ep_comm.diff.diagnosis import diagnose
+from ep_comm.diff.stream import name_of_members
 from ep_comm.testing import run_ranks
 from tests.diff.runs import Run
 from tests.diff.test_faults import scramble_a_row
@@ -154,3 +156,13 @@ def test_memory_is_bounded_by_one_step(tmp_path):
     added_bytes = 27 * sum(path.stat().st_size for path in short.glob("step000000/*"))
     growth = [run_ranks(peak_growth, 1, folder, device="cpu")[0] for folder in (short, long)]
     assert growth[1] - growth[0] < added_bytes / 4, growth
+
+
+@pytest.mark.parametrize("members", [(1,), (2, 3), (6, 0, 4), tuple(range(8, 16))])
+def test_a_groups_name_tells_its_ranks_numbers_in_the_job(members):
+    assert tuple(files.job_rank(name_of_members(members), rank) for rank in range(len(members))) == members
+
+
+@pytest.mark.parametrize("group", [name_of_members((0, 2, 4, 6, 8)), "ranks0_1-replica1", "local0", "ranks1"])
+def test_other_names_tell_nothing(group):
+    assert files.job_rank(group, 1) is None

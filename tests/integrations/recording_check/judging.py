@@ -47,6 +47,8 @@ def judge_faulty(part, model, fault, experts_per_rank):
         is_located = first.explanation.startswith(f"Rank {faults.RANK}'s share")
     else:
         is_located = (first.group, first.rank) in ((f"ranks{faults.RANK}", 0), ("ranks0_1", faults.RANK))
+    if first.group == f"ranks{faults.RANK}":
+        is_located &= f"(rank {faults.RANK} of the job)" in diagnosis.text and "Rank 0's" not in diagnosis.text
     if not is_located or diagnosis.damage:
         raise Failed(f"expected rank {faults.RANK}, and no damage:\n{diagnosis.text}")
     if fault == faults.EXPERT and first.expert != (expert := faults.RANK * (experts_per_rank or 0) + faults.SLOT):
