@@ -14,7 +14,7 @@ def _dense(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.empty`, for the tensors of every step. Inductor's way to the allocator skips torch's dispatcher."""
     if device.type == "cuda" and device.index == torch._C._cuda_getDevice():
-        return torch._C._dynamo.guards._empty_strided_cuda(*_dense(shape), dtype)
+        return torch._C._dynamo.guards._empty_strided_cuda(*_dense(shape), dtype)  # type: ignore[attr-defined]
     return torch.empty(shape, dtype=dtype, device=device)
 
 
