@@ -4,6 +4,7 @@ import collections
 import contextlib
 import logging
 import os
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -138,6 +139,30 @@ def test_an_executor_that_hears_only_one_of_several_workers_is_refused(h):
         for several in ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size"):
             with pytest.raises(ep_comm.ArgumentError, match=f"several workers a replica under {backend}"):
                 start_worker(h, distributed_executor_backend=backend, **{several: 2})
+
+
+@on_ranks(1)
+def test_a_fault_ends_an_offline_replicas_wait_for_the_others(h):
+    os.environ.update(EP_COMM_TRANSPORT="naive", RANK="0")
+    register()
+    comm, wrapper = connected(), start_worker(h, distributed_executor_backend="external_launcher")
+    meet, over = wrapper.vllm_config.parallel_config.has_unfinished_dp, threading.Event()
+    assert [meet(None, unfinished) for unfinished in (True, False)] == [True, False]
+    broken = mock.patch("torch.distributed.all_reduce", side_effect=ConnectionError)
+    with broken, pytest.raises(ConnectionError):
+        meet(None, True)
+
+    def stalled(*_, **__):
+        replay(comm, expert=7)
+        over.wait(60)
+        over.set()
+
+    with mock.patch("torch.distributed.all_reduce", stalled), pytest.raises(ep_comm.FaultError, match=CAUSE):
+        meet(None, True)
+    assert not over.is_set()
+    over.set()
+    with broken, pytest.raises(ep_comm.FaultError, match=CAUSE):
+        meet(None, True)
 
 
 def warm_up(h, layers, *, is_moe=True, draft=None, **parallel):

@@ -13,6 +13,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any
 
 import torch
@@ -189,6 +190,8 @@ def _guard_worker(original: Any, wrapper: Any) -> None:
     # An idle replica may be the only one that waits for a stalled rank.
     wrap(worker, "execute_dummy_batch", functools.partial(_execute_dummy, sleep))
     wrap(worker, "compile_or_warm_up_model", functools.partial(_warm_up, wrapper))
+    if launched_outside:
+        wrap(type(parallel), "has_unfinished_dp", _checked_meanwhile)
     # Otherwise the process is the caller's own.
     may_exit = envs.VLLM_ENABLE_V1_MULTIPROCESSING and not launched_outside
     threading.Thread(target=_WATCH.patrol, args=(may_exit,), name="ep_comm patrol", daemon=True).start()
@@ -225,3 +228,23 @@ def _checked(after_stream: bool, step: Any, /, *args: Any, **kwargs: Any) -> Any
     if after_stream:
         return _CheckedLater(output, torch.cuda.current_stream().record_event().synchronize)
     return _CheckedLater(output) if isinstance(output, AsyncModelRunnerOutput) else output
+
+
+def _checked_meanwhile(meet: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Offline replicas meet while a step still runs. A stalled one never comes, and the patrol can't end this wait."""
+    outcome: futures.Future[Any] = futures.Future()
+
+    def attend() -> None:
+        try:
+            outcome.set_result(meet(*args, **kwargs))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not a pool's thread, which the program would wait for at its exit.
+    threading.Thread(target=attend, name="ep_comm meeting", daemon=True).start()
+    while True:
+        ended = futures.wait([outcome], _PATROL_S).done
+        # Also after an error: a replica that has left only breaks the connection.
+        _WATCH.check()
+        if ended:
+            return outcome.result()
