@@ -8,6 +8,12 @@ class Case:
     flags: str
     ranks: int = 2
     on_ep_comm: bool = False
+    stages: int = 1
+    """Of the pipeline. The ranks are numbered stage by stage."""
+
+    @property
+    def ranks_per_stage(self):
+        return self.ranks // self.stages
 
     @property
     def has_dp_attention(self):
@@ -36,4 +42,5 @@ CASES = {
     "dp_attention": Case(f"{_DEEP_EP} --attn-dp-size 2 --enable-dp-lm-head", on_ep_comm=True),
     "tensor_parallel": Case(_DEEP_EP, on_ep_comm=True),
     "deepep_v2": Case(f"{_DEEP_EP_V2} --attn-dp-size 2 --enable-dp-lm-head", on_ep_comm=True),
+    "pipeline": Case(f"{_DEEP_EP} --attn-dp-size 2 --enable-dp-lm-head", ranks=4, on_ep_comm=True, stages=2),
 }

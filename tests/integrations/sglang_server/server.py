@@ -1,6 +1,6 @@
 """One SGLang server on the loopback address, and its client.
 
-Each rank is a "node" of its own, so that NCCL lets the two share the GPU.
+Each rank is a "node" of its own, so that NCCL lets them share the GPU.
 """
 
 import contextlib
@@ -55,8 +55,10 @@ class Server:
         """`folder` holds the model. `timeout_s` is ep_comm's."""
         self.case, self.timeout_s = case, timeout_s
         self.logs = [folder / f"{name}{rank}.log" for rank in range(case.ranks)]
+        self.stage_logs = self.logs[:: case.ranks_per_stage]
+        """Of each pipeline stage's rank 0."""
         self.stall_file = folder / f"{name}.stall"
-        """Once this exists, rank 1 soon stalls."""
+        """Once this exists, the last rank soon stalls."""
         self._folder, self._python_path, self._port, self._processes = folder, python_path, port, []
 
     def __enter__(self):
@@ -80,7 +82,8 @@ class Server:
 
     def _arguments(self, rank):
         ranks, port = self.case.ranks, self._port
-        flags = f"{_FLAGS} {self.case.flags} --port {port + rank} --nccl-port {port + 5 + rank} --tp-size {ranks}"
+        flags = f"{_FLAGS} {self.case.flags} --port {port + rank} --nccl-port {port + 5 + rank}"
+        flags += f" --tp-size {self.case.ranks_per_stage} --pp-size {self.case.stages}"
         if ranks > 1:
             flags += f" --nnodes {ranks} --node-rank {rank} --dist-init-addr 127.0.0.1:{port + 10}"
         return ["--model-path", str(self._folder / "model"), *flags.split()]
@@ -91,7 +94,7 @@ class Server:
         own["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(_other_models())
         if self.case.on_ep_comm:
             own |= {"EP_COMM_DEEP_EP": "1", "EP_COMM_TIMEOUT_S": str(self.timeout_s)}
-        if rank == 1:
+        if rank == self.case.ranks - 1:
             own[plugin.FILE_VARIABLE] = str(self.stall_file)
         return inherited | _ENVIRONMENT | own
 

@@ -3,6 +3,7 @@
 import re
 import time
 
+from tests.integrations.sglang_server.plugin import REPLAYS_BEFORE_A_STALL
 from tests.integrations.vllm_server import answers
 from tests.integrations.vllm_server.answers import Distance
 from tests.integrations.vllm_server.server import Failed
@@ -12,10 +13,11 @@ _PROOF = ("cuda graph: True", "checks each batch")
 
 
 def prove_what_ran(server):
-    log = server.logs[0].read_text(errors="replace")
     served = [f"serves DeepEP's {mode}" for mode in server.case.modes]
-    if missing := [line for line in (*served, *_PROOF) if line not in log]:
-        raise Failed(f"not the path that the case names: the log lacks {missing}")
+    for path in server.stage_logs:
+        log = path.read_text(errors="replace")
+        if missing := [line for line in (*served, *_PROOF) if line not in log]:
+            raise Failed(f"not the path that the case names: {path.name} lacks {missing}")
     modes = sorted(set(re.findall(rf"serves DeepEP's ((?:{'|'.join(server.case.modes)}) on \w+)", log)))
     return f"ep_comm served {' and '.join(modes)}, with decode in CUDA graphs"
 
@@ -29,7 +31,7 @@ def compare(ours, stock, yardstick):
 
 
 def stall(server):
-    """Rank 1 stalls for good just before a graph replay, while rank 0 streams an answer."""
+    """Rank 1 of the last stage stalls for good just before a graph replay, while rank 0 streams an answer."""
     if not server.is_healthy():
         raise Failed("/health is not 200 before the stall")
     prompt = answers.PROMPTS[1]
@@ -42,13 +44,18 @@ def stall(server):
     waited = time.monotonic() - began
     if not error or not tokens or tokens != healthy[: len(tokens)]:
         raise Failed(f"with a stall, the client got {tokens} and {error or 'no error'}; without, {healthy}")
+    # The prefill and each replay give one token. That of the faulted replay could be the right one by chance.
+    if server.case.stages > 1 and len(tokens) > 1 + REPLAYS_BEFORE_A_STALL:
+        raise Failed(f"the client got {len(tokens)} tokens, but the stall came after {REPLAYS_BEFORE_A_STALL} replays")
     if server.is_healthy():
         raise Failed(f"/health is 200 after the request ended in {error}")
-    log = server.logs[0].read_text(errors="replace")
+    # Each stage has a communicator of its own, so only the last sees the fault, and it counts its ranks from 0.
+    log = server.stage_logs[-1].read_text(errors="replace")
     cause = re.search(r"(?:ep_comm stops the server|Error): (.*timed out: rank (\d+).*)", log)
     if not cause or cause[2] != "1":
         raise Failed(f"the log doesn't name rank 1 as late: {cause and cause[0]}")
     return (
-        f"rank 1 stalled for good: {len(tokens)} right tokens, then {error} after {waited:.0f} s; "
+        f"rank 1{' of the last stage' * (server.case.stages > 1)} stalled for good: "
+        f"{len(tokens)} right tokens, then {error} after {waited:.0f} s; "
         f"/health is not 200; the log says '{cause[1]}'"
     )
