@@ -1,6 +1,7 @@
 """The server check's judgement, and its stall against vLLM's real server and engines on the CPU."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import re
@@ -8,9 +9,9 @@ import socket
 
 import pytest
 
-from tests.integrations.vllm_server import answers, recoveries, trials
+from tests.integrations.vllm_server import answers, offline, recoveries, trials
 from tests.integrations.vllm_server.answers import Distance
-from tests.integrations.vllm_server.cases import Case
+from tests.integrations.vllm_server.cases import CASES, Case
 from tests.integrations.vllm_server.models import Model
 from tests.integrations.vllm_server.server import Server
 
@@ -54,15 +55,18 @@ def four_free_ports():
             return first
 
 
-def toy_server(folder, flags, variables=(), **trial):
+def toy_model(folder, platform):
     metadata = folder / "toy-0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: toy\n")
-    (metadata / "entry_points.txt").write_text(
-        "[vllm.platform_plugins]\ntoy = tests.integrations.vllm_toy:platform_name"
-    )
-    model = Model(128, fp8=False)
+    (metadata / "entry_points.txt").write_text(f"[vllm.platform_plugins]\ntoy = {platform}:platform_name")
+    model = Model(256, fp8=False)
     model.save(folder / "model")
+    return model
+
+
+def toy_server(folder, flags, variables=(), **trial):
+    model = toy_model(folder, "tests.integrations.vllm_toy")
     environment = {"EP_COMM_TRANSPORT": "one_sided", "VLLM_WORKER_MULTIPROC_METHOD": "fork", **dict(variables)}
     case = Case(model, f"--enforce-eager {flags}", environment, **trial)
     return Server(case, folder / "model", folder / "server", four_free_ports(), timeout_s=10)
@@ -114,3 +118,25 @@ def test_a_server_with_fault_tolerance_goes_on(tmp_path, monkeypatch, flags, rep
         assert server.stream([7], 3, replica=1) == ([8, 9, 10], None)
         recoveries.recover(server, answers.ask_one_by_one(server))
         assert re.search(f"ep_comm fails the step: .*timed out: rank {replicas - 1}", server.log.read_text())
+
+
+def toy_torchrun(folder, name):
+    case = dataclasses.replace(CASES[name], model=toy_model(folder, "tests.integrations.vllm_server.queued_toy"))
+    return offline.Torchrun(case, folder / "model", folder / "server", four_free_ports(), timeout_s=10)
+
+
+@pytest.mark.slow
+@pytest.mark.vllm_server
+def test_a_stall_under_torchrun_raises_in_the_other_replica(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with toy_torchrun(tmp_path, "external_launcher") as torchrun:
+        torchrun.wait_until_healthy(300)
+        assert "5 right tokens, then 'FaultError" in offline.stall(torchrun)
+
+
+@pytest.mark.slow
+@pytest.mark.vllm_server
+def test_several_workers_a_replica_do_not_start_under_torchrun(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with toy_torchrun(tmp_path, "external_launcher_tp2") as torchrun:
+        assert "several workers" in trials.refuse_to_start(torchrun, 300)

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from tests.integrations.vllm_server import answers, recoveries, trials
+from tests.integrations.vllm_server import answers, offline, recoveries, trials
 from tests.integrations.vllm_server.answers import Distance
 from tests.integrations.vllm_server.cases import CASES, REFERENCES, on_the_cpu, stock, yardstick
 from tests.integrations.vllm_server.reference import Reference
@@ -27,8 +27,9 @@ class Check:
     def run(self, cases, references, jobs, port):
         """Returns the names of the servers that failed."""
         models = {case.model for case in cases.values()}
+        compared = {case.model for case in cases.values() if not case.offline}
         # The references go first, because the cases wait for their answers.
-        servers = {name: case for name, case in references.items() if case.model in models} | cases
+        servers = {name: case for name, case in references.items() if case.model in compared} | cases
         with ThreadPoolExecutor(jobs) as pool:
             list(pool.map(self._save, models))
             try:
@@ -62,7 +63,8 @@ class Check:
             self._say(name, f"FAILED: {cause}{server.last_words() if server else ''}")
 
     def _try(self, name, case, port, under_test):
-        server, got = Server(case, self._folder / case.model.name, self._folder / name, port, self._timeout_s), {}
+        kind = offline.Torchrun if case.offline else Server
+        server, got = kind(case, self._folder / case.model.name, self._folder / name, port, self._timeout_s), {}
         diff = None
         with self._reported(name, server), ThreadPoolExecutor(1) as aside, server:
             self._servers.append(server)
@@ -72,6 +74,10 @@ class Check:
                 return got
             server.wait_until_healthy(self._start_s)
             self._say(name, "started")
+            if case.offline:
+                self._say(name, offline.stall(server))
+                self._say(name, "PASSED")
+                return got
             if "--load-format dummy" in case.flags:
                 server.order("reload")
             before = server.order("report")

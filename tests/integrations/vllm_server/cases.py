@@ -31,6 +31,8 @@ class Case:
     recorded: bool = False
     refusal: str | None = None
     """If the server must not start, a part of the error."""
+    offline: bool = False
+    """torchrun starts an offline `LLM` in the place of a server. Its answers are compared only with its own."""
 
     @property
     def is_whole(self):
@@ -91,6 +93,15 @@ CASES = {
     "bf16_naive": Case(BF16, **_adapter("naive"), stalled="idle", for_good=True),
     "bf16_two_level": Case(BF16, **_adapter("two_level"), stalled="serving", for_good=True),
     "bypassed": Case(BF16, "--enforce-eager", _DEEP_EP, refusal="none of its tokens went through ep_comm"),
+    "external_launcher": Case(BF16, "--async-scheduling", **_adapter("one_sided"), offline=True),
+    "external_launcher_tp2": Case(
+        BF16,
+        "--tensor-parallel-size 2",
+        **_adapter("one_sided"),
+        workers_per_replica=2,
+        refusal="several workers a replica under external_launcher",
+        offline=True,
+    ),
     "fp8": Case(FP8, _DEEP_GEMM, **_adapter("auto"), stalled="serving", for_good=True),
     "fp8_eager": Case(
         FP8,

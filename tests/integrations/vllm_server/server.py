@@ -19,9 +19,9 @@ ROOT = Path(__file__).parents[3]
 TOP_TOKENS = 20
 REQUEST_TIMEOUT_S = 120
 
-_FLAGS = """
-    --served-model-name check --host 127.0.0.1 --skip-tokenizer-init --return-tokens-as-token-ids
-    --max-model-len 512 --max-num-seqs 8 --max-num-batched-tokens 512 --no-enable-prefix-caching
+_HTTP_FLAGS = "--served-model-name check --host 127.0.0.1 --return-tokens-as-token-ids"
+ENGINE_FLAGS = """
+    --skip-tokenizer-init --max-model-len 512 --max-num-seqs 8 --max-num-batched-tokens 512 --no-enable-prefix-caching
     --gpu-memory-utilization 0.05 --kv-cache-memory-bytes 268435456 --no-numa-bind
 """
 ENVIRONMENT = {
@@ -62,11 +62,6 @@ class Server:
     def __enter__(self):
         case, folder = self.case, self.folder
         declare_plugins(folder)
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.model_folder)]
-        command += f"{_FLAGS} {case.flags}".split()
-        if case.replicas > 1:
-            command += f"--data-parallel-size {case.replicas} --data-parallel-rpc-port {self.port + 3}".split()
-            command += ["--enable-expert-parallel", "--api-server-count", "1"]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("EP_COMM_")}
         paths = [str(folder), str(ROOT), str(ROOT / "kernels"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         settings = {
@@ -83,8 +78,17 @@ class Server:
         with self.log.open("w") as log:
             environment = inherited | ENVIRONMENT | _caches(folder) | settings | case.environment
             options = {"env": environment, "stdout": log, "stderr": log, "start_new_session": True}
-            self._processes = [subprocess.Popen(command + own.split(), **options) for own in self._own_flags()]
+            self._processes = [subprocess.Popen(command, **options) for command in self._commands()]
         return self
+
+    def _commands(self):
+        case = self.case
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.model_folder)]
+        command += f"{_HTTP_FLAGS} {ENGINE_FLAGS} {case.flags}".split()
+        if case.replicas > 1:
+            command += f"--data-parallel-size {case.replicas} --data-parallel-rpc-port {self.port + 3}".split()
+            command += ["--enable-expert-parallel", "--api-server-count", "1"]
+        return [command + own.split() for own in self._own_flags()]
 
     def _own_flags(self):
         """With fault tolerance, each replica is a `vllm serve` of its own."""
@@ -170,9 +174,12 @@ class Server:
         plugin.write_json(self.folder / f"{self._orders}.order", {"name": name, **arguments})
         # Only a step makes a worker look.
         self.complete([[1]], 2, replica=0)
-        replies = [json.loads(path.read_text()) for path in self.folder.glob(f"{self._orders}.*.done")]
+        return self.replies(self._orders)
+
+    def replies(self, order):
+        replies = [json.loads(path.read_text()) for path in self.folder.glob(f"{order}.*.done")]
         if len(replies) != self.case.replicas * self.case.workers_per_replica:
-            raise Failed(f"only {len(replies)} workers carried out {name}")
+            raise Failed(f"only {len(replies)} workers carried out order {order}")
         return sum(map(collections.Counter, replies), collections.Counter())
 
     def _completion(self, replica, **options):
