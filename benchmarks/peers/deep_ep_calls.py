@@ -16,7 +16,7 @@ from ep_kernels.numerics.sizes import round_up
 
 EXPERTS, TOP_K = 32, 8
 CAPACITY_MULTIPLE = 128
-"""At any other capacity, sgl-deep-ep 0.1.2 writes V1's scales in the wrong places, and past their tensor's end."""
+"""At a capacity of 16, sgl-deep-ep 0.1.2 returns wrong V1 scales. It seems to pad each slot's to 128 rows."""
 _ALIGNMENT, _FEW_SMS = 128, 32
 _MOST_LOW_LATENCY_TOKENS = 1024
 
