@@ -53,19 +53,6 @@ class Unpack(NamedTuple):
     """This rank's slots, if their picks are to be counted and listed, and otherwise 0."""
 
 
-class Partials(NamedTuple):
-    """The experts' results. An arranged batch has several for each row that arrived, which are added on the way."""
-
-    rows: tl.int64
-    positions: tl.int64
-    """int32 [rows that arrived, picks]: where each row's results are, then -1.
-
-    If the picks are listed, these are the batch's local ids. In a return by pick, each pick has its own column.
-    """
-    weights: tl.int64
-    """fp32: a factor for each result."""
-
-
 class Returned(NamedTuple):
     """Where the sums of tokens `first` to `end` lie: in one run of `run_rows` for each rank that served them."""
 

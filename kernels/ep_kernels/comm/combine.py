@@ -9,7 +9,7 @@ reader looks for that word after its last read.
 import triton
 import triton.language as tl
 
-from ep_kernels.comm.arguments import Lane, Partials, Returned
+from ep_kernels.comm.arguments import Lane, Returned
 from ep_kernels.comm.copy import load_rows
 from ep_kernels.comm.faults import is_voided, raise_on_all_ranks, report, wait_for_all_ranks
 from ep_kernels.comm.layout import ARRIVALS, FAULT, HALTED, RETURNING_STEP, SENDING_STEP
@@ -17,6 +17,7 @@ from ep_kernels.comm.partials import stage
 from ep_kernels.comm.routing import base_of, next_destination, prefetch_bases, route_pointers, row_addresses, segment
 from ep_kernels.numerics import narrow
 from ep_kernels.numerics.dequantize import dequantize_tile
+from ep_kernels.picks.sums import Partials
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 

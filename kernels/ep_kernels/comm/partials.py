@@ -7,11 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ep_kernels.comm.arguments import Partials
+from ep_kernels.comm.layout import Rows
 from ep_kernels.comm.pack import store_quantized
 from ep_kernels.numerics import narrow
 from ep_kernels.numerics.encoding import TRITON_TYPES
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.picks.sums import Adding, Partials, add_picks
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
@@ -23,67 +24,16 @@ class PartialKind:
     is_listed: bool = False
     """There is a result for every pick of every row, of which those with a local id count."""
 
+    def adding(self, rows: Rows, columns: int) -> Adding:
+        """Most rows have one or two picks on a rank."""
+        scanned = min(self.picks, 8)
+        many = scanned if self.is_listed else 2
+        return Adding(self.dtype, rows.output, rows.returned, columns, self.is_listed, scanned, 2, many)
+
 
 @functools.cache
 def partial_kind(dtype: torch.dtype, picks: int = 0, is_listed: bool = False) -> PartialKind:
     return PartialKind(TRITON_TYPES[dtype], picks, is_listed)
-
-
-@triton.jit
-def _positions(partials: Partials, rows: tl.tensor, mask: tl.tensor, pick: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    pointers = partials.positions.to(tl.pointer_type(tl.int32)) + rows * KIND.picks + pick
-    return tl.load(pointers, mask & (pick < KIND.picks), other=-1)
-
-
-@triton.jit
-def _results(
-    partials: Partials,
-    positions: tl.tensor,
-    tile: tl.tensor,
-    KIND: tl.constexpr,
-    SHAPES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """In fp32, and their weights in the same shape. Zeros where a position is negative."""
-    WIRE: tl.constexpr = SHAPES.returned
-    exists = positions >= 0
-    results = load_tile(partials.rows, positions, exists, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
-    weights = partials.weights.to(tl.pointer_type(tl.float32)) + positions
-    weights = tl.load(weights, exists & (partials.weights != 0), other=1.0)
-    return narrow.widen(results), tl.broadcast_to(weights[:, None], results.shape)
-
-
-@triton.jit
-def _add_listed(
-    partials: Partials,
-    rows: tl.tensor,
-    mask: tl.tensor,
-    tile: tl.tensor,
-    KIND: tl.constexpr,
-    SHAPES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """A pick that is masked costs as much arithmetic as any, so rows with at most two here take a short cut."""
-    UNROLLED: tl.constexpr = KIND.picks if KIND.picks < 8 else 8
-    total = tl.zeros((rows.shape[0], COLUMNS), tl.float32)
-    earlier, last = tl.full(rows.shape, -1, tl.int32), tl.full(rows.shape, -1, tl.int32)
-    count = tl.zeros(rows.shape, tl.int32)
-    for pick in tl.range(KIND.picks, loop_unroll_factor=UNROLLED):
-        is_served = _positions(partials, rows, mask, pick, KIND) >= 0
-        earlier, last = tl.where(is_served, last, earlier), tl.where(is_served, pick, last)
-        count += is_served.to(tl.int32)
-    if tl.max(count, axis=0) <= 2:
-        first = tl.where(earlier >= 0, rows * KIND.picks + earlier, -1)
-        second = tl.where(last >= 0, rows * KIND.picks + last, -1)
-        one, one_weight = _results(partials, first, tile, KIND, SHAPES, COLUMNS)
-        other, other_weight = _results(partials, second, tile, KIND, SHAPES, COLUMNS)
-        total = tl.fma(other, other_weight, tl.fma(one, one_weight, total))
-    elif KIND.picks > 2:
-        for pick in tl.range(KIND.picks, loop_unroll_factor=UNROLLED):
-            positions = tl.where(_positions(partials, rows, mask, pick, KIND) >= 0, rows * KIND.picks + pick, -1)
-            results, weights = _results(partials, positions, tile, KIND, SHAPES, COLUMNS)
-            total = tl.fma(results, weights, total)
-    return total
 
 
 @triton.jit
@@ -96,24 +46,13 @@ def load_sums(
     SHAPES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """One tile of the masked rows' partial sums. Picks are added in fp32, in the order that the router gave them."""
+    """One tile of the masked rows' partial sums."""
     WIRE: tl.constexpr = SHAPES.returned
     if KIND.picks == 0:
         total = load_tile(partials.rows, rows, mask, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
-    elif KIND.is_listed:
-        total = _add_listed(partials, rows, mask, tile, KIND, SHAPES, COLUMNS)
     else:
-        # Most rows have one or two picks on a rank, so two at a time wastes little and seldom takes another turn.
-        first, second = _positions(partials, rows, mask, 0, KIND), _positions(partials, rows, mask, 1, KIND)
-        total, pick = tl.zeros((rows.shape[0], COLUMNS), tl.float32), 2
-        while tl.max(first, axis=0) >= 0:
-            one, one_weight = _results(partials, first, tile, KIND, SHAPES, COLUMNS)
-            other, other_weight = _results(partials, second, tile, KIND, SHAPES, COLUMNS)
-            first, second = (
-                _positions(partials, rows, mask, pick, KIND),
-                _positions(partials, rows, mask, pick + 1, KIND),
-            )
-            total, pick = tl.fma(other, other_weight, tl.fma(one, one_weight, total)), pick + 2
+        ADDING: tl.constexpr = KIND.adding(SHAPES, COLUMNS)
+        total, _ = add_picks(partials, rows, mask, KIND.picks, 2**31 - 1, tile, ADDING)
     return total
 
 

@@ -12,13 +12,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ep_kernels.comm.arguments import Lane, Partials
+from ep_kernels.comm.arguments import Lane
 from ep_kernels.comm.combine import load_returned, store_totals
 from ep_kernels.comm.copy import store_wide
 from ep_kernels.comm.faults import peer_bases, raise_on_all_ranks, wait_for_all_ranks
 from ep_kernels.comm.layout import ARRIVALS, FAULT, HALTED, ID_MASK, RETURNING_STEP, SENDING_STEP
 from ep_kernels.comm.pack import store_quantized
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
+from ep_kernels.picks.sums import Partials
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 

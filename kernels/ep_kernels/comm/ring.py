@@ -14,7 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ep_kernels.comm.arguments import Header, Inputs, Lane, Partials, Returned, Unpack
+from ep_kernels.comm.arguments import Header, Inputs, Lane, Returned, Unpack
 from ep_kernels.comm.combine import combine
 from ep_kernels.comm.copy import copy_rows, load_rows, store_wide
 from ep_kernels.comm.faults import peer_bases, raise_on_all_ranks, wait_for, wait_for_all_ranks
@@ -36,6 +36,7 @@ from ep_kernels.comm.pick_return import store_results
 from ep_kernels.comm.routing import check_picks, goes_to, load_picks, route_pointers, segment
 from ep_kernels.comm.stats import count_sent
 from ep_kernels.comm.unpack import Inbox, unpack
+from ep_kernels.picks.sums import Partials
 from ep_kernels.runtime.signals import raise_flags, rank_threads
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 

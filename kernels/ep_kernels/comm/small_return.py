@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ep_kernels.comm import flagged
-from ep_kernels.comm.arguments import Lane, Partials
+from ep_kernels.comm.arguments import Lane
 from ep_kernels.comm.combine import store_totals
 from ep_kernels.comm.faults import peer_bases, wait_for_all_ranks
 from ep_kernels.comm.flagged import Polling
@@ -16,6 +16,7 @@ from ep_kernels.comm.partials import load_sums
 from ep_kernels.comm.routing import route_pointers
 from ep_kernels.numerics import narrow
 from ep_kernels.numerics.quantize import quantize_tile
+from ep_kernels.picks.sums import Partials
 from ep_kernels.runtime.signals import raise_flags, rank_threads, set_flags
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 

@@ -13,6 +13,7 @@ from ep_kernels.comm.layout import MOST_GROUPED_ROWS, MOST_SMALL_ROWS, LaneMap, 
 from ep_kernels.comm.partials import PartialKind
 from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
+from ep_kernels.picks.grouping import MOST_MARKED_TILES
 from ep_kernels.runtime.launch import INTERPRETER
 
 # The interpreter pays for each operation and hardly for its size, so it gets few, large tiles.
@@ -26,8 +27,6 @@ _SMALL_DISPATCH = 1, 128, 512
 _SMALL_RETURN = 1, 512, 32
 SMALL_REGISTERS = 168
 """Of a lone warp in a small step, which must poll all ranks' words at once. See `Tile.registers`."""
-_MOST_GROUPED_TILES = 32
-"""They are marked in the bits of a word."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +109,7 @@ def _grouping(rows: Rows, sm: int, warps: int, most_tokens: int) -> tuple[int, i
     if not most_tokens:
         return 0, 0
     picks = 512 if sm == INTERPRETER else max(256, 128 * warps)
-    tokens = max(picks // (rows.padded_ranks * rows.padded_picks), ceil_div(most_tokens, _MOST_GROUPED_TILES))
+    tokens = max(picks // (rows.padded_ranks * rows.padded_picks), ceil_div(most_tokens, MOST_MARKED_TILES.value))
     tokens = power_of_two_above(min(tokens, most_tokens))
     return tokens, power_of_two_above(min(4 if warps == 1 else 2, ceil_div(most_tokens, tokens)))
 

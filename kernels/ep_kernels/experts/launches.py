@@ -37,6 +37,7 @@ class Around(NamedTuple):
     group: Bound | None
     norm: OutputNorm | None
     sum: Grid | None
+    sum_applies_router_weights: bool
 
 
 def _fixed(kernel: Callable[..., None], *arguments: Any) -> _Launch:
@@ -88,7 +89,8 @@ class Launches:
         return scratch
 
     def _in_order(self, start: int) -> Iterator[_Launch]:
-        plan, (group, norm, add), (source, rows, groups, output, picks, tickets) = self._plan, self._around, self._call
+        plan, (group, norm, add, is_weighing) = self._plan, self._around
+        source, rows, groups, output, picks, tickets = self._call
         at = {name: start + offset for name, offset in self._offsets.items()}
         if group:
             groups, tickets = groups._replace(counts=at["counts"], order=at["order"]), at["tickets"]
@@ -106,8 +108,9 @@ class Launches:
         yield from self._gemms(at, source, groups, tickets, results)
         if norm:
             yield _fixed(norm, results, groups)
-        if add:
-            yield _fixed(add.kernel, add.programs, results, picks, output)
+        if add and picks:
+            partials = results, picks.ids, picks.router_weights if is_weighing else 0
+            yield _fixed(add.kernel, add.programs, partials, picks, output)
 
     def _gemms(
         self, at: dict[str, int], source: RowMemory, groups: Groups, tickets: int, results: int

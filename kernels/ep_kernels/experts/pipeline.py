@@ -3,9 +3,8 @@
 import bisect
 import functools
 import itertools
-from typing import Any
 
-from ep_kernels.experts.arguments import PickLists, Rows
+from ep_kernels.experts.arguments import PickLists
 from ep_kernels.experts.families import families_for
 from ep_kernels.experts.launches import Around, Call, Launches
 from ep_kernels.experts.output_norm import Norm, OutputNorm
@@ -15,15 +14,15 @@ from ep_kernels.experts.routing import group_kernel, sum_kernel
 from ep_kernels.experts.tile_model import Demand
 from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
 from ep_kernels.numerics.sizes import ceil_div
+from ep_kernels.picks.sums import Adding
 from ep_kernels.runtime.launch import load, load_together, multiprocessors
 
 _FEW_PICKS = 2048
 _MOST_CALLS = 64
-_SUMS: tuple[dict[str, Any], ...] = (
-    {"AT_ONCE": 2, "COLUMNS": 2 * COLUMNS},
-    {"AT_ONCE": 8, "COLUMNS": COLUMNS, "maxnreg": 128},
-)
-"""With few picks a row, narrow programs would end faster than the GPU can start them. With many, the assembler
+_SUMS: tuple[tuple[int, int, int | None], ...] = ((2, 2 * COLUMNS, None), (8, COLUMNS, 128))
+"""The results that are read together, a program's columns, and a thread's registers.
+
+With few picks a row, narrow programs would end faster than the GPU can start them. With many, the assembler
 needs an allowance of registers, or it makes the loads wait for each other."""
 SIZES = (0.5, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)
 """Picks for each slot. A batch is planned for as the largest of these that it is expected to reach."""
@@ -51,9 +50,13 @@ class Pipeline:
             kernel = functools.partial(load, device=self.device, overlap=True)
             self._group = kernel(group_kernel, AT_ONCE=512), kernel(group_kernel, num_warps=16, AT_ONCE=4096)
             plain, self._sum_rows = Encoding(PLAIN_ELEMENTS[up.dtype]), rows_per_program(self.device)
-            options: dict[str, Any] = {"PARTIALS": Rows(plain, self.gemms[-1].result_width), "RESULT": problem.output}
-            options |= {"HIDDEN": up.inputs, "APPLIES_ROUTER_WEIGHTS": self.leaves_router_weights}
-            self._sums = [kernel(sum_kernel, num_warps=2, ROWS=self._sum_rows, **options, **own) for own in _SUMS]
+            results = plain.value_type, self.gemms[-1].result_width, plain
+            shapes = {"RESULT": problem.output, "HIDDEN": up.inputs, "ROWS": self._sum_rows}
+            summing = functools.partial(kernel, sum_kernel, num_warps=2, **shapes)
+            self._sums = [
+                summing(maxnreg=registers, ADDING=Adding(*results, columns, True, 8, together, together))
+                for together, columns, registers in _SUMS
+            ]
 
     def plan_for(self, picks_per_slot: float, is_grouped: bool = False) -> Plan:
         key = SIZES[max(bisect.bisect_right(SIZES, picks_per_slot) - 1, 0)], is_grouped
@@ -86,7 +89,9 @@ class Pipeline:
             else:
                 group = self._group[picks.rows * picks.top_k > _FEW_PICKS]
             if call.output:
-                has_many = picks_per_slot * self.slots / picks.rows > _SUMS[0]["AT_ONCE"]
-                columns = ceil_div(self.problem.output.width, _SUMS[has_many]["COLUMNS"])
+                has_many = picks_per_slot * self.slots / picks.rows > _SUMS[0][0]
+                columns = ceil_div(self.problem.output.width, _SUMS[has_many][1])
                 add = Grid(self._sums[has_many], ceil_div(picks.rows, self._sum_rows) * columns)
-        return Launches(plan, Around(group, self._norm, add), self._weights, call, self.device)
+        return Launches(
+            plan, Around(group, self._norm, add, self.leaves_router_weights), self._weights, call, self.device
+        )

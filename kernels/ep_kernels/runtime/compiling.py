@@ -30,11 +30,11 @@ _FOLDERS = {init.parent.name: _digest(init.parent.rglob("*.py")) for init in _PA
 
 @functools.cache
 def _source_digest(definition: Any) -> str:
-    """Of the code behind a function or a class. The package's folders import no sibling but these two."""
+    """Of the code behind a function or a class. The package's folders import no sibling but these three."""
     module = inspect.getmodule(definition)
     package, _, rest = getattr(module, "__name__", "").partition(".")
     if package == _PACKAGE.name:
-        return _FOLDERS[rest.partition(".")[0]] + _FOLDERS["numerics"] + _FOLDERS["runtime"]
+        return "".join(_FOLDERS[folder] for folder in (rest.partition(".")[0], "picks", "numerics", "runtime"))
     file = getattr(module, "__file__", None)
     return _digest([Path(file)]) if file and Path(file).is_file() else ""
 

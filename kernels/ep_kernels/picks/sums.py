@@ -1,0 +1,101 @@
+"""Adds up the results of each row's picks: in fp32, times their weights, and in the order that the router gave them."""
+
+import dataclasses
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ep_kernels.numerics import narrow
+from ep_kernels.numerics.encoding import Encoding
+from ep_kernels.numerics.quantize import load_tile
+from ep_kernels.runtime.target import lowest_bit
+
+
+class Partials(NamedTuple):
+    """The experts' results. There may be several for each row that arrived."""
+
+    rows: tl.int64
+    positions: tl.int64
+    """int32 [rows that arrived, picks]: where each pick's result is, or -1. If they are listed, the picks' slots."""
+    weights: tl.int64
+    """fp32: a factor for each result."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Adding:
+    """The constants of one sum."""
+
+    dtype: tl.dtype
+    width: int
+    """Of the results."""
+    encoding: Encoding
+    """That the sums are on their way to."""
+    columns: int
+    is_listed: bool
+    """There is a result for every pick of every row, of which those with a slot count."""
+    scanned: int
+    """How many of a row's picks are looked at together."""
+    few: int
+    many: int
+    """How many results are read together. A masked read costs as much arithmetic as any, so `few` is a short cut."""
+
+
+@triton.jit
+def _add_next(
+    total: tl.tensor,
+    left: tl.tensor,
+    partials: Partials,
+    firsts: tl.tensor,
+    tile: tl.tensor,
+    COUNT: tl.constexpr,
+    JOB: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add the picks of the lowest `COUNT` bits of `left`, and return the other bits too."""
+    DTYPE: tl.constexpr = JOB.dtype
+    WIDTH: tl.constexpr = JOB.width
+    COLUMNS: tl.constexpr = JOB.columns
+    ENCODING: tl.constexpr = JOB.encoding
+    for _ in tl.static_range(COUNT):
+        served = left != 0
+        pick, left = lowest_bit(left)
+        positions = firsts + pick
+        if not JOB.is_listed:
+            positions = tl.load(partials.positions.to(tl.pointer_type(tl.int32)) + positions, served, other=0)
+        results = narrow.widen(load_tile(partials.rows, positions, served, tile, DTYPE, WIDTH, COLUMNS, ENCODING))
+        weights = partials.weights.to(tl.pointer_type(tl.float32)) + positions
+        weights = tl.load(weights, served & (partials.weights != 0), other=1.0)
+        total = tl.fma(results, tl.broadcast_to(weights[:, None], results.shape), total)
+    return total, left
+
+
+@triton.jit
+def add_picks(
+    partials: Partials,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    top_k: tl.tensor,
+    end: tl.tensor,
+    tile: tl.tensor,
+    JOB: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One tile of the masked rows' sums, and which of them have a pick. One counts if its entry is from 0 to `end`."""
+    FEW: tl.constexpr = JOB.few
+    MANY: tl.constexpr = JOB.many
+    total, live = tl.zeros((rows.shape[0], JOB.columns), tl.float32), rows < 0
+    first, row_picks = 0, tl.where(mask, top_k, 0)
+    while first < top_k:
+        firsts, left, count = rows * top_k + first, tl.zeros(rows.shape, tl.int32), tl.zeros(rows.shape, tl.int32)
+        entries = partials.positions.to(tl.pointer_type(tl.int32)) + firsts
+        for pick in tl.static_range(tl.constexpr(JOB.scanned)):
+            entry = tl.load(entries + pick, first + pick < row_picks, other=-1)
+            served = (entry.to(tl.uint32, bitcast=True) < end).to(tl.int32)
+            left, count = left | (served << pick), count + served
+        live |= left != 0
+        if MANY > FEW:
+            if tl.max(count, 0) > FEW:
+                total, left = _add_next(total, left, partials, firsts, tile, MANY, JOB)
+        while tl.max(left, 0) != 0:
+            total, left = _add_next(total, left, partials, firsts, tile, FEW, JOB)
+        first += JOB.scanned
+    return total, live
