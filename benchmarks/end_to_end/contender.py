@@ -22,8 +22,8 @@ class Sizes:
     requests: tuple[int, ...] = (1, 16, 64, 256)
     prefills: tuple[tuple[int, int], ...] = ((1, 1024), (4, 2048))
     """Requests, and the tokens of each. They make one step."""
-    steps: int = 64
-    rounds: int = 5
+    steps: int = 32
+    rounds: int = 3
     engine: dict[str, Any] = dataclasses.field(default_factory=dict)
     """More arguments of vLLM's `LLM`."""
 
@@ -71,7 +71,8 @@ def start(job: Job, folder: Path) -> Any:
         "max_num_batched_tokens": max(
             longest, _DECODE_PROMPT * most_requests, *(n * length for n, length in sizes.prefills)
         ),
-        "kv_cache_memory_bytes": 4 << 30,
+        "kv_cache_memory_bytes": 3 << 29,
+        "gpu_memory_utilization": 0.01,  # With the cache's size given, this is only a check of the free memory.
         "enable_prefix_caching": False,
         "compilation_config": {"cudagraph_capture_sizes": list(sizes.requests)},
     }
@@ -101,6 +102,12 @@ class Requests:
         self._generate(prompts, [{"max_tokens": new_tokens}] * count)
         return time.perf_counter() - began
 
+    def warm_up(self, sizes: Sizes) -> None:
+        for count in sizes.requests:
+            self.seconds(count, _DECODE_PROMPT, 4)
+        for count, length in sizes.prefills:
+            self.seconds(count, length, 1)
+
     def log_probabilities(self, prefill_length: int) -> dict[str, list[float]]:
         """Of fixed tokens. In decoding, each request is allowed one token only, so that no two backends part."""
         (prompt,) = self._prompts(1, prefill_length)
@@ -126,11 +133,11 @@ def measure(llm: Any, job: Job, routing: str) -> dict[str, Any]:
         longer, shorter = (requests.seconds(count, _DECODE_PROMPT, 8 + more) for more in (sizes.steps, 0))
         return (longer - shorter) / sizes.steps
 
-    # The first round of each is a warm-up.
-    rounds = range(1 + sizes.rounds)
-    seconds = {f"decode, {count}": [step(count) for _ in rounds][1:] for count in sizes.requests}
+    requests.warm_up(sizes)
+    rounds = range(sizes.rounds)
+    seconds = {f"decode, {count}": [step(count) for _ in rounds] for count in sizes.requests}
     for count, length in sizes.prefills:
-        seconds[f"prefill, {count * length:,}"] = [requests.seconds(count, length, 1) for _ in rounds][1:]
+        seconds[f"prefill, {count * length:,}"] = [requests.seconds(count, length, 1) for _ in range(2 * sizes.rounds)]
     times = {case: 1000 * statistics.median(own) for case, own in seconds.items()}
     return {"ms": times, "rounds_s": seconds, "busiest": busiest, "answers": answers}
 
