@@ -106,7 +106,8 @@ class Arranger:
     def _plan_launch(self, plan: StepPlan, arrived: int) -> tuple[Bound, int, tuple[int, int]]:
         """The kernel, its programs, and the fields of `Shares`."""
         kernel, job = self.kernels(plan.batch_encoding, plan.layout == "rows")[arrived > MOST_SHORT_ROWS]
-        return kernel, *job.shares(arrived, kernel.programs_per_multiprocessor * self._sm_count, plan.zero_dead_rows)
+        resident = kernel.programs_per_multiprocessor * self._sm_count
+        return kernel, *job.shares(arrived, resident, plan.zero_dead_rows, plan.alignment)
 
     def aim(self, step: Step, transport: Transport, early: Batch | None) -> None:
         """Give the step a `target`, if the transport arranges it."""

@@ -193,7 +193,7 @@ class OneSided(PeerTransport):
         # Fewer programs cost less than a gate's two more launches, unless they must clear every dead row.
         room = room if plan.zero_dead_rows else min(room, self.most_waiting)
         unpackers = min(wanted, room // 4)
-        arrangers, shares = arranging.shares(rows, max(1, room - unpackers), plan.zero_dead_rows)
+        arrangers, shares = arranging.shares(rows, max(1, room - unpackers), plan.zero_dead_rows, plan.alignment)
         return _Launch(tiled.kernel, senders, arrangers + unpackers, sending, (shares, arrangers)), arrival
 
     @torch.inference_mode(False)

@@ -12,7 +12,7 @@ from ep_kernels.comm.pack import store_quantized
 from ep_kernels.numerics import narrow
 from ep_kernels.numerics.encoding import TRITON_TYPES
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
-from ep_kernels.picks.sums import Adding, Partials, add_picks
+from ep_kernels.picks.sums import Adding, Partials, add_listed, add_placed
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
@@ -27,8 +27,7 @@ class PartialKind:
     def adding(self, rows: Rows, columns: int) -> Adding:
         """Most rows have one or two picks on a rank."""
         scanned = min(self.picks, 8)
-        many = scanned if self.is_listed else 2
-        return Adding(self.dtype, rows.output, rows.returned, columns, self.is_listed, scanned, 2, many)
+        return Adding(self.dtype, rows.output, rows.returned, columns, scanned, 2, scanned)
 
 
 @functools.cache
@@ -48,11 +47,13 @@ def load_sums(
 ) -> tl.tensor:
     """One tile of the masked rows' partial sums."""
     WIRE: tl.constexpr = SHAPES.returned
+    ADDING: tl.constexpr = KIND.adding(SHAPES, COLUMNS)
     if KIND.picks == 0:
         total = load_tile(partials.rows, rows, mask, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
+    elif KIND.is_listed:
+        total, _ = add_listed(partials, rows, mask, KIND.picks, 2**31 - 1, tile, ADDING)
     else:
-        ADDING: tl.constexpr = KIND.adding(SHAPES, COLUMNS)
-        total, _ = add_picks(partials, rows, mask, KIND.picks, 2**31 - 1, tile, ADDING)
+        total = add_placed(partials, rows, mask, KIND.picks, tile, ADDING)
     return total
 
 

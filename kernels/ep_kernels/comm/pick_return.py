@@ -20,7 +20,9 @@ from ep_kernels.comm.layout import ARRIVALS, FAULT, HALTED, ID_MASK, RETURNING_S
 from ep_kernels.comm.pack import store_quantized
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
 from ep_kernels.picks.sums import Partials
-from ep_kernels.runtime.target import follow_previous_kernel, pointer
+from ep_kernels.runtime.target import follow_previous_kernel, lowest_bit, pointer
+
+_SCANNED = tl.constexpr(16)
 
 
 class Home(NamedTuple):
@@ -116,18 +118,26 @@ def _push(
     DTYPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Most picks are another rank's, so a program first finds which of its next items have one of this rank's."""
     SHAPES: tl.constexpr = LANE.rows
     ROWS: tl.constexpr = TILE.rows
     COLUMNS: tl.constexpr = TILE.columns
     TILES: tl.constexpr = (SHAPES.output + COLUMNS - 1) // COLUMNS
-    item, run_picks = tl.program_id(0), max_tokens * SHAPES.top_k
-    while item // TILES * ROWS < run_picks * SHAPES.ranks:
-        picks = item // TILES * ROWS + tl.arange(0, ROWS)
-        runs = picks // run_picks
-        rooms = peer_bases(lane.local, (runs + lane.rank) % SHAPES.ranks, LANE) + LANE.outbox
-        targets = rooms + (picks - runs * run_picks).to(tl.int64) * SHAPES.result_stride
-        store_results(targets, partials, picks, runs < SHAPES.ranks, item % TILES, SHAPES, DTYPE, COLUMNS)
-        item += programs
+    first, run_picks, turns = tl.program_id(0), max_tokens * SHAPES.top_k, tl.arange(0, _SCANNED)
+    count = run_picks * SHAPES.ranks
+    while first // TILES * ROWS < count:
+        scanned = ((first + turns * programs) // TILES * ROWS)[:, None] + tl.arange(0, ROWS)[None, :]
+        positions = tl.load(partials.positions.to(tl.pointer_type(tl.int32)) + scanned, scanned < count, other=-1)
+        left = tl.sum(tl.where(tl.max(positions, axis=1) >= 0, 1 << turns, 0), axis=0)
+        while left != 0:
+            turn, left = lowest_bit(left)
+            item = first + turn * programs
+            picks = item // TILES * ROWS + tl.arange(0, ROWS)
+            runs = picks // run_picks
+            rooms = peer_bases(lane.local, (runs + lane.rank) % SHAPES.ranks, LANE) + LANE.outbox
+            targets = rooms + (picks - runs * run_picks).to(tl.int64) * SHAPES.result_stride
+            store_results(targets, partials, picks, picks < count, item % TILES, SHAPES, DTYPE, COLUMNS)
+        first += _SCANNED * programs
 
 
 @triton.jit

@@ -216,9 +216,14 @@ class PickReturnJob:
 
 
 def pick_return_job(rows: Rows, dtype: torch.dtype, sm: int) -> PickReturnJob:
-    """On a GPU, several picks are loaded at once, since most of a tile's are another rank's and cost no time."""
-    added = combine_tile(rows.returned, rows.output, sm, is_long=False)
-    pushed = added if sm == INTERPRETER else dataclasses.replace(added, rows=4)
+    """Wide tiles, since each has a chain of small loads before its values."""
+    wire, added = rows.returned, combine_tile(rows.returned, rows.output, sm, is_long=False)
+    pushed = added
+    if sm != INTERPRETER and wire.is_plain:
+        pushed, added = (
+            dataclasses.replace(added, columns=wire.tile_columns(rows.output, times * added.columns))
+            for times in (4, 2)
+        )
     return PickReturnJob(TRITON_TYPES[dtype], pushed, added)
 
 

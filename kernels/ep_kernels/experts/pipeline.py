@@ -54,7 +54,7 @@ class Pipeline:
             shapes = {"RESULT": problem.output, "HIDDEN": up.inputs, "ROWS": self._sum_rows}
             summing = functools.partial(kernel, sum_kernel, num_warps=2, **shapes)
             self._sums = [
-                summing(maxnreg=registers, ADDING=Adding(*results, columns, True, 8, together, together))
+                summing(maxnreg=registers, ADDING=Adding(*results, columns, 8, together, together))
                 for together, columns, registers in _SUMS
             ]
 

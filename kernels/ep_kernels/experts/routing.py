@@ -6,7 +6,7 @@ import triton.language as tl
 from ep_kernels.experts.arguments import Groups, Picks
 from ep_kernels.numerics import narrow
 from ep_kernels.picks.grouping import MOST_MARKED_TILES, Tally, count_tile, list_marked
-from ep_kernels.picks.sums import Partials, add_picks
+from ep_kernels.picks.sums import Partials, add_listed
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
 
@@ -68,7 +68,7 @@ def sum_kernel(
     follow_previous_kernel()
     TILES: tl.constexpr = (RESULT.width + ADDING.columns - 1) // ADDING.columns
     tile, rows = tl.program_id(0) % TILES, (tl.program_id(0) // TILES).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    total, live = add_picks(partials, rows, rows < picks.rows, picks.top_k, picks.slots.to(tl.uint32), tile, ADDING)
+    total, live = add_listed(partials, rows, rows < picks.rows, picks.top_k, picks.slots.to(tl.uint32), tile, ADDING)
     columns = tile * ADDING.columns + tl.arange(0, ADDING.columns)[None, :]
     if RESULT.width > HIDDEN:
         total = tl.where(columns < HIDDEN, total, 0.0)

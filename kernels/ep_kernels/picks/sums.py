@@ -32,13 +32,49 @@ class Adding:
     encoding: Encoding
     """That the sums are on their way to."""
     columns: int
-    is_listed: bool
-    """There is a result for every pick of every row, of which those with a slot count."""
     scanned: int
-    """How many of a row's picks are looked at together."""
+    """How many of a row's listed picks are looked at together."""
     few: int
     many: int
-    """How many results are read together. A masked read costs as much arithmetic as any, so `few` is a short cut."""
+    """How many listed results are read together. A masked read costs as much arithmetic as any."""
+
+
+@triton.jit
+def _entries(partials: Partials, rows: tl.tensor, mask: tl.tensor, top_k: tl.tensor, pick: tl.tensor) -> tl.tensor:
+    pointers = partials.positions.to(tl.pointer_type(tl.int32)) + rows * top_k + pick
+    return tl.load(pointers, mask & (pick < top_k), other=-1)
+
+
+@triton.jit
+def _add(
+    total: tl.tensor, partials: Partials, positions: tl.tensor, served: tl.tensor, tile: tl.tensor, JOB: tl.constexpr
+) -> tl.tensor:
+    DTYPE: tl.constexpr = JOB.dtype
+    WIDTH: tl.constexpr = JOB.width
+    COLUMNS: tl.constexpr = JOB.columns
+    ENCODING: tl.constexpr = JOB.encoding
+    results = narrow.widen(load_tile(partials.rows, positions, served, tile, DTYPE, WIDTH, COLUMNS, ENCODING))
+    weights = partials.weights.to(tl.pointer_type(tl.float32)) + positions
+    weights = tl.load(weights, served & (partials.weights != 0), other=1.0)
+    return tl.fma(results, tl.broadcast_to(weights[:, None], results.shape), total)
+
+
+@triton.jit
+def add_placed(
+    partials: Partials, rows: tl.tensor, mask: tl.tensor, top_k: tl.tensor, tile: tl.tensor, JOB: tl.constexpr
+) -> tl.tensor:
+    """One tile of the masked rows' sums. A row's positions come first, so its first -1 ends it.
+
+    Most rows have one or two picks on a rank, so two at a time wastes little and seldom takes another turn.
+    """
+    first, second = _entries(partials, rows, mask, top_k, 0), _entries(partials, rows, mask, top_k, 1)
+    total, pick = tl.zeros((rows.shape[0], JOB.columns), tl.float32), 2
+    while tl.max(first, axis=0) >= 0:
+        one, other = first, second
+        first, second = _entries(partials, rows, mask, top_k, pick), _entries(partials, rows, mask, top_k, pick + 1)
+        total = _add(_add(total, partials, one, one >= 0, tile, JOB), partials, other, other >= 0, tile, JOB)
+        pick += 2
+    return total
 
 
 @triton.jit
@@ -52,25 +88,15 @@ def _add_next(
     JOB: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Add the picks of the lowest `COUNT` bits of `left`, and return the other bits too."""
-    DTYPE: tl.constexpr = JOB.dtype
-    WIDTH: tl.constexpr = JOB.width
-    COLUMNS: tl.constexpr = JOB.columns
-    ENCODING: tl.constexpr = JOB.encoding
     for _ in tl.static_range(COUNT):
         served = left != 0
         pick, left = lowest_bit(left)
-        positions = firsts + pick
-        if not JOB.is_listed:
-            positions = tl.load(partials.positions.to(tl.pointer_type(tl.int32)) + positions, served, other=0)
-        results = narrow.widen(load_tile(partials.rows, positions, served, tile, DTYPE, WIDTH, COLUMNS, ENCODING))
-        weights = partials.weights.to(tl.pointer_type(tl.float32)) + positions
-        weights = tl.load(weights, served & (partials.weights != 0), other=1.0)
-        total = tl.fma(results, tl.broadcast_to(weights[:, None], results.shape), total)
+        total = _add(total, partials, firsts + pick, served, tile, JOB)
     return total, left
 
 
 @triton.jit
-def add_picks(
+def add_listed(
     partials: Partials,
     rows: tl.tensor,
     mask: tl.tensor,
@@ -79,7 +105,7 @@ def add_picks(
     tile: tl.tensor,
     JOB: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One tile of the masked rows' sums, and which of them have a pick. One counts if its entry is from 0 to `end`."""
+    """The same where every pick has a result, which counts if its slot is from 0 to `end`. Also, the live rows."""
     FEW: tl.constexpr = JOB.few
     MANY: tl.constexpr = JOB.many
     total, live = tl.zeros((rows.shape[0], JOB.columns), tl.float32), rows < 0
