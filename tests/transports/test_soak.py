@@ -1,6 +1,7 @@
 """Many steps with no barriers, random delays, and every element compared."""
 
 import dataclasses
+import gc
 import random
 import time
 
@@ -153,6 +154,7 @@ def soak_ranks(transport, first_step, steps, draw_counts, config=SOAK_CONFIG):
                 soak.run()
                 graph.capture_end()
 
+    gc.collect()  # or an earlier test's tensors may be freed in between
     allocated = torch.cuda.memory_allocated()
     for replay in range(steps // steps_per_graph):
         for rank, (graph, _) in enumerate(chance.choice(graphs)):

@@ -164,6 +164,7 @@ class Granite:
     layers, top_k, rounds_rows = 24, 8, None
 
     def save(self, folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
         folder.symlink_to(self.save_unquantized(None))
 
     def save_unquantized(self, folder):
