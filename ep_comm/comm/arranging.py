@@ -107,7 +107,7 @@ class Arranger:
         """The kernel, its programs, and the fields of `Shares`."""
         kernel, job = self.kernels(plan.batch_encoding, plan.layout == "rows")[arrived > MOST_SHORT_ROWS]
         resident = kernel.programs_per_multiprocessor * self._sm_count
-        return kernel, *job.shares(arrived, resident, plan.zero_dead_rows, plan.alignment)
+        return kernel, *job.shares(arrived, resident, plan.zero_dead_rows, plan.has_gaps)
 
     def aim(self, step: Step, transport: Transport, early: Batch | None) -> None:
         """Give the step a `target`, if the transport arranges it."""

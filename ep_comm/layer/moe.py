@@ -184,7 +184,7 @@ class MoE(torch.nn.Module):
         in_grad_mode = torch.is_grad_enabled()
         wants_grad = in_grad_mode and any(getattr(tensor, "requires_grad", False) for tensor in (x, topk_weights))
         if not torch.compiler.is_compiling():
-            return self._run(x, topk_ids, topk_weights, max_tokens, wants_grad, in_grad_mode, in_grad_mode)
+            return self._run(x, topk_ids, topk_weights, max_tokens, wants_grad, in_grad_mode, trains=in_grad_mode)
         arguments = x, topk_ids, topk_weights, max_tokens, wants_grad, in_grad_mode
         if wants_grad and not isinstance(self.experts, Experts):
             return torch.compiler.disable(self._run)(*arguments, True)
@@ -324,6 +324,7 @@ class MoE(torch.nn.Module):
         in_grad_mode: bool,
         trains: bool = False,
     ) -> torch.Tensor:
+        """`trains` asks for autograd. With an obstacle to that, the step runs under `no_grad` instead."""
         if torch.is_grad_enabled() and (not trains or self._obstacle() or torch.is_inference_mode_enabled()):
             with torch.no_grad():
                 return self._run(x, ids, weights, max_tokens, wants_grad, in_grad_mode)
@@ -332,6 +333,7 @@ class MoE(torch.nn.Module):
             try:
                 if wants_grad and not trains:
                     self._refuse(gradients.refusal("an input", self._obstacle() or gradients.COMPILED))
+                # A `LocalRunner` with no communicator, and otherwise what `runners.across_ranks` chose.
                 runner, chosen_for, table = self._chosen
                 if chosen_for is not experts or (table and table is not self._placement.experts_by_rank):
                     runner = self._choose_again()

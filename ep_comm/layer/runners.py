@@ -111,7 +111,7 @@ class FusedRunner:
 
     def __init__(self, split: SplitRunner, experts: Experts, most_tokens: int) -> None:
         self._split, self._link, self._experts, self._most_tokens = split, split.link, experts.link, most_tokens
-        self._options = split.options._replace(lists_picks=True)
+        self._listing_options = split.options._replace(lists_picks=True)
         # A transport hands out the same `activations` for as long as the batch is the same memory.
         self._gemms: weakref.WeakKeyDictionary[Quantized, tuple[Callable[[], torch.Tensor], bool]]
         self._gemms = weakref.WeakKeyDictionary()
@@ -129,9 +129,10 @@ class FusedRunner:
         most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
         if not (isinstance(most, _INTEGERS) and 0 < most <= self._most_tokens):
             return self._split(experts, shared_expert, x, ids, weights, max_tokens)
-        batch, shared = self._split.dispatch(shared_expert, x, ids, weights, self._options, max_tokens)
+        batch, shared = self._split.dispatch(shared_expert, x, ids, weights, self._listing_options, max_tokens)
         try:
             self._experts.follow(batch)
+            # Observers read `batch.expert_output`, which only the sum writes.
             if link.observers and any(getattr(observer, "reads_partials", True) for observer in link.observers):
                 gemms, are_weighted = self._experts.plan_listed(batch, also_sum=True)
             elif planned := self._gemms.get(batch.activations):

@@ -65,6 +65,11 @@ class StepPlan:
     fixed_rows: int
     """If not 0, the batch has this many rows on every transport. In "rows", the live ones then come first."""
 
+    @property
+    def has_gaps(self) -> bool:
+        """Dead rows follow each slot's, and must be cleared."""
+        return self.layout == "sorted" and self.alignment > 1
+
 
 class Extras(NamedTuple):
     rows: torch.Tensor

@@ -69,8 +69,8 @@ class OneSided(PeerTransport):
         self._arranging_dispatchers: dict[tuple[Encoding, bool], _Dispatcher] = {}
         self._whole_returns: dict[PartialKind, Tiled] = {}
         self._most_decode_tokens = MOST_DECODE_ROWS // self.size * for_decode
-        self._dispatch_launch = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_dispatch)
-        self._return_launch = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_return)
+        self._cached_plan_dispatch = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_dispatch)
+        self._cached_plan_return = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_return)
         self._small_returns: dict[int, _Launch] = {}
         self._small = SmallSteps(self)
         self._listed = partial_kind(self.config.dtype, self.config.top_k, is_listed=True)
@@ -107,7 +107,7 @@ class OneSided(PeerTransport):
             self._arranging_dispatcher(encoding, quantized)
 
     def arranges(self, plan: StepPlan) -> bool:
-        return self._dispatch_launch(plan)[0].arrangers is not None
+        return self._cached_plan_dispatch(plan)[0].arrangers is not None
 
     def warm_up_return(self, dtype: torch.dtype, gathered_picks: int) -> None:
         if self.rows.by_pick:
@@ -153,7 +153,7 @@ class OneSided(PeerTransport):
             self._warm_up_small(*fields, plan.lists_picks)
             return
         super().warm_up(*fields)
-        self._dispatch_launch(plan)
+        self._cached_plan_dispatch(plan)
         if plan.lists_picks:
             self._whole_return(self._listed)
 
@@ -193,7 +193,7 @@ class OneSided(PeerTransport):
         # Fewer programs cost less than a gate's two more launches, unless they must clear every dead row.
         room = room if plan.zero_dead_rows else min(room, self.most_waiting)
         unpackers = min(wanted, room // 4)
-        arrangers, shares = arranging.shares(rows, max(1, room - unpackers), plan.zero_dead_rows, plan.alignment)
+        arrangers, shares = arranging.shares(rows, max(1, room - unpackers), plan.zero_dead_rows, plan.has_gaps)
         return _Launch(tiled.kernel, senders, arrangers + unpackers, sending, (shares, arrangers)), arrival
 
     @torch.inference_mode(False)
@@ -210,9 +210,10 @@ class OneSided(PeerTransport):
         return arrival
 
     def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:
-        (kernel, senders, waiters, shares, arrangers), arrival = self._dispatch_launch(step.plan)
+        (kernel, senders, waiters, shares, arrangers), arrival = self._cached_plan_dispatch(step.plan)
         first = *self.dispatch_arguments(step), self.unpack_options(step)
         last = (*(step.target.arguments if step.target else _NO_TARGET), *arrangers) if arrangers else ()
+        # With several lanes, one program waits in place of many, which could crowd out another lane.
         if wait and waiters > self.most_waiting and self._arrived_gate:
             if send:
                 kernel(senders, *first, (senders, *shares), *last)
@@ -262,7 +263,7 @@ class OneSided(PeerTransport):
         # It raises `ready` before it has read `partial`, and that frees the inbox.
         if 0 <= partial.data_ptr() - lane.own < self.layout.outbox:
             partial = partial.clone()
-        launch = self._return_launch(plan, partial.dtype, gathered_picks(step), step.route.lists is not None)
+        launch = self._cached_plan_return(plan, partial.dtype, gathered_picks(step), step.route.lists is not None)
         self._small_returns[plan.lane] = launch
         programs, target = (launch.senders, 0) if out is None else (launch.senders + launch.waiters, out.data_ptr())
         sizes = plan.token_count, plan.max_tokens, launch.senders
@@ -315,7 +316,7 @@ class OneSided(PeerTransport):
             else:
                 self._return_small(step, partial, out)
         elif self._adds_picks_at_once and (step.route.lists is not None or self._is_arranged_decode(step, partial)):
-            launch = self._return_launch(plan, partial.dtype, gathered_picks(step), step.route.lists is not None)
+            launch = self._cached_plan_return(plan, partial.dtype, gathered_picks(step), step.route.lists is not None)
             kernel, stagers, adders = launch[:3]
             lane, returned = self.lanes[plan.lane].addresses, (0, plan.max_tokens, 0, plan.token_count)
             kernel(stagers + adders, lane, partials(step, partial), returned, out.data_ptr(), stagers)
@@ -329,5 +330,5 @@ class OneSided(PeerTransport):
         return plan.layout != "rows" and plan.max_tokens <= self._most_decode_tokens and is_apart
 
     def close(self, healthy: bool) -> None:
-        self._dispatch_launch.cache_clear()
+        self._cached_plan_dispatch.cache_clear()
         super().close(healthy)

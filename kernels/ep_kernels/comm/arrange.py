@@ -20,6 +20,7 @@ from ep_kernels.runtime.target import follow_previous_kernel, or_columns, padded
 
 SLOTS_AT_ONCE = tl.constexpr(32)
 _GAP_PROGRAMS = 32
+"""The fewest that clear a sorted batch's gaps, however few rows have arrived."""
 
 
 class Fields(NamedTuple):
@@ -138,14 +139,14 @@ class Arranging:
         return self.lane.pick_stride // 4 if self.lane else self.extra_words
 
     def shares(
-        self, arrived: int, most_programs: int, zero_dead_rows: bool, alignment: int
+        self, arrived: int, most_programs: int, zero_dead_rows: bool, has_gaps: bool
     ) -> tuple[int, tuple[int, int]]:
         """The programs, and the fields of `Shares`."""
         share = round_up(max(1, ceil_div(arrived, most_programs)), self.copy_rows)
         runs = max(1, ceil_div(arrived, share))
         parts = max(1, min(self.copy_tiles, most_programs // runs))
         # Every program takes a part in clearing dead rows, of which there may be many more than live ones.
-        clearing = most_programs if zero_dead_rows else min(most_programs, _GAP_PROGRAMS * (alignment > 1))
+        clearing = most_programs if zero_dead_rows else min(most_programs, _GAP_PROGRAMS * has_gaps)
         return max(runs * parts, clearing), (share, parts)
 
     @property

@@ -15,6 +15,8 @@ from ep_kernels.numerics.quantize import load_tile, quantize_tile
 from ep_kernels.picks.sums import Adding, Partials, add_listed, add_placed
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
 
+_ANY_SLOT = tl.constexpr(2**31 - 1)
+
 
 @dataclasses.dataclass(frozen=True)
 class PartialKind:
@@ -51,7 +53,7 @@ def load_sums(
     if KIND.picks == 0:
         total = load_tile(partials.rows, rows, mask, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
     elif KIND.is_listed:
-        total, _ = add_listed(partials, rows, mask, KIND.picks, 2**31 - 1, tile, ADDING)
+        total, _ = add_listed(partials, rows, mask, KIND.picks, _ANY_SLOT, tile, ADDING)
     else:
         total = add_placed(partials, rows, mask, KIND.picks, tile, ADDING)
     return total

@@ -216,7 +216,7 @@ class PickReturnJob:
 
 
 def pick_return_job(rows: Rows, dtype: torch.dtype, sm: int) -> PickReturnJob:
-    """Wide tiles, since each has a chain of small loads before its values."""
+    """A tile has a chain of small loads before its values, so it is wide, unless quantizing needs the registers."""
     wire, added = rows.returned, combine_tile(rows.returned, rows.output, sm, is_long=False)
     pushed = added
     if sm != INTERPRETER and wire.is_plain:

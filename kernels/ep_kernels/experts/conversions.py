@@ -6,10 +6,18 @@ import triton.language as tl
 from ep_kernels.experts import scheduler
 from ep_kernels.experts.arguments import Groups, Picks, RowMemory
 from ep_kernels.experts.folding import fold_rows
-from ep_kernels.experts.routing import load_ids, own_rows
+from ep_kernels.experts.routing import load_ids
 from ep_kernels.experts.sources import load_decoded, scale_pointers, scale_steps
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
+
+
+@triton.jit
+def _own_rows(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows [ROWS, 1] and its first column."""
+    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    return rows[:, None], tl.program_id(0) % BLOCKS * COLUMNS
 
 
 @triton.jit
@@ -50,7 +58,7 @@ def decode_rows_kernel(
 ) -> None:
     """The real values of the live rows, in the layout "rows"."""
     follow_previous_kernel()
-    rows, first = own_rows(RESULT.width, ROWS, COLUMNS)
+    rows, first = _own_rows(RESULT.width, ROWS, COLUMNS)
     live, row_picks = rows < 0, tl.where(rows < picks.rows, picks.top_k, 0)
     first_pick = 0
     while first_pick < picks.top_k:

@@ -32,7 +32,10 @@ class Call(NamedTuple):
 
 
 class Around(NamedTuple):
-    """The kernels that a call needs beside those of its plan."""
+    """The kernels that a call needs beside those of its plan.
+
+    There is no `group` if the dispatch has listed the picks, and no `sum` if the return adds them.
+    """
 
     group: Bound | None
     norm: OutputNorm | None

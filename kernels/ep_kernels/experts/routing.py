@@ -17,14 +17,6 @@ def load_ids(picks: Picks, indices: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def own_rows(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's rows [ROWS, 1] and its first column."""
-    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    rows = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    return rows[:, None], tl.program_id(0) % BLOCKS * COLUMNS
-
-
-@triton.jit
 def group_kernel(
     picks: Picks, groups: Groups, tickets: tl.int64, ticket_count: tl.int32, AT_ONCE: tl.constexpr
 ) -> None:

@@ -17,7 +17,10 @@ class Partials(NamedTuple):
 
     rows: tl.int64
     positions: tl.int64
-    """int32 [rows that arrived, picks]: where each pick's result is, or -1. If they are listed, the picks' slots."""
+    """int32 [rows that arrived, picks]: where each row's results are, and then -1.
+
+    In a return by pick, each pick has its own column. If the results are listed, these are the picks' slots.
+    """
     weights: tl.int64
     """fp32: a factor for each result."""
 
@@ -105,7 +108,7 @@ def add_listed(
     tile: tl.tensor,
     JOB: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The same where every pick has a result, which counts if its slot is from 0 to `end`. Also, the live rows."""
+    """The same where every pick has a result, which counts if 0 <= its slot < `end`. Also, the live rows."""
     FEW: tl.constexpr = JOB.few
     MANY: tl.constexpr = JOB.many
     total, live = tl.zeros((rows.shape[0], JOB.columns), tl.float32), rows < 0
