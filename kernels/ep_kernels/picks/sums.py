@@ -70,8 +70,9 @@ def add_placed(
 
     Most rows have one or two picks on a rank, so two at a time wastes little and seldom takes another turn.
     """
+    COLUMNS: tl.constexpr = JOB.columns
     first, second = _entries(partials, rows, mask, top_k, 0), _entries(partials, rows, mask, top_k, 1)
-    total, pick = tl.zeros((rows.shape[0], JOB.columns), tl.float32), 2
+    total, pick = tl.zeros((rows.shape[0], COLUMNS), tl.float32), 2
     while tl.max(first, axis=0) >= 0:
         one, other = first, second
         first, second = _entries(partials, rows, mask, top_k, pick), _entries(partials, rows, mask, top_k, pick + 1)
@@ -111,7 +112,8 @@ def add_listed(
     """The same where every pick has a result, which counts if 0 <= its slot < `end`. Also, the live rows."""
     FEW: tl.constexpr = JOB.few
     MANY: tl.constexpr = JOB.many
-    total, live = tl.zeros((rows.shape[0], JOB.columns), tl.float32), rows < 0
+    COLUMNS: tl.constexpr = JOB.columns
+    total, live = tl.zeros((rows.shape[0], COLUMNS), tl.float32), rows < 0
     first, row_picks = 0, tl.where(mask, top_k, 0)
     while first < top_k:
         firsts, left, count = rows * top_k + first, tl.zeros(rows.shape, tl.int32), tl.zeros(rows.shape, tl.int32)
