@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ep_comm.data.device_table import DeviceTable
+from ep_comm.data.device_table import DeviceTable, is_capturing
 from ep_comm.data.placement import Placement, Table
 from ep_kernels.comm.layout import ID_MASK
 from ep_kernels.experts.arguments import PickLists
@@ -80,4 +80,5 @@ class Route:
     """The router weights with which an `Experts` has run on such a batch."""
 
     def were_applied(self, weights: torch.Tensor) -> bool:
-        return any(used is weights or used.data_ptr() == weights.data_ptr() != 0 for used in self.applied)
+        """A copy of `weights` counts as much as they do, so only ones don't. A capture can't read whether they are."""
+        return any(used is weights or is_capturing(used.device) or bool((used != 1).any()) for used in self.applied)

@@ -48,7 +48,11 @@ def test_router_weights_that_experts_have_applied_are_not_applied_again(layout):
     experts = Experts(weights)
     with ep_comm.connect(CONFIG, device="cpu") as comm:
         expected = reference_layer(*tokens(comm), weights)
-        for run in (experts, lambda batch: experts(dataclasses.replace(batch)).float()):
+        with_other_weights = [
+            lambda batch, change=change: experts(dataclasses.replace(batch, topk_weights=change(batch.topk_weights)))
+            for change in (torch.clone, lambda own: own.double().float())
+        ]
+        for run in (experts, lambda batch: experts(dataclasses.replace(batch)).float(), *with_other_weights):
             batch = comm.prepare(*tokens(comm), layout=layout)
             partial = run(batch)
             for finalize in (comm.finalize, comm.finalize_async):
