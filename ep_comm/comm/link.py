@@ -130,6 +130,23 @@ class Link:
         self._run(self.transport.wait_back, step, target)
         return self._end(step, target, out)
 
+    def whole_step(
+        self, request: Request, accept: Callable[[Step], None], run: Callable[[Step], torch.Tensor]
+    ) -> torch.Tensor:
+        """On a lone rank: `run` does both halves and all between them.
+
+        `accept` may refuse the step first, which leaves the communicator usable.
+        """
+        with self.lock:
+            step = self._begin(request)
+            try:
+                accept(step)
+                for observer in self.observers:
+                    observer.prepared(self, step, None)  # type: ignore[arg-type]
+                return self._run(run, step)
+            finally:
+                self._free_lane(step)
+
     def _check_not_forgotten(self, step: Step) -> None:
         self.check_usable()
         if self._lanes[step.plan.lane] is not step:

@@ -25,7 +25,8 @@ class Watched(Protocol):
 class Observer(Protocol):
     """Tensors are only valid during a call. On a GPU their kernels are enqueued, not finished.
 
-    One whose `reads_partials` is False may be shown a `partial` that was never written.
+    One whose `reads_tensors` is False may be shown tensors that were never written. Of a step that is one launch, it
+    is shown only `serving` and `prepared`, with None for the batch.
     One that has a method `recovering` is shown the link there, when `recover` has ended the steps under way.
     """
 

@@ -9,6 +9,7 @@ import torch
 from ep_comm.data.batch import Batch
 from ep_comm.data.formats import FORMATS
 from ep_comm.data.weights import ExpertWeights
+from ep_kernels.experts.pipeline import Pipeline
 
 
 def picks_per_slot(batch: Batch, slots: int) -> float:
@@ -59,6 +60,10 @@ class Backend(abc.ABC):
 
         It serves every batch in the same memory. Only with `also_sum` does it write `batch.expert_output`.
         """
+        raise NotImplementedError
+
+    def rows_pipeline(self, format: str, width: int, output_size: int) -> Pipeline:
+        """What `plan_listed` plans with."""
         raise NotImplementedError
 
     @abc.abstractmethod

@@ -9,6 +9,7 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.device_table import DeviceTable, is_capturing
 from ep_comm.data.errors import ArgumentError
 from ep_comm.data.formats import encoding_of
+from ep_comm.data.route import Route
 from ep_comm.data.weights import ExpertWeights
 from ep_comm.experts.backend import Backend
 from ep_comm.experts.checks import check_batch
@@ -84,7 +85,7 @@ class ExpertsLink:
     def accept(self, batch: Batch) -> None:
         """Check `batch`, and leave word that these weights have run on it."""
         self.check_format(batch.activations.format)
-        self.follow(batch)
+        self.follow(batch.slot_experts, batch.route)
         check_batch(batch, len(self.expert_ids), *self._takes)
         if (batch.activations.values.requires_grad or batch.topk_weights.requires_grad) and torch.is_grad_enabled():
             raise ArgumentError(
@@ -94,19 +95,19 @@ class ExpertsLink:
         if (route := batch.route) is not None and route.weights is not None:
             route.applied += (batch.topk_weights,)
 
-    def follow(self, batch: Batch) -> None:
-        """The slots must hold the experts that `batch` was made for: now, and whenever a graph replays this."""
-        if batch.slot_experts is not None and batch.slot_experts != self.expert_ids:
+    def follow(self, slot_experts: tuple[int, ...] | None, route: Route | None) -> None:
+        """The slots must hold the experts that a step was made for: now, and whenever a graph replays this."""
+        if slot_experts is not None and slot_experts != self.expert_ids:
             raise ArgumentError(
-                f"the batch was prepared for experts {list(batch.slot_experts)}, "
+                f"the batch was prepared for experts {list(slot_experts)}, "
                 f"but the weights hold {list(self.expert_ids)}; "
                 "load them with experts=comm.local_experts, and again after the placement changes"
             )
-        if self.backend.batch_invariant and batch.route is not None and batch.route.depends_on_copies:
+        if self.backend.batch_invariant and route is not None and route.depends_on_copies:
             raise ArgumentError(
                 BITS_NEED_CONFIG.format(cause="an expert has copies, and each token's batch decides which it meets")
             )
-        if is_capturing(self._takes[2]) and batch.route is not None and (table := batch.route.table) is not None:
+        if is_capturing(self._takes[2]) and route is not None and (table := route.table) is not None:
             # A graph of vacant experts has no GEMM, so it can't follow them when they are filled.
             table.expect_slots(self._token if self.expert_ids else "vacant", self.expert_ids)
             if weakref.ref(table) not in self._captured_tables:

@@ -89,6 +89,9 @@ class Implementation(Backend):
     def takes_lists(self, output_size: int) -> bool:
         return self._packed[-1].layout.channels == self._packed[0].layout.inputs == output_size
 
+    def rows_pipeline(self, format: str, width: int, output_size: int) -> Pipeline:
+        return self.pipeline("rows", format, width, self._dtype, output_size)
+
     def plan_listed(self, batch: Batch, also_sum: bool) -> tuple[Callable[[], torch.Tensor], bool]:
         assert batch.route is not None
         pipeline, source, _ = self._source(batch)

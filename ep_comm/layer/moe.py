@@ -17,11 +17,12 @@ from ep_comm.data.quantized import GlobalScale, check_global_scale, describe
 from ep_comm.experts import Experts
 from ep_comm.experts.link import BITS_NEED_CONFIG
 from ep_comm.layer import checks, custom_op, gradients
+from ep_comm.layer.fused_runners import LoneRunner, across_ranks
 from ep_comm.layer.host_sums import Tokens
 from ep_comm.layer.local_runner import MOST_EXPERTS, LocalRouting, LocalRunner
 from ep_comm.layer.quantizing import Quantizing
 from ep_comm.layer.rebalancing import Load, Rebalancing
-from ep_comm.layer.runners import AnyExperts, Runner, SharedExpert, SplitRunner, across_ranks
+from ep_comm.layer.runners import AnyExperts, Runner, SharedExpert, SplitRunner
 from ep_comm.layer.shares import Share
 from ep_comm.layer.tensor_parallel import TensorParallel
 from ep_comm.layer.turns import Turns
@@ -35,7 +36,7 @@ _CAPTURED_ATTRIBUTES = ("experts", "shared_expert", "routed_scaling_factor", "ta
 
 
 class _Chosen(NamedTuple):
-    """A `LocalRunner`, a `FusedRunner` or a `SplitRunner`, and what it was chosen for."""
+    """A runner, and what it was chosen for."""
 
     runner: Runner
     experts: object
@@ -201,6 +202,8 @@ class MoE(torch.nn.Module):
             self._tensor_parallel.warm_up(self.comm.device, config.hidden_size * config.dtype.itemsize, config.top_k)
         if isinstance(self.experts, Experts):
             self.experts.warm_up(self.format, layout=layout, **sizes)
+        if isinstance(runner := self._current_runner(), LoneRunner):
+            runner.launches.warm_up()
 
     def check(self) -> None:
         """Wait for the current stream, and raise any fault that the device has found, in a graph replay too."""
@@ -293,7 +296,11 @@ class MoE(torch.nn.Module):
         (self._caller.holder if self.comm else self._local).write_again()
         self._tensor_parallel.write_again()
 
-    def _choose_again(self) -> Runner:
+    def _current_runner(self) -> Runner:
+        """A `LocalRunner` with no communicator, and otherwise what `across_ranks` chose."""
+        runner, chosen_for, table = self._chosen
+        if chosen_for is self.experts and (not table or table is self._placement.experts_by_rank):
+            return runner
         try:
             scale = self._check_experts()
             if self._needs_same_bits and not self._tensor_parallel.adds_in_order:
@@ -333,10 +340,7 @@ class MoE(torch.nn.Module):
             try:
                 if wants_grad and not trains:
                     self._refuse(gradients.refusal("an input", self._obstacle() or gradients.COMPILED))
-                # A `LocalRunner` with no communicator, and otherwise what `runners.across_ranks` chose.
-                runner, chosen_for, table = self._chosen
-                if chosen_for is not experts or (table and table is not self._placement.experts_by_rank):
-                    runner = self._choose_again()
+                runner = self._current_runner()
                 if trains:
                     runner = gradients.training(runner, experts)
                 elif in_grad_mode and not torch.is_inference_mode_enabled():

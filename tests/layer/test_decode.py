@@ -27,7 +27,7 @@ def tokens(comm, count):
 
 def assert_within_rounding(y, layer, weights, x, ids, shares):
     """As `ep-comm verify` judges: each row, against fp32 on the same quantized values."""
-    expected = reference_layer(ep_comm.quantize(x, layer.format).dequantize(), ids, shares, weights)
+    expected = reference_layer(ep_comm.quantize(x, layer.format, layer.global_scale).dequantize(), ids, shares, weights)
     assert worst(row_errors(y, expected)) <= tolerance(x.dtype, layer.experts.link.intermediate_format(layer.format))
 
 

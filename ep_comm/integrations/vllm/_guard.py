@@ -42,7 +42,7 @@ _GRACE_S = 10.0
 class _Watch:
     """Learns of every communicator of the process, be it the adapter's or the DeepEP layer's, from its first step."""
 
-    reads_partials = False
+    reads_tensors = False
 
     def __init__(self) -> None:
         self._communicators: set[Any] = set()

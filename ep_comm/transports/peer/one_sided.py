@@ -206,7 +206,7 @@ class OneSided(PeerTransport):
         arrival, local = self.arrival(plan, values, outbox), lane.addresses.local
         if plan.lists_picks:
             lists = local + layout.group_counts, local + layout.group_order
-            arrival.lists = PickLists(*lists, local + layout.spare_zeros, SPARE_ZEROS)
+            arrival.lists = PickLists(*lists, local + layout.spare_zeros, SPARE_ZEROS, self.sm_count)
         return arrival
 
     def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:

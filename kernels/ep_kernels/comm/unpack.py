@@ -86,11 +86,11 @@ def _zero_rows(values: tl.tensor, rows: tl.tensor, mask: tl.tensor, STRIDE: tl.c
 
 
 @triton.jit
-def _count_picks(
-    expert_load: tl.tensor, ids: tl.tensor, served: tl.tensor, LANE: tl.constexpr, UNPACKING: tl.constexpr
+def count_load(
+    expert_load: tl.tensor, ids: tl.tensor, served: tl.tensor, LANE: tl.constexpr, TALLIES: tl.constexpr
 ) -> None:
     counters = pointer(expert_load, tl.int64)
-    if not UNPACKING.tallies:
+    if not TALLIES:
         tl.atomic_add(counters + ids, 1, served, sem="relaxed")
     else:
         BINS: tl.constexpr = 256
@@ -120,7 +120,7 @@ def _unpack_picks(
     tl.store(pointer(local + LANE.topk_ids, tl.int32) + offsets, ids, mask)
     tl.store(pointer(local + LANE.local_ids, tl.int32) + offsets, slots, mask)
     tl.store(pointer(local + LANE.topk_weights, tl.float32) + offsets, weights, mask)
-    _count_picks(options.expert_load, ids, ids >= 0, LANE, UNPACKING)
+    count_load(options.expert_load, ids, ids >= 0, LANE, UNPACKING.tallies)
 
     live = tl.max(ids, axis=1) >= 0
     tl.store(pointer(local + LANE.source, tl.int64) + rows, tl.where(live, origins, -1), exists)

@@ -120,6 +120,8 @@ class PickLists(NamedTuple):
     order: int
     zeros: int
     zero_count: int
+    multiprocessors: int
+    """That the rank has."""
 
 
 class Operands(NamedTuple):

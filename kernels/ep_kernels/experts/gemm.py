@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ep_kernels.experts import scheduler
-from ep_kernels.experts.arguments import Groups, PieceMemory, ResultMemory, RowMemory, WeightMemory
+from ep_kernels.experts.arguments import Groups, Operands, PieceMemory, ResultMemory, RowMemory, WeightMemory
 from ep_kernels.experts.epilogues import complete_linear, store_by_pick, store_by_position
 from ep_kernels.experts.main_loops import multiply_floats, multiply_folded, multiply_fp8, weight_span
 from ep_kernels.experts.pieces import add_pieces, hand_in
@@ -14,18 +14,10 @@ from ep_kernels.runtime.target import follow_previous_kernel, threads, uniform
 
 
 @triton.jit
-def _compute_tile(
-    source: RowMemory,
-    weights: WeightMemory,
-    groups: Groups,
-    result: ResultMemory,
-    waiting: PieceMemory,
-    tile: GemmTile,
-    piece: Piece,
-    ROWS: tl.constexpr,
-    GEMM: tl.constexpr,
-    TILING: tl.constexpr,
-) -> None:
+def _compute_rows(
+    operands: Operands, tile: GemmTile, piece: Piece, ROWS: tl.constexpr, GEMM: tl.constexpr, TILING: tl.constexpr
+) -> tl.tensor:
+    source, weights, groups, result, waiting = operands
     WEIGHTS: tl.constexpr = GEMM.weights
     SWAP: tl.constexpr = TILING.swap or ROWS < 64
     live, steps = tl.arange(0, ROWS) < tile.left, tl.minimum(tl.arange(0, ROWS), tile.left - 1)
@@ -48,7 +40,7 @@ def _compute_tile(
         total = multiply_fp8(source, weights, tile, rows, live, first, turns, SWAP, GEMM, TILING)
 
     ROOM: tl.constexpr = TILING.rows * TILING.outputs
-    is_complete = True
+    is_complete = tl.full((), 1, tl.int1)
     if TILING.least_saving > 0 and turns < TURNS:
         is_complete = hand_in(total, waiting, piece, TURNS, ROOM)
         if is_complete:
@@ -60,6 +52,21 @@ def _compute_tile(
             store_by_pick(linear, result, groups, tile, steps, live, GEMM)
         else:
             store_by_position(linear, result, tile, steps, live, GEMM)
+    return is_complete
+
+
+@triton.jit
+def compute_piece(
+    operands: Operands, tile: GemmTile, piece: Piece, GEMM: tl.constexpr, TILING: tl.constexpr
+) -> tl.tensor:
+    """Returns whether that has completed the tile."""
+    if TILING.few_rows == 0:
+        is_complete = _compute_rows(operands, tile, piece, TILING.rows, GEMM, TILING)
+    elif uniform(tile.left) > TILING.few_rows:
+        is_complete = _compute_rows(operands, tile, piece, TILING.rows, GEMM, TILING)
+    else:
+        is_complete = _compute_rows(operands, tile, piece, TILING.few_rows, GEMM, TILING)
+    return is_complete
 
 
 @triton.jit
@@ -85,11 +92,6 @@ def gemm_kernel(
     piece = scheduler.piece_at(item, tiles, TURNS, SAVING)
     while piece.first < piece.end:
         tile = scheduler.tile_at(schedule, piece.index, TILING.rows)
-        if TILING.few_rows == 0:
-            _compute_tile(source, weights, groups, result, waiting, tile, piece, TILING.rows, GEMM, TILING)
-        elif uniform(tile.left) > TILING.few_rows:
-            _compute_tile(source, weights, groups, result, waiting, tile, piece, TILING.rows, GEMM, TILING)
-        else:
-            _compute_tile(source, weights, groups, result, waiting, tile, piece, TILING.few_rows, GEMM, TILING)
+        compute_piece(Operands(source, weights, groups, result, waiting), tile, piece, GEMM, TILING)
         item += 1
         piece = scheduler.piece_at(item, tiles, TURNS, SAVING)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ from ep_kernels.runtime.torch_private import empty
 
 _MOST_ADDRESSES = 8
 _Launch = Callable[[torch.Tensor], object]
+_Planned = TypeVar("_Planned")
 
 
 class Call(NamedTuple):
@@ -29,6 +30,12 @@ class Call(NamedTuple):
     """In "rows". The scratch memory then starts with each pick's result."""
     tickets: int = 0
     """Zeros that the GEMMs may borrow, if there are any."""
+    multiprocessors: int = 0
+    """That the rank has, if a dispatch has listed its picks."""
+
+    @property
+    def positions(self) -> int:
+        return self.rows * (self.picks.top_k if self.picks else 1)
 
 
 class Around(NamedTuple):
@@ -66,68 +73,96 @@ def _scratch_sizes(plan: Plan, picks: Picks | None, rows: int, positions: int) -
     }
 
 
+class Scratch(Generic[_Planned]):
+    """A call's memory, and what `plan_at` makes of the addresses of its parts."""
+
+    def __init__(
+        self, plan: Plan, call: Call, device: torch.device, plan_at: Callable[[dict[str, int]], _Planned]
+    ) -> None:
+        self._device, self._dtype, self._plan_at = device, plan.up.weights.dtype, plan_at
+        sizes = _scratch_sizes(plan, call.picks, call.rows, call.positions)
+        *offsets, end = itertools.accumulate((round_up(size, 256) for size in sizes.values()), initial=0)
+        self._offsets, self._elements = dict(zip(sizes, offsets, strict=True)), end // self._dtype.itemsize
+        # The allocator mostly hands out the same block again.
+        self._by_address: dict[int, _Planned] = {}
+
+    def allocate(self) -> tuple[torch.Tensor, _Planned]:
+        """The memory is in the experts' dtype."""
+        memory = empty((self._elements,), self._dtype, self._device)
+        if (planned := self._by_address.get(start := memory.data_ptr())) is None:
+            if len(self._by_address) >= _MOST_ADDRESSES:
+                self._by_address.clear()
+            addresses = {name: start + offset for name, offset in self._offsets.items()}
+            planned = self._by_address[start] = self._plan_at(addresses)
+        return memory, planned
+
+
+def gemm_operands(plan: Plan, weights: Sequence[WeightMemory], call: Call, at: dict[str, int]) -> Iterator[Operands]:
+    """`at` has the addresses of the scratch memory's parts."""
+    pieces, hidden = (
+        PieceMemory(at["pieces"], call.tickets),
+        RowMemory(at["hidden"], at["hidden_scales"], 0, call.positions),
+    )
+    for gemm, own in zip(plan.gemms, weights, strict=True):
+        if gemm.role == "gate":
+            source, result = call.source, RowMemory(at["gate"])
+        elif gemm.role == "up":
+            source, result = call.source, RowMemory(at["unquantized"]) if plan.requantize else hidden
+        else:
+            source, result = hidden, RowMemory(at["shared"] if call.picks else call.output)
+        yield Operands(source, own, call.groups, ResultMemory(result, at["gate"]), pieces)
+
+
+def _gemms(plan: Plan, weights: Sequence[WeightMemory], call: Call, at: dict[str, int]) -> Iterator[_Launch]:
+    *firsts, down = each = list(gemm_operands(plan, weights, call, at))
+    if plan.fused:
+        fused = plan.fused.operands(firsts[0], down, call.multiprocessors)
+        yield _fixed(plan.fused.kernel, fused.sharing.programs, *fused)
+        return
+    for loaded, operands in zip(plan.loaded, each, strict=True):
+        if operands is down and plan.requantize:
+            yield _fixed(plan.requantize.kernel, plan.requantize.programs, at["unquantized"], call.groups, down.source)
+        yield functools.partial(loaded, operands, positions=call.positions)
+
+
+def _in_order(
+    plan: Plan, around: Around, weights: Sequence[WeightMemory], call: Call, at: dict[str, int]
+) -> list[_Launch]:
+    launches: list[_Launch] = []
+    (group, norm, add, is_weighing), picks = around, call.picks
+    if group:
+        call = call._replace(groups=call.groups._replace(counts=at["counts"], order=at["order"]), tickets=at["tickets"])
+        launches.append(_fixed(group, call.groups.slots, picks, call.groups, call.tickets, plan.ticket_count))
+    elif plan.ticket_count and not call.tickets:
+        call, skipped = call._replace(tickets=at["tickets"]), at["tickets"] - at["shared"]
+        launches.append(lambda scratch: scratch[skipped // scratch.itemsize :].zero_())
+    if decoding := plan.decode:
+        decoded, programs = RowMemory(at["shared"], at["decoded_scales"]), decoding.programs
+        if picks:
+            programs = ceil_div(call.rows, decoding.rows) * ceil_div(plan.up.source.width, decoding.columns)
+        launches.append(_fixed(decoding.kernel, programs, call.source, picks or call.groups, decoded))
+        call = call._replace(source=decoded)
+    launches += _gemms(plan, weights, call, at)
+    results = at["shared"] if picks else call.output
+    if norm:
+        launches.append(_fixed(norm, results, call.groups))
+    if add and picks:
+        partials = results, picks.ids, picks.router_weights if is_weighing else 0
+        launches.append(_fixed(add.kernel, add.programs, partials, picks, call.output))
+    return launches
+
+
 class Launches:
     """Planned once, and run by calling it. It holds no memory, so the `call`'s must be there whenever it runs."""
 
     def __init__(
         self, plan: Plan, around: Around, weights: Sequence[WeightMemory], call: Call, device: torch.device
     ) -> None:
-        self._plan, self._around, self._weights, self._call, self._device = plan, around, weights, call, device
-        self._positions, self._dtype = call.rows * (call.picks.top_k if call.picks else 1), plan.up.weights.dtype
-        sizes = _scratch_sizes(plan, call.picks, call.rows, self._positions)
-        *offsets, end = itertools.accumulate((round_up(size, 256) for size in sizes.values()), initial=0)
-        self._offsets, self._elements = dict(zip(sizes, offsets, strict=True)), end // self._dtype.itemsize
-        # The allocator mostly hands out the same block again.
-        self._by_address: dict[int, list[_Launch]] = {}
+        self._scratch = Scratch(plan, call, device, functools.partial(_in_order, plan, around, weights, call))
 
     def __call__(self) -> torch.Tensor:
         """Returns the scratch memory, in the experts' dtype."""
-        scratch = empty((self._elements,), self._dtype, self._device)
-        if (launches := self._by_address.get(start := scratch.data_ptr())) is None:
-            if len(self._by_address) >= _MOST_ADDRESSES:
-                self._by_address.clear()
-            launches = self._by_address[start] = list(self._in_order(start))
+        memory, launches = self._scratch.allocate()
         for launch in launches:
-            launch(scratch)
-        return scratch
-
-    def _in_order(self, start: int) -> Iterator[_Launch]:
-        plan, (group, norm, add, is_weighing) = self._plan, self._around
-        source, rows, groups, output, picks, tickets = self._call
-        at = {name: start + offset for name, offset in self._offsets.items()}
-        if group:
-            groups, tickets = groups._replace(counts=at["counts"], order=at["order"]), at["tickets"]
-            yield _fixed(group, groups.slots, picks, groups, tickets, plan.ticket_count)
-        elif plan.ticket_count and not tickets:
-            tickets, first = at["tickets"], self._offsets["tickets"] // self._dtype.itemsize
-            yield lambda scratch: scratch[first:].zero_()
-        if decoding := plan.decode:
-            decoded, programs = RowMemory(at["shared"], at["decoded_scales"]), decoding.programs
-            if picks:
-                programs = ceil_div(rows, decoding.rows) * ceil_div(plan.up.source.width, decoding.columns)
-            yield _fixed(decoding.kernel, programs, source, picks or groups, decoded)
-            source = decoded
-        results = at["shared"] if picks else output
-        yield from self._gemms(at, source, groups, tickets, results)
-        if norm:
-            yield _fixed(norm, results, groups)
-        if add and picks:
-            partials = results, picks.ids, picks.router_weights if is_weighing else 0
-            yield _fixed(add.kernel, add.programs, partials, picks, output)
-
-    def _gemms(
-        self, at: dict[str, int], source: RowMemory, groups: Groups, tickets: int, results: int
-    ) -> Iterator[_Launch]:
-        plan, pieces = self._plan, PieceMemory(at["pieces"], tickets)
-        hidden = RowMemory(at["hidden"], at["hidden_scales"], 0, self._positions)
-        for loaded, weights in zip(plan.loaded, self._weights, strict=True):
-            if loaded.gemm.role == "gate":
-                result = RowMemory(at["gate"])
-            elif loaded.gemm.role == "up":
-                result = RowMemory(at["unquantized"]) if plan.requantize else hidden
-            else:
-                source, result = hidden, RowMemory(results)
-                if plan.requantize:
-                    yield _fixed(plan.requantize.kernel, plan.requantize.programs, at["unquantized"], groups, hidden)
-            operands = Operands(source, weights, groups, ResultMemory(result, at["gate"]), pieces)
-            yield functools.partial(loaded, operands, positions=self._positions)
+            launch(memory)
+        return memory

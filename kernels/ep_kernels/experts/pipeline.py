@@ -5,7 +5,8 @@ import functools
 import itertools
 
 from ep_kernels.experts.arguments import PickLists
-from ep_kernels.experts.families import families_for
+from ep_kernels.experts.families import PLAIN, families_for
+from ep_kernels.experts.fused_gemms import FusedGemms
 from ep_kernels.experts.launches import Around, Call, Launches
 from ep_kernels.experts.output_norm import Norm, OutputNorm
 from ep_kernels.experts.plans import COLUMNS, Grid, Plan, rows_per_program
@@ -24,7 +25,7 @@ _SUMS: tuple[tuple[int, int, int | None], ...] = ((2, 2 * COLUMNS, None), (8, CO
 
 With few picks a row, narrow programs would end faster than the GPU can start them. With many, the assembler
 needs an allowance of registers, or it makes the loads wait for each other."""
-SIZES = (0.5, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)
+SIZES = (1 / 16, 1 / 8, 1 / 4, 0.5, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)
 """Picks for each slot. A batch is planned for as the largest of these that it is expected to reach."""
 
 
@@ -34,15 +35,15 @@ class Pipeline:
     def __init__(self, problem: Problem, batch_invariant: bool) -> None:
         self.problem, self.slots, self.gemms, self.device = problem, problem.slots, problem.gemms, problem.device
         self.families, self._batch_invariant = families_for(problem, batch_invariant), batch_invariant
-        self._weights = [projection.memory for projection in problem.projections]
+        self.weights = [projection.memory for projection in problem.projections]
         activation, up = problem.activation, self.gemms[-2].weights
         self.leaves_router_weights = not any(gemm.applies_router_weights for gemm in self.gemms)
-        self._norm = None
+        self.norm = None
         if (eps := activation.output_norm_eps) is not None:
             # In "rows", the sum that follows applies the router weights.
             applies_router_weights = self.leaves_router_weights and problem.batch_layout != "rows"
             norm = Norm(up.inputs, eps, activation.gain_after_norm, applies_router_weights)
-            self._norm = OutputNorm(self.gemms[-1], norm, problem.projections[-1].tensors["output_gains"])
+            self.norm = OutputNorm(self.gemms[-1], norm, problem.projections[-1].tensors["output_gains"])
         self._plans: dict[tuple[float, bool], Plan] = {}
         self._launches: dict[tuple[Call, float, PickLists | None], Launches] = {}
 
@@ -63,7 +64,9 @@ class Pipeline:
         if key not in self._plans:
             family = next(each for each in reversed(self.families) if each.least_picks <= key[0])
             demand = Demand(self.slots, key[0], multiprocessors(self.device), is_grouped)
-            loaded = family.load(self.problem, None if self._batch_invariant else demand)
+            may_fuse = is_grouped and family.load is PLAIN.load and not self._batch_invariant
+            fused = FusedGemms.load(self.problem, demand) if may_fuse else None
+            loaded = fused or family.load(self.problem, None if self._batch_invariant else demand)
             self._plans[key] = Plan(loaded, self.problem)
         return self._plans[key]
 
@@ -83,6 +86,7 @@ class Pipeline:
     def launches_on(self, plan: Plan, call: Call, picks_per_slot: float, lists: PickLists | None = None) -> Launches:
         group = add = None
         if picks := call.picks:
+            call = call._replace(multiprocessors=lists.multiprocessors if lists else 0)
             if lists and lists.zero_count >= plan.ticket_count:
                 groups = call.groups._replace(counts=lists.counts, order=lists.order)
                 call = call._replace(groups=groups, tickets=lists.zeros)
@@ -93,5 +97,5 @@ class Pipeline:
                 columns = ceil_div(self.problem.output.width, _SUMS[has_many][1])
                 add = Grid(self._sums[has_many], ceil_div(picks.rows, self._sum_rows) * columns)
         return Launches(
-            plan, Around(group, self._norm, add, self.leaves_router_weights), self._weights, call, self.device
+            plan, Around(group, self.norm, add, self.leaves_router_weights), self.weights, call, self.device
         )

@@ -1,7 +1,5 @@
 """How GEMMs are loaded for the plain Triton loop, which takes them all."""
 
-import dataclasses
-
 import torch
 
 from ep_kernels.experts import tile_choice
@@ -15,12 +13,8 @@ from ep_kernels.experts.tilings import Tiling
 
 
 class PlainGemm:
-    """`hidden` is the intermediate's form. "up" requantizes to it, if it must be and the tiles are wide enough."""
-
     def __init__(self, gemm: Gemm, tiling: Tiling, hidden: Rows, device: torch.device) -> None:
-        channels = tiling.outputs // (2 if gemm.weights.gated else 1)
-        if gemm.role == "up" and not hidden.encoding.is_plain and channels % hidden.encoding.block == 0:
-            gemm = dataclasses.replace(gemm, requantized=hidden)
+        gemm = tile_choice.requantizing(gemm, tiling, hidden)
         self.gemm, options = gemm, {"num_warps": tiling.warps, "maxnreg": tiling.registers}
         self._kernel, self.programs = load_persistent(gemm_kernel, device, GEMM=gemm, TILING=tiling, **options)
         self._prefetched = bytes_ahead(tiling.outputs, self._kernel.programs_per_multiprocessor)

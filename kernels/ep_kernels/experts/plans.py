@@ -8,6 +8,7 @@ import triton
 
 from ep_kernels.experts.arguments import Gemm, Operands, Rows
 from ep_kernels.experts.conversions import decode_groups_kernel, decode_rows_kernel, requantize_kernel
+from ep_kernels.experts.fused_gemms import FusedGemms
 from ep_kernels.experts.problem import Problem
 from ep_kernels.numerics.sizes import power_of_two_above
 from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture, load, multiprocessors
@@ -61,10 +62,19 @@ class Decoding:
 
 
 class Plan:
-    def __init__(self, loaded: Sequence[LoadedGemm], problem: Problem) -> None:
-        self.loaded, self.up, self.down = loaded, loaded[-2].gemm, loaded[-1].gemm
-        self.piece_elements = max(own.piece_elements for own in loaded)
-        self.ticket_count = max(2 * own.programs if own.piece_elements else 0 for own in loaded)
+    """It has either a kernel for each GEMM, or one that is `fused`."""
+
+    def __init__(self, loaded: Sequence[LoadedGemm] | FusedGemms, problem: Problem) -> None:
+        self.loaded: Sequence[LoadedGemm] = ()
+        self.fused = None
+        if isinstance(loaded, FusedGemms):
+            self.fused, self.gemms = loaded, [half.gemm for half in loaded.halves]
+            self.piece_elements, self.ticket_count = loaded.piece_elements, loaded.ticket_count
+        else:
+            self.loaded, self.gemms = loaded, [own.gemm for own in loaded]
+            self.piece_elements = max(own.piece_elements for own in loaded)
+            self.ticket_count = max(2 * own.programs if own.piece_elements else 0 for own in loaded)
+        self.up, self.down = self.gemms[-2:]
         up, down, arrived, device = self.up, self.down, problem.arrived, problem.device
         self.requantize = None
         self.decode = Decoding(up, arrived, device) if up.source != arrived or up.is_folded else None

@@ -20,6 +20,34 @@ def bytes_ahead(outputs: int, resident: int) -> int:
 
 
 @triton.jit
+def prefetch(starts: tl.tensor, sizes: tl.tensor) -> None:
+    """Both are multiples of 16 bytes."""
+    if sm() == 90:
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [starts, sizes], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_piece(
+    weights: WeightMemory,
+    slot: tl.tensor,
+    block: tl.tensor,
+    piece: scheduler.Piece,
+    most_bytes: tl.tensor,
+    lanes: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+) -> None:
+    """Up to `most_bytes` of each stripe. `lanes` is a range over the threads."""
+    TURN_BYTES: tl.constexpr = DEPTH * WEIGHTS.stripe_bytes // WEIGHTS.stored_inputs
+    stripes, first = block * (OUTPUTS // 16) + lanes, piece.first * TURN_BYTES
+    size = tl.minimum(tl.minimum(piece.end * TURN_BYTES, WEIGHTS.stripe_bytes) - first, most_bytes)
+    sizes = tl.where((lanes < OUTPUTS // 16) & (stripes < WEIGHTS.outputs // 16), size, 0)
+    starts = (slot * (WEIGHTS.outputs // 16) + stripes).to(tl.int64) * WEIGHTS.stripe_bytes + first
+    prefetch(weights.elements + starts, sizes)
+
+
+@triton.jit
 def prefetch_weights(
     weights: WeightMemory,
     groups: Groups,
@@ -32,11 +60,10 @@ def prefetch_weights(
     LEAST_SAVING: tl.constexpr,
     GEMM: tl.constexpr,
 ) -> None:
-    """Up to `most_bytes` of each stripe. `slots` is a range that covers all slots, and `lanes` one over the threads."""
+    """Those of this program's first piece. `slots` is a range that covers all slots."""
     WEIGHTS: tl.constexpr = GEMM.weights
     BLOCKS: tl.constexpr = (WEIGHTS.outputs + OUTPUTS - 1) // OUTPUTS
     TURNS: tl.constexpr = (WEIGHTS.inputs + DEPTH - 1) // DEPTH
-    TURN_BYTES: tl.constexpr = DEPTH * WEIGHTS.stripe_bytes // WEIGHTS.stored_inputs
     if sm() == 90:
         if GEMM.role == "down":
             # The first GEMM waited for the counts before it let this one start.
@@ -51,8 +78,4 @@ def prefetch_weights(
             if GEMM.role == "down":
                 tile = scheduler.tile_at(schedule, piece.index, ROWS)
                 slot, block = tile.slot, tile.block
-            stripes, first = block * (OUTPUTS // 16) + lanes, piece.first * TURN_BYTES
-            size = tl.minimum(tl.minimum(piece.end * TURN_BYTES, WEIGHTS.stripe_bytes) - first, most_bytes)
-            sizes = tl.where((lanes < OUTPUTS // 16) & (stripes < WEIGHTS.outputs // 16), size, 0)
-            starts = (slot * (WEIGHTS.outputs // 16) + stripes).to(tl.int64) * WEIGHTS.stripe_bytes + first
-            tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [weights.elements + starts, sizes], tl.int32, False, 1)
+            prefetch_piece(weights, slot, block, piece, most_bytes, lanes, OUTPUTS, DEPTH, WEIGHTS)

@@ -54,6 +54,7 @@ class Piece(NamedTuple):
     """Which of the last round's tiles it is."""
     share: tl.tensor
     """The turns that each program takes in the last round."""
+    program: tl.tensor
 
 
 class Span(NamedTuple):
@@ -66,7 +67,16 @@ class Span(NamedTuple):
 @triton.jit
 def schedule_of(groups: Groups, slots: tl.tensor, ROWS: tl.constexpr, BLOCKS: tl.constexpr) -> Schedule:
     """For tiles of `ROWS` picks, and `BLOCKS` of them side by side. `slots` is a range that covers all slots."""
-    counts = tl.load(groups.counts.to(tl.pointer_type(tl.int32)) + slots, slots < groups.slots, other=0)
+    return schedule_for(counts_of(groups, slots), slots, ROWS, BLOCKS)
+
+
+@triton.jit
+def counts_of(groups: Groups, slots: tl.tensor) -> tl.tensor:
+    return tl.load(groups.counts.to(tl.pointer_type(tl.int32)) + slots, slots < groups.slots, other=0)
+
+
+@triton.jit
+def schedule_for(counts: tl.tensor, slots: tl.tensor, ROWS: tl.constexpr, BLOCKS: tl.constexpr) -> Schedule:
     tiles = (counts + (ROWS - 1)) // ROWS * BLOCKS
     first_tiles, first_positions = tl.cumsum(tiles, 0) - tiles, tl.cumsum(counts, 0) - counts
     return Schedule(slots, counts, first_positions, tiles, first_tiles, tl.sum(tiles, 0))
@@ -96,32 +106,58 @@ def most_items(tiles: tl.tensor, LEAST_SAVING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def piece_at(item: tl.tensor, tiles: tl.tensor, TURNS: tl.constexpr, LEAST_SAVING: tl.constexpr) -> Piece:
-    """This program's `item`-th. Tiles are cut if that saves `LEAST_SAVING` turns, and never if that is 0."""
-    program, programs = tl.program_id(0), tl.num_programs(0)
+def _share_of(rest: tl.tensor, programs: tl.tensor, TURNS: tl.constexpr, LEAST_SAVING: tl.constexpr) -> tl.tensor:
+    """The turns that each program takes of the last round's `rest` tiles."""
+    share = tl.maximum((rest * TURNS + programs - 1) // programs, (TURNS + MOST_PIECES - 1) // MOST_PIECES)
+    # A piece costs a few turns, and a share that divides a tile evenly is one piece instead of two.
+    pieces = programs // tl.maximum(rest, 1)
+    even = TURNS // pieces
+    share = tl.where((even * pieces == TURNS) & (share < even) & (even <= share + _TURNS_A_PIECE), even, share)
+    return tl.where(share + LEAST_SAVING <= TURNS, share, TURNS)
+
+
+@triton.jit
+def share_count(tiles: tl.tensor, programs: tl.tensor, TURNS: tl.constexpr, LEAST_SAVING: tl.constexpr) -> tl.tensor:
+    """Of all programs together. Before the last round, each tile is one."""
+    if LEAST_SAVING > 0:
+        rest = tiles % programs
+        tiles += tl.cdiv(rest * TURNS, _share_of(rest, programs, TURNS, LEAST_SAVING)) - rest
+    return tiles
+
+
+@triton.jit
+def piece_of(
+    program: tl.tensor,
+    programs: tl.tensor,
+    item: tl.tensor,
+    tiles: tl.tensor,
+    TURNS: tl.constexpr,
+    LEAST_SAVING: tl.constexpr,
+) -> Piece:
+    """That program's `item`-th. Tiles are cut if that saves `LEAST_SAVING` turns, and never if that is 0."""
     index = item * programs + program
     first, end, place, share = 0 * item, tl.where(index < tiles, TURNS, 0), 0 * item, 0 * item + TURNS
     if LEAST_SAVING > 0:
         rounds = tiles // programs
         if item >= rounds:
-            turns = (tiles - rounds * programs) * TURNS
-            share = tl.maximum((turns + programs - 1) // programs, (TURNS + MOST_PIECES - 1) // MOST_PIECES)
-            # A piece costs a few turns, and a share that divides a tile evenly is one piece instead of two.
-            pieces = programs // tl.maximum(tiles - rounds * programs, 1)
-            even = TURNS // pieces
-            share = tl.where((even * pieces == TURNS) & (share < even) & (even <= share + _TURNS_A_PIECE), even, share)
-            share = tl.where(share + LEAST_SAVING <= TURNS, share, TURNS)
+            rest = tiles - rounds * programs
+            share = _share_of(rest, programs, TURNS, LEAST_SAVING)
             place = program * share // TURNS + (item - rounds)
             index, first = rounds * programs + place, tl.maximum(program * share - place * TURNS, 0)
-            end = tl.minimum(tl.minimum((program + 1) * share, turns) - place * TURNS, TURNS)
-    return Piece(index, first, end, place, share)
+            end = tl.minimum(tl.minimum((program + 1) * share, rest * TURNS) - place * TURNS, TURNS)
+    return Piece(index, first, end, place, share, program)
+
+
+@triton.jit
+def piece_at(item: tl.tensor, tiles: tl.tensor, TURNS: tl.constexpr, LEAST_SAVING: tl.constexpr) -> Piece:
+    return piece_of(tl.program_id(0), tl.num_programs(0), item, tiles, TURNS, LEAST_SAVING)
 
 
 @triton.jit
 def rooms_of(piece: Piece, TURNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Where the sums of this piece wait, and those of its tile's first and last. Rooms follow the order of turns."""
     first_program, last_program = piece.place * TURNS // piece.share, ((piece.place + 1) * TURNS - 1) // piece.share
-    return piece.place + tl.program_id(0), piece.place + first_program, piece.place + last_program
+    return piece.place + piece.program, piece.place + first_program, piece.place + last_program
 
 
 @triton.jit

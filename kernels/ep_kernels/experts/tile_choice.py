@@ -1,10 +1,11 @@
 """Chooses each GEMM's tiles from the picks that are expected. Nothing is timed or tuned in a step."""
 
 import dataclasses
+import functools
 
 import torch
 
-from ep_kernels.experts.arguments import Gemm
+from ep_kernels.experts.arguments import Gemm, Rows
 from ep_kernels.experts.tile_model import Candidate, Demand, estimate_us, likely_load
 from ep_kernels.experts.tilings import Tiling
 from ep_kernels.runtime.launch import INTERPRETER
@@ -61,6 +62,15 @@ def kind_of(gemm: Gemm, sm: int = 90) -> str:
     )
 
 
+def requantizing(gemm: Gemm, tiling: Tiling, hidden: Rows) -> Gemm:
+    """`hidden` is the intermediate's form. "up" requantizes to it, if it must be and the tiles are wide enough."""
+    channels = tiling.outputs // (2 if gemm.weights.gated else 1)
+    if gemm.role == "up" and not hidden.encoding.is_plain and channels % hidden.encoding.block == 0:
+        return dataclasses.replace(gemm, requantized=hidden)
+    return gemm
+
+
+@functools.cache
 def choose(gemm: Gemm, demand: Demand | None, sm: int) -> Tiling:
     """With no `demand`, a row's sums are made in one way whatever else is in the batch."""
     if demand is None:

@@ -30,11 +30,13 @@ _FOLDERS = {init.parent.name: _digest(init.parent.rglob("*.py")) for init in _PA
 
 @functools.cache
 def _source_digest(definition: Any) -> str:
-    """Of the code behind a function or a class. The package's folders import no sibling but these three."""
+    """Of the code behind a function or a class. The package's folders import only those below them."""
     module = inspect.getmodule(definition)
     package, _, rest = getattr(module, "__name__", "").partition(".")
     if package == _PACKAGE.name:
-        return "".join(_FOLDERS[folder] for folder in (rest.partition(".")[0], "picks", "numerics", "runtime"))
+        own = rest.partition(".")[0]
+        below = *("comm", "experts") * (own == "layer"), "picks", "numerics", "runtime"
+        return "".join(_FOLDERS[folder] for folder in (own, *below))
     file = getattr(module, "__file__", None)
     return _digest([Path(file)]) if file and Path(file).is_file() else ""
 

@@ -40,7 +40,7 @@ def register():
 
 
 class _Agent:
-    reads_partials = False
+    reads_tensors = False
 
     def __init__(self, worker, replica):
         self._worker, self._replica, self._folder = worker, replica, Path(os.environ[FOLDER_VARIABLE])

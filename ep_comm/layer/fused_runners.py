@@ -1,0 +1,122 @@
+"""The runners that do a decode step of our own experts in fewer launches."""
+
+import numbers
+import weakref
+from collections.abc import Callable
+from typing import cast
+
+import torch
+
+from ep_comm.comm.link import Link
+from ep_comm.data.errors import ArgumentError
+from ep_comm.data.quantized import Quantized
+from ep_comm.experts import Experts
+from ep_comm.layer.runners import AnyExperts, Results, Runner, SharedExpert, SplitRunner, run_shared
+from ep_comm.protocol.step import Step
+from ep_comm.transports import OneSided
+from ep_kernels.layer.lone_launch import LoneLaunches
+from ep_kernels.runtime.ranges import named_range
+
+_INTEGERS = int, numbers.Integral
+
+
+def _is_read(link: Link) -> bool:
+    return bool(link.observers) and any(getattr(observer, "reads_tensors", True) for observer in link.observers)
+
+
+class FusedRunner:
+    """A decode step in three launches: a dispatch that lists the picks by slot, the GEMMs, and a return that adds them.
+
+    It leaves longer steps to `split`.
+    """
+
+    def __init__(self, split: SplitRunner, experts: Experts, most_tokens: int) -> None:
+        self._split, self._link, self._experts, self._most_tokens = split, split.link, experts.link, most_tokens
+        self._listing_options = split.options._replace(lists_picks=True)
+        # A transport hands out the same `activations` for as long as the batch is the same memory.
+        self._gemms: weakref.WeakKeyDictionary[Quantized, tuple[Callable[[], torch.Tensor], bool]]
+        self._gemms = weakref.WeakKeyDictionary()
+
+    def __call__(
+        self,
+        experts: AnyExperts,
+        shared_expert: SharedExpert | None,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        max_tokens: int | None,
+    ) -> Results:
+        link = self._link
+        most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
+        if not (isinstance(most, _INTEGERS) and 0 < most <= self._most_tokens):
+            return self._split(experts, shared_expert, x, ids, weights, max_tokens)
+        batch, shared = self._split.dispatch(shared_expert, x, ids, weights, self._listing_options, max_tokens)
+        try:
+            self._experts.follow(batch.slot_experts, batch.route)
+            # Observers read `batch.expert_output`, which only the sum writes.
+            if _is_read(link):
+                gemms, are_weighted = self._experts.plan_listed(batch, also_sum=True)
+            elif planned := self._gemms.get(batch.activations):
+                gemms, are_weighted = planned
+            else:
+                gemms, are_weighted = self._gemms[batch.activations] = self._experts.plan_listed(batch, also_sum=False)
+            return link.finalize(gemms(), batch, None, are_weighted), shared
+        except BaseException as error:
+            link.give_up(batch, "experts", error)
+            raise
+
+
+class LoneRunner:
+    """A decode step in one launch, on a communicator's only rank.
+
+    It leaves longer steps to `fused`. So it does those that an observer reads, which get the same bits there.
+    """
+
+    def __init__(self, fused: FusedRunner, split: SplitRunner, experts: Experts) -> None:
+        self._fused, self._split, self._link, self._experts = fused, split, split.link, experts.link
+        config, transport = split.link.config, cast(OneSided, split.link.transport)
+        pipeline = experts.link.backend.rows_pipeline(split.options.format, config.padded_size, config.output_size)
+        lanes = [lane.addresses for lane in transport.lanes]
+        self.launches = LoneLaunches(pipeline, transport.layout, lanes, config.max_tokens_per_rank, transport.sm_count)
+
+    def __call__(
+        self,
+        experts: AnyExperts,
+        shared_expert: SharedExpert | None,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        max_tokens: int | None,
+    ) -> Results:
+        link, split = self._link, self._split
+        most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
+        if not isinstance(most, _INTEGERS) or _is_read(link) or not (link.is_alive and self.launches.serve(most)):
+            return self._fused(experts, shared_expert, x, ids, weights, max_tokens)
+        routed = link.whole_step(split.request(x, ids, weights, split.options, max_tokens), self._accept, self._launch)
+        if shared_expert is None:
+            return routed, None
+        return routed, run_shared(shared_expert, x, split.keeps_x, link.config.output_size)
+
+    def _accept(self, step: Step) -> None:
+        if step.plan.is_quantized:
+            raise ArgumentError("a layer takes x as floats, and quantizes it itself")
+        self._experts.follow(step.placement.slot_experts, step.route)
+
+    @named_range("ep_comm.layer")
+    def _launch(self, step: Step) -> torch.Tensor:
+        plan, transport = step.plan, cast(OneSided, self._link.transport)
+        lane, inputs, _ = transport.dispatch_arguments(step)
+        out = transport.new_partial(plan.token_count)
+        self.launches.of(plan.max_tokens, plan.lane)(lane, inputs, step.load, out)
+        return out
+
+
+def across_ranks(split: SplitRunner, experts: AnyExperts) -> Runner:
+    """The fastest runner for a layer that `split` could run."""
+    # A subclass may have a call of its own.
+    if type(experts) is Experts and split.options.layout == "rows":
+        most_tokens = split.link.transport.most_listed_tokens(len(experts.expert_ids))
+        if most_tokens and experts.link.takes_lists(split.link.config.output_size):
+            fused = FusedRunner(split, experts, most_tokens)
+            return fused if split.link.size > 1 else LoneRunner(fused, split, experts)
+    return split

@@ -1,0 +1,160 @@
+"""Both GEMMs of a decode step in one launch. A slot's second one starts when its first has ended.
+
+The items are the scheduler's shares: all those of the first GEMM, and then those of the second. So the second fills
+the programs that the first one's last round leaves idle. Who takes a share depends on timing, but no result does.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ep_kernels.experts import progress, scheduler
+from ep_kernels.experts.arguments import Gemm, Groups, Operands
+from ep_kernels.experts.gemm import compute_piece
+from ep_kernels.experts.prefetching import prefetch_piece
+from ep_kernels.experts.scheduler import GemmTile, Schedule
+from ep_kernels.experts.tilings import Tiling
+from ep_kernels.numerics.sizes import ceil_div
+from ep_kernels.runtime.target import follow_previous_kernel, pointer, threads, uniform
+
+
+@dataclasses.dataclass(frozen=True)
+class Half:
+    """One of the two GEMMs."""
+
+    gemm: Gemm
+    tiling: Tiling
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.gemm.weights.outputs, self.tiling.outputs)
+
+    @property
+    def turns(self) -> int:
+        return ceil_div(self.gemm.weights.inputs, self.tiling.depth)
+
+
+class Sharing(NamedTuple):
+    counters: tl.int64
+    programs: tl.int32
+    """Tiles are cut as for so many, whatever the launch has."""
+    up_bytes: tl.int32
+    down_bytes: tl.int32
+    """Of each stripe, to prefetch before a share's wait."""
+
+
+class Unlisted(NamedTuple):
+    """Picks that nobody has listed yet, whose rows may still be on their way."""
+
+    slots: tl.tensor
+    picks: tl.tensor
+    row_items: tl.tensor
+    """The final value of `ROWS_READY`."""
+
+
+@triton.jit
+def _await_rows(groups: Groups, tile: GemmTile, unlisted: Unlisted, counters: tl.tensor) -> None:
+    """Lists the slot's picks first. Programs that share a slot write the same numbers to the same places."""
+    is_own = (unlisted.slots == tile.slot).to(tl.int32)
+    positions = tile.first_position - tile.skipped + tl.cumsum(is_own, 0) - 1
+    tl.store(pointer(groups.order, tl.int32) + positions, unlisted.picks, is_own != 0)
+    tl.debug_barrier()
+    if unlisted.row_items > 0:
+        progress.wait_until(counters, progress.ROWS_READY, unlisted.row_items)
+
+
+@triton.jit
+def _run_piece(
+    operands: Operands,
+    schedule: Schedule,
+    piece: scheduler.Piece,
+    unlisted: Unlisted | None,
+    sharing: Sharing,
+    HALF: tl.constexpr,
+    UP_BLOCKS: tl.constexpr,
+) -> None:
+    GEMM: tl.constexpr = HALF.gemm
+    TILING: tl.constexpr = HALF.tiling
+    tile, lanes = scheduler.tile_at(schedule, piece.index, TILING.rows), tl.arange(0, threads())
+    ahead = sharing.up_bytes if GEMM.role == "up" else sharing.down_bytes
+    prefetch_piece(
+        operands.weights, tile.slot, tile.block, piece, ahead, lanes, TILING.outputs, TILING.depth, GEMM.weights
+    )
+    if GEMM.role == "down":
+        up_tiles = tl.cdiv(tile.skipped + tile.left, TILING.rows) * UP_BLOCKS
+        progress.wait_until(sharing.counters, progress.SLOT_READY + tile.slot, up_tiles)
+    elif unlisted is not None:
+        _await_rows(operands.groups, tile, unlisted, sharing.counters)
+    if compute_piece(operands, tile, piece, GEMM, TILING):
+        if GEMM.role == "up":
+            progress.announce(sharing.counters, progress.SLOT_READY + tile.slot)
+        elif unlisted is not None:
+            progress.announce(sharing.counters, progress.RESULTS_READY)
+
+
+@triton.jit
+def _run_shares(
+    number: tl.tensor,
+    first: tl.tensor,
+    operands: Operands,
+    by_row: Schedule,
+    unlisted: Unlisted | None,
+    sharing: Sharing,
+    HALF: tl.constexpr,
+    UP_BLOCKS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One GEMM, whose items start at `first`. Returns the first number drawn past them, and their end."""
+    BLOCKS: tl.constexpr = HALF.blocks
+    TURNS: tl.constexpr = HALF.turns
+    SAVING: tl.constexpr = HALF.tiling.least_saving
+    slots, counts, positions, row_tiles, first_tiles, total = by_row
+    tiles, programs = uniform(total * BLOCKS), sharing.programs
+    schedule = Schedule(slots, counts, positions, row_tiles * BLOCKS, first_tiles * BLOCKS, tiles)
+    end = first + scheduler.share_count(tiles, programs, TURNS, SAVING)
+    while number < end:
+        if SAVING == 0:
+            piece = scheduler.piece_of(number - first, programs, 0 * number, tiles, TURNS, SAVING)
+            _run_piece(operands, schedule, piece, unlisted, sharing, HALF, UP_BLOCKS)
+        else:
+            item, program = (number - first) // programs, (number - first) % programs
+            piece = scheduler.piece_of(program, programs, item, tiles, TURNS, SAVING)
+            while piece.first < piece.end:
+                _run_piece(operands, schedule, piece, unlisted, sharing, HALF, UP_BLOCKS)
+                item += 1
+                # Only a share of the last round goes on into another tile.
+                is_last_round = item * programs > tiles
+                piece = scheduler.piece_of(program, programs, item, tl.where(is_last_round, tiles, 0), TURNS, SAVING)
+        number = progress.draw(sharing.counters)
+    return number, end
+
+
+@triton.jit
+def run_gemms(
+    number: tl.tensor,
+    first: tl.tensor,
+    up: Operands,
+    down: Operands,
+    counts: tl.tensor,
+    unlisted: Unlisted | None,
+    sharing: Sharing,
+    UP: tl.constexpr,
+    DOWN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As `_run_shares`, of both. Also returns the second one's tiles, which `RESULTS_READY` counts if `unlisted`."""
+    by_row = scheduler.schedule_for(counts, tl.arange(0, counts.shape[0]), UP.tiling.rows, 1)
+    number, first = _run_shares(number, first, up, by_row, unlisted, sharing, UP, UP.blocks)
+    number, end = _run_shares(number, first, down, by_row, unlisted, sharing, DOWN, UP.blocks)
+    return number, end, by_row.total * DOWN.blocks
+
+
+@triton.jit
+def fused_gemms_kernel(up: Operands, down: Operands, sharing: Sharing, UP: tl.constexpr, DOWN: tl.constexpr) -> None:
+    """For picks that a dispatch has listed."""
+    follow_previous_kernel()
+    counts = scheduler.counts_of(up.groups, tl.arange(0, UP.gemm.most_slots))
+    number = progress.draw(sharing.counters)
+    number, end, _ = run_gemms(number, 0 * number, up, down, counts, None, sharing, UP, DOWN)
+    if progress.is_last_to_leave(number - end):
+        progress.clear(sharing.counters, UP.gemm.most_slots)

@@ -1,0 +1,1 @@
+"""Kernels that do the work of both a transport and the experts."""
