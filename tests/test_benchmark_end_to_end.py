@@ -1,16 +1,18 @@
 """The end-to-end benchmark's judgement, and its engine on the CPU with small models."""
 
 import dataclasses
+import itertools
 import json
 import math
 import os
 
 import pytest
 
-from benchmarks.end_to_end import table
-from benchmarks.end_to_end.__main__ import compare
-from benchmarks.end_to_end.contender import Sizes
+from benchmarks.end_to_end import contender, table
+from benchmarks.end_to_end.__main__ import attempt_all, compare
+from benchmarks.end_to_end.contender import Job, Sizes
 from benchmarks.end_to_end.models import MODELS
+from benchmarks.end_to_end.sharing import Machine
 from tests.integrations import vllm_cpu
 from tests.integrations.vllm_server.server import declare_plugins
 
@@ -78,3 +80,34 @@ def test_our_side_runs_on_the_cpu(name, tmp_path, monkeypatch):
     assert (len(even["answers"]["prefill"]), len(even["answers"]["decode"])) == (23, 16 * 7)
     # Finite, and changed by the routing. The tokens are random, so they are unlikely.
     assert table.distance(ours, ours) == 0 and max(even["answers"]["decode"]) < -1
+
+
+STAND_IN = """
+import json, os, sys, time
+from pathlib import Path
+order = Path(sys.argv[1])
+backend, events = json.loads(order.read_text())["backend"], open(order.parents[1] / "events", "a", buffering=1)
+for stage, ticks in (("import", 0), ("start", 60 if backend == "slow" else 3), ("time", 10)):
+    sys.stdin.readline()
+    if stage == "start" and backend == "broken":
+        raise KeyError("no such kernel")
+    for _ in range(10**6 if backend == "stuck" and stage == "start" else ticks):
+        print(backend, stage, file=events)
+        time.sleep(0.01)
+    if stage == "time":
+        order.with_name("result.json").write_text("{}")
+    os.write(1, b"?")
+sys.stdin.readline()
+"""
+
+
+def test_engines_start_side_by_side_and_are_timed_alone(tmp_path, monkeypatch):
+    (tmp_path / "stand_in.py").write_text(STAND_IN)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(contender, "__name__", "stand_in")
+    model, backends = MODELS["gpt-oss-20b-mxfp4"], ("slow", "fast", "broken", "stuck")
+    jobs = {tmp_path / backend: Job(model, backend, Sizes()) for backend in backends}
+    slow, fast, broken, stuck = attempt_all(jobs, Machine(4 * model.weight_bytes + (24 << 30), 4), 3).values()
+    assert slow == fast == {} and "KeyError" in broken["failed"] and "no result after 3 s" in stuck["failed"]
+    runs = [event for event, _ in itertools.groupby((tmp_path / "events").read_text().splitlines())]
+    assert runs.count("fast time") == runs.count("slow time") == 1 < runs.count("slow start")

@@ -1,19 +1,28 @@
-"""One vLLM engine with one MoE backend, in a process of its own. It reads a `Job` and writes its result beside it."""
+"""One vLLM engine with one MoE backend, in a process of its own. It reads a `Job` and writes its result beside it.
+
+It waits for a line on stdin before each stage, and writes `ASKS` to stdout after it. All else goes to stderr.
+"""
 
 import dataclasses
+import importlib
+import itertools
 import json
 import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from benchmarks.end_to_end.models import ROUTINGS, Model, RandomCheckpoint, set_routing
 
-OURS = "ep_comm"
+OURS, ASKS = "ep_comm", b"?"
+_LEFT_OUT_STEPS = 6
+"""At each end of a decoding, where requests come and go."""
 _DECODE_PROMPT, _CHECKED_REQUESTS, _CHECKED_STEPS = 8, 16, 8
 
 
@@ -22,7 +31,7 @@ class Sizes:
     requests: tuple[int, ...] = (1, 16, 64, 256)
     prefills: tuple[tuple[int, int], ...] = ((1, 1024), (4, 2048))
     """Requests, and the tokens of each. They make one step."""
-    steps: int = 32
+    steps: int = 16
     rounds: int = 3
     engine: dict[str, Any] = dataclasses.field(default_factory=dict)
     """More arguments of vLLM's `LLM`."""
@@ -63,7 +72,9 @@ def start(job: Job, folder: Path) -> Any:
     sizes = job.sizes
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(job.model.config()))
-    longest = max(_DECODE_PROMPT + 8 + sizes.steps, *(length + 1 for _, length in sizes.prefills))
+    longest = max(
+        _DECODE_PROMPT + 2 * _LEFT_OUT_STEPS + sizes.rounds * sizes.steps, *(length + 1 for _, length in sizes.prefills)
+    )
     most_requests = max(_CHECKED_REQUESTS, *sizes.requests)
     settings = {
         "max_model_len": longest,
@@ -102,6 +113,23 @@ class Requests:
         self._generate(prompts, [{"max_tokens": new_tokens}] * count)
         return time.perf_counter() - began
 
+    def step_seconds(self, count: int, sizes: Sizes) -> list[float]:
+        """For each round of one long decoding, the mean time from one of the engine's steps to the next."""
+        engine, ends = self._llm.llm_engine, []
+        step = engine.step
+
+        def timed() -> Any:
+            outputs = step()
+            ends.append(time.perf_counter())
+            return outputs
+
+        with mock.patch.object(engine, "step", timed):
+            self.seconds(count, _DECODE_PROMPT, 2 * _LEFT_OUT_STEPS + sizes.rounds * sizes.steps)
+        if not 0 <= len(ends) - 2 * _LEFT_OUT_STEPS - sizes.rounds * sizes.steps <= _LEFT_OUT_STEPS:
+            raise RuntimeError(f"the engine took {len(ends)} steps, so they weren't one for each token")
+        marks = ends[_LEFT_OUT_STEPS :: sizes.steps][: sizes.rounds + 1]
+        return [(later - earlier) / sizes.steps for earlier, later in itertools.pairwise(marks)]
+
     def warm_up(self, sizes: Sizes) -> None:
         for count in sizes.requests:
             self.seconds(count, _DECODE_PROMPT, 4)
@@ -128,24 +156,20 @@ def measure(llm: Any, job: Job, routing: str) -> dict[str, Any]:
     (busiest,) = llm.apply_model(lambda loaded: set_routing(loaded, job.model, routing))
     answers = requests.log_probabilities(sizes.prefills[0][1])
 
-    def step(count: int) -> float:
-        """The difference leaves out the prefill, and the start and the end of a call."""
-        longer, shorter = (requests.seconds(count, _DECODE_PROMPT, 8 + more) for more in (sizes.steps, 0))
-        return (longer - shorter) / sizes.steps
-
-    requests.warm_up(sizes)
-    rounds = range(sizes.rounds)
-    seconds = {f"decode, {count}": [step(count) for _ in rounds] for count in sizes.requests}
+    seconds = {f"decode, {count}": requests.step_seconds(count, sizes) for count in sizes.requests}
     for count, length in sizes.prefills:
         seconds[f"prefill, {count * length:,}"] = [requests.seconds(count, length, 1) for _ in range(2 * sizes.rounds)]
     times = {case: 1000 * statistics.median(own) for case, own in seconds.items()}
     return {"ms": times, "rounds_s": seconds, "busiest": busiest, "answers": answers}
 
 
-def run(job: Job, folder: Path) -> dict[str, Any]:
+def run(job: Job, folder: Path, await_turn: Callable[[], None]) -> dict[str, Any]:
     import vllm
     from vllm.model_inspection import collect_layer_backends
 
+    for module in ("vllm.entrypoints.llm", "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"):
+        importlib.import_module(module)
+    await_turn()
     began = time.perf_counter()
     llm = start(job, folder)
     result: dict[str, Any] = {"start_s": time.perf_counter() - began}
@@ -155,15 +179,29 @@ def run(job: Job, folder: Path) -> dict[str, Any]:
         raise RuntimeError(f"--moe-backend {job.backend} ran {kernels}")
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     result |= {"kernel": ", ".join(kernels), "machine": f"{gpu}, vLLM {vllm.__version__}, torch {torch.__version__}"}
-    return result if job.only_start else result | {"routings": {name: measure(llm, job, name) for name in ROUTINGS}}
+    if job.only_start:
+        return result
+    requests = Requests(llm, job.model)
+    requests.log_probabilities(job.sizes.prefills[0][1])
+    requests.warm_up(job.sizes)
+    await_turn()
+    return result | {"routings": {name: measure(llm, job, name) for name in ROUTINGS}}
 
 
 def main() -> None:
-    path = Path(sys.argv[1])
-    result = run(Job.from_json(path.read_text()), path.parent.parent / "model")
+    path, asks = Path(sys.argv[1]), os.dup(1)
+    os.dup2(2, 1)
+
+    def await_turn() -> None:
+        os.write(asks, ASKS)
+        if not sys.stdin.readline():
+            sys.exit("the benchmark has ended")
+
+    sys.stdin.readline()
+    job = Job.from_json(path.read_text())
+    result = run(job, path.parent.with_name(job.backend) / "model", await_turn)
     path.with_name("result.json").write_text(json.dumps(result))
-    sys.stdout.flush()
-    os._exit(0)  # An engine can take long to shut down.
+    await_turn()
 
 
 if __name__ == "__main__":

@@ -40,6 +40,13 @@ class Model:
     def is_gpt_oss(self) -> bool:
         return self.weights == "mxfp4"
 
+    @property
+    def weight_bytes(self) -> int:
+        queries, keys, size = self.heads
+        experts = 3 * self.experts * self.intermediate * {"bf16": 2, "fp8": 1}.get(self.weights, 0.54)
+        attention = 2 * (queries + keys) * size * (2 if self.attention == "bf16" else 1)
+        return int(self.hidden * (self.layers * (experts + attention) + 4 * self.vocabulary))
+
     def config(self) -> dict[str, Any]:
         shared = {
             "hidden_size": self.hidden,

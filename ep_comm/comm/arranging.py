@@ -107,6 +107,7 @@ class Arranger:
         """The kernel, its programs, and the fields of `Shares`."""
         kernel, job = self.kernels(plan.batch_encoding, plan.layout == "rows")[arrived > MOST_SHORT_ROWS]
         resident = kernel.programs_per_multiprocessor * self._sm_count
+        resident = min(resident, self._config.exchange_multiprocessors or resident)
         return kernel, *job.shares(arrived, resident, plan.zero_dead_rows, plan.has_gaps)
 
     def aim(self, step: Step, transport: Transport, early: Batch | None) -> None:

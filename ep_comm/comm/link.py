@@ -14,7 +14,7 @@ from ep_comm.comm.carrier import Carrier
 from ep_comm.comm.observers import Observer
 from ep_comm.comm.pending import Pending
 from ep_comm.comm.planning import Options, Planner, Request
-from ep_comm.comm.streams import LaneStreams
+from ep_comm.comm.streams import LaneStreams, SideStreams
 from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, Error, FaultError
 from ep_comm.data.placement import Placement
@@ -53,6 +53,7 @@ class Link:
         self.arranger = Arranger(self.config, self.size, self.device, transport.sm_count)
         self.carrier = Carrier(site.group, self.device)
         self._streams = LaneStreams(self.config.max_in_flight, self.device, transport.in_transit)
+        self.side_streams = SideStreams(self.device)
         self._lanes: list[Step | None] = [None] * self.config.max_in_flight
         self._open: dict[Batch, Step] = {}
         self._history = self._earlier_steps = self._numbered_routes = 0

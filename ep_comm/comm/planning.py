@@ -105,6 +105,7 @@ class Planner:
         self._plans: dict[tuple[Any, ...], StepPlan] = {}
         # A route's picks count once, however often it is taken.
         self._uncounted = torch.zeros_like(default_placement.load)
+        self._spared = config.exchange_multiprocessors if config.max_in_flight > 1 else 0
         self._formats: dict[str, Format] = {}
         self.tags: dict[str, int] = {}
 
@@ -228,7 +229,7 @@ class Planner:
             tag_code = self._string_code(tag) if isinstance(tag, str) else steps.encode_tag(tag)
         if weights.dtype is not torch.float32:
             weights = weights.float()
-        route, field = Route(plan.picks_per_slot, table), history << FORMAT_BITS | plan.format_code
+        route, field = Route(plan.picks_per_slot, table, self._spared), history << FORMAT_BITS | plan.format_code
         x, ids, weights = aligned(x) if plan.sends_rows else None, ids.contiguous(), weights.contiguous()
         load = placement.load if along is None else self._uncounted
         step = Step(plan, route, placement, table, load, x, ids, weights, tag, tag_code, field, x_scales, along)

@@ -1,7 +1,9 @@
-"""Keeps a lane's kernels in order when its calls come on different CUDA streams."""
+"""A communicator's CUDA streams: those that its callers come on, and those that it runs beside them."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -26,6 +28,8 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
 
 
 class LaneStreams:
+    """Keeps a lane's kernels in order when its calls come on different streams."""
+
     def __init__(self, lanes: int, device: torch.device, in_transit: Callable[[int], object]) -> None:
         self._in_transit = in_transit
         self._device, self._gpu = device, device.index if device.type == "cuda" else None
@@ -53,3 +57,42 @@ class LaneStreams:
             for stream in self._streams:
                 if stream is not None and stream != current and not _is_capturing(stream):
                     current.wait_stream(stream)
+
+
+class SideStream:
+    """A stream for the exchange, beside one of the caller's. On the CPU, everything simply runs in order."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._main = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        # With priority, the exchange gets the next multiprocessors that come free.
+        self._side = torch.cuda.Stream(device, priority=-1) if self._main else None
+
+    def fork(self) -> contextlib.AbstractContextManager[object]:
+        """In this context, work goes to the side stream, after all that the caller's has been given so far."""
+        if self._side is None or self._main is None:
+            return contextlib.nullcontext()
+        self._side.wait_stream(self._main)
+        return torch.cuda.stream(self._side)
+
+    def mark(self) -> Any:
+        return self._side and self._side.record_event()
+
+    def wait_for(self, mark: Any) -> None:
+        if self._main is not None:
+            self._main.wait_event(mark)
+
+    def join(self) -> None:
+        self.wait_for(self.mark())
+
+
+class SideStreams:
+    """One for each of the callers' streams. Memory that a side stream takes again then follows its last use."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._streams = device, dict[int, SideStream]()
+
+    def of_current(self) -> SideStream:
+        handle = current_stream_handle(self._device.index) if self._device.type == "cuda" else 0
+        if handle not in self._streams:
+            self._streams[handle] = SideStream(self._device)
+        return self._streams[handle]

@@ -38,6 +38,7 @@ _RANGES = {
     "ring_bytes": (1, 2**40),
     "zero_experts": (0, 2**20),
     "island_bytes": (1, 2**40),
+    "exchange_multiprocessors": (0, 1024),
 }
 
 
@@ -71,6 +72,8 @@ class Config:
     """About the most peer memory that `two_level` takes on each rank. A step that needs more crosses in rounds."""
     batch_invariant: bool = False
     """Return each pick's result, and add a token's in the router's order. Its bits then depend on those alone."""
+    exchange_multiprocessors: int = 0
+    """The most that the exchange's kernels take at once, so that other work can run beside them. 0 is no limit."""
 
     def __post_init__(self) -> None:
         for name, (lowest, highest) in _RANGES.items():

@@ -57,6 +57,8 @@ class Route:
     picks_per_slot: float
     """If routing were even. Experts choose their tiles by it."""
     table: DeviceTable | None = None
+    spared_multiprocessors: int = 0
+    """The exchange of another batch may be using so many, so the experts leave them free."""
     depends_on_copies: bool = False
     """Which picks are added on one rank depends on the token's index."""
     positions: torch.Tensor | None = None

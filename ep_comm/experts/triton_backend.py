@@ -27,6 +27,10 @@ def _row_address(tensor: torch.Tensor, row: int) -> int:
     return tensor.data_ptr() + row * tensor.shape[1] * tensor.element_size()
 
 
+def _spared(batch: Batch) -> int:
+    return 0 if batch.route is None else batch.route.spared_multiprocessors
+
+
 class Implementation(Backend):
     can_be_batch_invariant = reads_groups = True
 
@@ -122,7 +126,9 @@ def rows_call(
     top_k, router_weights = batch.local_ids.shape[1], _row_address(batch.topk_weights, first)
     picks = Picks(_row_address(batch.local_ids, first), router_weights, rows, top_k, pipeline.slots)
     groups = Groups(0, pipeline.slots, router_weights, 0, top_k, 0, 0, rows * top_k - 1)
-    return Call(source, rows, groups, 0 if output is None else _row_address(output, first), picks)
+    return Call(
+        source, rows, groups, 0 if output is None else _row_address(output, first), picks, spared=_spared(batch)
+    )
 
 
 def _run_rows(pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
@@ -135,7 +141,7 @@ def _run_rows(pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch
 def _run_groups(pipeline: Pipeline, batch: Batch, source: RowMemory, output: torch.Tensor) -> None:
     counts, router_weights = address(batch.counts), batch.topk_weights.data_ptr()
     groups = Groups(counts, pipeline.slots, router_weights, 0, 1, address(batch.offsets), output.shape[-2])
-    call = Call(source, batch.local_ids.numel(), groups, output.data_ptr())
+    call = Call(source, batch.local_ids.numel(), groups, output.data_ptr(), spared=_spared(batch))
     pipeline.launches(call, picks_per_slot(batch, pipeline.slots))()
     if output.shape[-1] > (hidden_size := pipeline.gemms[-1].stored_channels):
         output[..., hidden_size:] = 0

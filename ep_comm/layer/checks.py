@@ -79,3 +79,13 @@ def check_against(comm: Communicator, placement: Placement, experts: Experts) ->
         raise ArgumentError(f"the experts' dtype is {experts.dtype}, but the communicator's is {config.dtype}")
     if experts.device != comm.device:
         raise ArgumentError(f"the experts are on {experts.device}, but the communicator is on {comm.device}")
+
+
+def checked_part_tokens(comm: Communicator | None, part_tokens: object) -> int | None:
+    if part_tokens is None:
+        return None
+    if not isinstance(part_tokens, numbers.Integral) or isinstance(part_tokens, bool) or int(part_tokens) < 1:
+        raise ArgumentError(f"part_tokens must be a positive integer, not {part_tokens!r}")
+    if comm is None or comm.config.max_in_flight < 2:
+        raise ArgumentError("part_tokens keeps two parts in flight, so it needs a communicator with max_in_flight=2")
+    return int(part_tokens)

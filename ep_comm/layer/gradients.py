@@ -13,6 +13,7 @@ from ep_comm.data.config import Config
 from ep_comm.data.errors import ArgumentError
 from ep_comm.experts import Experts
 from ep_comm.layer.local_runner import LocalRunner
+from ep_comm.layer.parts import PartsRunner
 from ep_comm.layer.runners import AnyExperts, Runner, SharedExpert, SplitRunner
 
 _Input = TypeVar("_Input", Batch, torch.Tensor)
@@ -38,6 +39,8 @@ def training(runner: Runner, experts: object) -> Runner:
     """The runner for grad mode, of a layer with no obstacle."""
     if isinstance(runner, LocalRunner):
         return dataclasses.replace(runner, keeps_x=True)
+    if isinstance(runner, PartsRunner):
+        runner = runner.split
     assert isinstance(runner, SplitRunner)
     parameters = experts.parameters() if isinstance(experts, torch.nn.Module) else ()
     trained = next((parameter for parameter in parameters if parameter.requires_grad), None)

@@ -20,6 +20,7 @@ from ep_comm.layer import checks, custom_op, gradients
 from ep_comm.layer.fused_runners import LoneRunner, across_ranks
 from ep_comm.layer.host_sums import Tokens
 from ep_comm.layer.local_runner import MOST_EXPERTS, LocalRouting, LocalRunner
+from ep_comm.layer.parts import PartsRunner
 from ep_comm.layer.quantizing import Quantizing
 from ep_comm.layer.rebalancing import Load, Rebalancing
 from ep_comm.layer.runners import AnyExperts, Runner, SharedExpert, SplitRunner
@@ -51,6 +52,7 @@ class MoE(torch.nn.Module):
     `shared_expert` returns its whole result, not a shard's. `placement`, `layout` and `alignment` go to `prepare`.
     With `comm=None` tokens stay on this rank, and `num_experts` and `zero_experts` stand in for its `Config`'s.
     `allow_missing_experts` says that experts which no rank serves are meant to add zero.
+    A step of over `part_tokens` runs in parts of that size, so that one travels while the experts work on another.
     """
 
     _chosen: _Chosen
@@ -72,6 +74,7 @@ class MoE(torch.nn.Module):
         layout: str = "rows",
         alignment: int | None = None,
         allow_missing_experts: bool = False,
+        part_tokens: int | None = None,
     ) -> None:
         super().__init__()
         if comm is not None and not isinstance(comm, Communicator):
@@ -87,6 +90,7 @@ class MoE(torch.nn.Module):
             steps.encode_tag(tag)
             checks.check_counts(comm, self._slots, num_experts, zero_experts)
             checks.check_batch_options(comm, placement, layout, alignment)
+            self._part_tokens = checks.checked_part_tokens(comm, part_tokens)
             allow_missing_experts = check_bool("allow_missing_experts", allow_missing_experts)
             if comm is not None:
                 self._placement = comm.link.planner.placement(placement)
@@ -107,7 +111,7 @@ class MoE(torch.nn.Module):
             self._name, self._caller = _enrol(self._placement, tag)
         if self._device is not None:
             self._tensor_parallel.warm_up(self._device)
-        self._turns = Turns(comm.config.max_in_flight if comm else 1)
+        self._turns = Turns(comm.config.max_in_flight if comm and not part_tokens else 1)
         self._output_size = comm.config.output_size if comm else None
         self._handle = custom_op.register(self._run)
         self._choose_runner(scale)
@@ -202,8 +206,9 @@ class MoE(torch.nn.Module):
             self._tensor_parallel.warm_up(self.comm.device, config.hidden_size * config.dtype.itemsize, config.top_k)
         if isinstance(self.experts, Experts):
             self.experts.warm_up(self.format, layout=layout, **sizes)
-        if isinstance(runner := self._current_runner(), LoneRunner):
-            runner.launches.warm_up()
+        runner = self._current_runner()
+        if isinstance(whole := runner.whole if isinstance(runner, PartsRunner) else runner, LoneRunner):
+            whole.launches.warm_up()
 
     def check(self) -> None:
         """Wait for the current stream, and raise any fault that the device has found, in a graph replay too."""
@@ -287,6 +292,8 @@ class MoE(torch.nn.Module):
                 shown=(int(self._handle), experts),
             )
             runner, table = across_ranks(split, experts), self._placement.experts_by_rank
+            if self._part_tokens:
+                runner = PartsRunner(runner, split, self._part_tokens)
         self._chosen = _Chosen(runner, experts, table)
         if isinstance(experts, Experts):
             experts.link.notify(self._write_tables_again)

@@ -1,5 +1,6 @@
 """What runs a layer's routed experts, and the runner that takes any experts across ranks."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Protocol
@@ -96,6 +97,8 @@ class SplitRunner:
         request = self.request(x, ids, weights, options, max_tokens)
         if shared_expert is None:
             return self.calls.prepare(request), None
+        if link.config.exchange_multiprocessors and self.calls is link:
+            return self._dispatch_beside(shared_expert, request)
         pending = self.calls.prepare_async(request)
         try:
             keeps_x = self.keeps_x or link.transport.reads_inputs_until_wait
@@ -104,3 +107,17 @@ class SplitRunner:
             link.give_up(pending.wait(), "shared expert", error)
             raise
         return pending.wait(), shared
+
+    def _dispatch_beside(self, shared_expert: SharedExpert, request: Request) -> tuple[Batch, torch.Tensor]:
+        """A dispatch on a budget leaves room for the shared expert, so the two run on different streams."""
+        link, side = self.link, self.link.side_streams.of_current()
+        with contextlib.ExitStack() as stack:
+            stack.callback(side.join)
+            with side.fork():
+                batch = link.prepare(request)
+            try:
+                return batch, run_shared(shared_expert, request.x, True, link.config.output_size)
+            except BaseException as error:
+                stack.close()
+                link.give_up(batch, "shared expert", error)
+                raise

@@ -66,7 +66,7 @@ def test_too_little_memory_is_refused_with_the_size(device, transport):
         (lambda a: {"zero_dead_rows": torch.ones(2)}, "zero_dead_rows must be a bool"),
         (lambda a: {"extras": torch.ones(3).numpy()}, "extras must map names"),
         (lambda a: {"max_tokens": 2}, "max_tokens is 2"),
-        (lambda a: {"max_tokens": 9}, "max_tokens is 9"),
+        (lambda a: {"max_tokens": 18}, "max_tokens is 18"),
         (lambda a: {"tag": 1.5}, "tag must be"),
         (lambda a: {"extras": {"lora": torch.zeros(3)}}, "extra_bytes is 0"),
         (lambda a: {"extras": {"lora": torch.zeros(2)}}, "must have 3 rows"),

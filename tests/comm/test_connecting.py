@@ -213,7 +213,7 @@ def test_connect_logs_its_choice_and_its_memory(caplog):
     with caplog.at_level(logging.INFO, "ep_comm"):
         ep_comm.connect(ep_comm.Config(4096, 4, 2, 64), transport="one_sided", device="cpu").close()
     (line,) = caplog.messages
-    assert "uses one_sided (requested), in 1 island of 1 rank. It holds 1.0" in line and "MiB of peer" in line
+    assert "uses one_sided (requested), in 1 island of 1 rank. It holds 1.28" in line and "MiB of peer" in line
 
 
 def test_capturable_rules_out_all_to_all():

@@ -37,7 +37,7 @@ def assert_within_rounding(y, layer, weights, x, ids, shares):
     ("format", "dtype", "lanes"),
     [("fp8_block", torch.bfloat16, 1), ("int4", torch.float16, 1), ("float", torch.bfloat16, 2)],
 )
-def test_four_launches_give_the_bits_of_the_separate_calls(device, format, dtype, lanes, counts):
+def test_fewer_launches_give_the_bits_of_the_separate_calls(device, format, dtype, lanes, counts):
     # With many picks a slot, a GPU requantizes in the first GEMM only on the Hopper loop, which needs 256 channels.
     weights = random_weights(format, EXPERTS, HIDDEN, 256 if device.type == "cuda" else 128, dtype=dtype, device=device)
     config = ep_comm.Config(HIDDEN, EXPERTS, TOP_K, 130, dtype, max_in_flight=lanes)
@@ -54,8 +54,11 @@ def test_four_launches_give_the_bits_of_the_separate_calls(device, format, dtype
         with launched_kernels() as names:
             outputs = ranks.run(lambda comm: layers[comm.rank](*tokens(comm, counts[comm.rank]), max(counts)))
         assert not {"group_kernel", "sum_kernel"} & set(names)
-        assert lanes > 1 or len(names) == 2 * 4, collections.Counter(names)
-        assert all(map(torch.equal, outputs, expected))
+        is_fused = max(counts) < 10
+        assert names.count("fused_gemms_kernel") == 2 * is_fused
+        assert lanes > 1 or len(names) == 2 * (4 - is_fused), collections.Counter(names)
+        # On a GPU, GEMMs that share a launch cut their tiles in other places.
+        assert (is_fused and device.type == "cuda") or all(map(torch.equal, outputs, expected))
         assert_within_rounding(outputs[0], layers[0], weights, *tokens(ranks[0], counts[0]))
 
 

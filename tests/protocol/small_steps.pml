@@ -1,44 +1,45 @@
-/* Small steps in flagged words, in any order with larger one-sided ones: small_dispatch_kernel and small_return_kernel.
+/* Small steps through landings, in any order with larger one-sided ones: small_dispatch_kernel and small_return_kernel.
  *
  * A small step's stores have no fence between them, so a sender makes them in any order. A rank has one token or
- * none. Set PERIOD with -D. With MISMATCHES, one rank may take the other protocol in one step.
+ * none, and rank 0's may look like an empty landing. With MISMATCHES, one rank may take the other protocol in one step.
  */
 
 #include "common.pml"
 
-/* A flagged word is a flag and a slot. Reading it empties the slot and leaves the flag, as memory does. */
+/* A landing is a slot, and whether its bits differ from EMPTY. A poll sees only the second. */
+#define COPY(copy, owner, peer) ((copy) * RANKS * RANKS + AT(owner, peer))
 byte started[RANKS * RANKS];
-byte header_flag[RANKS * RANKS], small_header[RANKS * RANKS], small_tokens[RANKS * RANKS];
-byte value_flag[RANKS * RANKS], value[RANKS * RANKS], sum_flag[RANKS * RANKS], sum[RANKS * RANKS];
+bool shows_header[2 * RANKS * RANKS], shows_value[RANKS * RANKS], shows_sum[RANKS * RANKS];
+byte small_header[2 * RANKS * RANKS], small_tokens[2 * RANKS * RANKS], value[RANKS * RANKS], sum[RANKS * RANKS];
 byte inbox[RANKS * RANKS], outbox[RANKS * RANKS];
 
 /* Bit s says that step s is small. */
 byte small_steps;
-byte flag[RANKS], launched[RANKS];
-bool is_small[RANKS], is_returning[RANKS], sending[RANKS], voided[RANKS];
+byte launched[RANKS];
+bool copy[RANKS], looks_empty[RANKS], is_small[RANKS], is_returning[RANKS], sending[RANKS], voided[RANKS];
 
-#ifdef WITHOUT_CLEARING
-#define CLEAR(flags, slots, peer) skip
+#ifdef WITHOUT_EMPTYING
+#define EMPTY_OUT(shows) skip
 #else
-#define CLEAR(flags, slots, peer) WRITE(slots[AT(rank, peer)], EMPTY); flags[AT(rank, peer)] = 0
+#define EMPTY_OUT(shows) shows = false
 #endif
-#define CLEAR_SUMS(peer) CLEAR(sum_flag, sum, peer)
-#define CLEAR_RECORDS(peer) CLEAR(header_flag, small_header, peer); CLEAR(value_flag, value, peer)
+#define EMPTY_LAST_COPY(peer) EMPTY_OUT(shows_header[COPY(!copy[rank], rank, peer)])
+#define EMPTY_THIS_COPY(peer) EMPTY_OUT(shows_header[COPY(copy[rank], rank, peer)])
 
 #define RAISE_STARTED(peer) started[AT(peer, rank)] = step
 #define STARTED(peer) (started[AT(rank, peer)] >= step)
 #define SEND_HEADER(peer) \
-    WRITE(small_header[AT(peer, rank)], step); \
-    small_tokens[AT(peer, rank)] = tokens[rank]; \
-    header_flag[AT(peer, rank)] = flag[rank]
+    WRITE(small_header[COPY(copy[rank], peer, rank)], step); \
+    small_tokens[COPY(copy[rank], peer, rank)] = tokens[rank]; \
+    shows_header[COPY(copy[rank], peer, rank)] = true
 #define SEND_VALUE(peer) \
-    if :: tokens[rank] -> WRITE(value[AT(peer, rank)], step); value_flag[AT(peer, rank)] = flag[rank] :: else fi
+    if :: tokens[rank] -> WRITE(value[AT(peer, rank)], step); shows_value[AT(peer, rank)] = !looks_empty[rank] :: else fi
 #define PUSH_SUM(peer) \
     if \
     :: outbox[AT(rank, peer)] != EMPTY -> \
         WRITE(sum[AT(peer, rank)], outbox[AT(rank, peer)]); \
         outbox[AT(rank, peer)] = EMPTY; \
-        sum_flag[AT(peer, rank)] = flag[rank] \
+        shows_sum[AT(peer, rank)] = true \
     :: else \
     fi
 #define STORE_ROW(peer) POST_HEADER(peer); if :: tokens[rank] -> WRITE(inbox[AT(peer, rank)], step) :: else fi
@@ -63,13 +64,22 @@ end:
         step = launched[rank];
         if
         :: is_returning[rank] ->
-            if :: flag[rank] == PERIOD -> FOR_ALL_RANKS(CLEAR_RECORDS) :: else fi;
             stores = KINDS(2);
-            do STORES(RAISE_READY, 0) STORES(PUSH_SUM, 1) :: stores == 0 -> break od
+            do STORES(RAISE_READY, 0) STORES(PUSH_SUM, 1) :: stores == 0 -> break od;
+#ifdef WITHOUT_SECOND_COPY
+            skip;
+            FOR_ALL_RANKS(EMPTY_THIS_COPY);
+#endif
+            skip
         :: !is_returning[rank] && is_small[rank] ->
-            if :: flag[rank] == 1 -> FOR_ALL_RANKS(CLEAR_SUMS) :: else fi;
             stores = KINDS(3);
-            do STORES(RAISE_STARTED, 0) STORES(SEND_HEADER, 1) STORES(SEND_VALUE, 2) :: stores == 0 -> break od
+            do STORES(RAISE_STARTED, 0) STORES(SEND_HEADER, 1) STORES(SEND_VALUE, 2) :: stores == 0 -> break od;
+            skip;
+            FOR_ALL_RANKS(EMPTY_LAST_COPY);
+#ifndef WITHOUT_PUBLISHING
+            if :: looks_empty[rank] -> stores = KINDS(1) :: else fi;
+#endif
+            do STORES(RAISE_ARRIVED, 0) :: stores == 0 -> break od
         :: else ->
             FOR_ALL_RANKS(STORE_ROW);
 #ifdef WITHOUT_STARTED
@@ -83,24 +93,32 @@ end:
     od
 }
 
-#define IS_LARGER(peer) (arrived[AT(rank, peer)] == step)
-#define HAS_HEADER(peer) (header_flag[AT(rank, peer)] == flag[rank] || IS_LARGER(peer))
-#define HAS_VALUE(peer) (!small_tokens[AT(rank, peer)] || value_flag[AT(rank, peer)] == flag[rank])
-#define HAS_SUM(peer) (!tokens[rank] || sum_flag[AT(rank, peer)] == flag[rank])
+#define IS_PUBLISHED(peer) (arrived[AT(rank, peer)] >= step)
+#define SHOWS_HEADER(peer) shows_header[COPY(copy[rank], rank, peer)]
+#define HAS_HEADER(peer) (SHOWS_HEADER(peer) || IS_PUBLISHED(peer))
+#define HAS_VALUE(peer) (!small_tokens[COPY(copy[rank], rank, peer)] || shows_value[AT(rank, peer)] || IS_PUBLISHED(peer))
+#define HAS_LARGER_HEADER(peer) (header_step[AT(rank, peer)] == step)
+#define HAS_SUM(peer) (!tokens[rank] || shows_sum[AT(rank, peer)])
 /* Only a timeout, or the farewell that this rank's own watcher leaves, ends a poll. */
 #define POLL(HAS) if :: ALL(HAS) :: TIME_OUT(ALL(HAS)) fi
 
 #define COPY_IN(peer) \
-    READ(small_header[AT(rank, peer)], step); \
+    READ(small_header[COPY(copy[rank], rank, peer)], step); \
     WRITE(header_step[AT(rank, peer)], step); \
-    header_tokens[AT(rank, peer)] = small_tokens[AT(rank, peer)]; \
-    if :: small_tokens[AT(rank, peer)] -> READ(value[AT(rank, peer)], step); WRITE(inbox[AT(rank, peer)], step) :: else fi; \
-    small_tokens[AT(rank, peer)] = 0
+    header_tokens[AT(rank, peer)] = small_tokens[COPY(copy[rank], rank, peer)]; \
+    if \
+    :: header_tokens[AT(rank, peer)] -> \
+        READ(value[AT(rank, peer)], step); \
+        WRITE(inbox[AT(rank, peer)], step); \
+        EMPTY_OUT(shows_value[AT(rank, peer)]) \
+    :: else \
+    fi; \
+    small_tokens[COPY(copy[rank], rank, peer)] = 0
 #define RUN_EXPERTS(peer) \
     READ(header_step[AT(rank, peer)], step); \
     if :: header_tokens[AT(rank, peer)] -> READ(inbox[AT(rank, peer)], step); WRITE(outbox[AT(rank, peer)], step) :: else fi; \
     header_tokens[AT(rank, peer)] = 0
-#define TAKE_SUM(peer) if :: tokens[rank] -> READ(sum[AT(rank, peer)], step) :: else fi
+#define TAKE_SUM(peer) if :: tokens[rank] -> READ(sum[AT(rank, peer)], step); EMPTY_OUT(shows_sum[AT(rank, peer)]) :: else fi
 #define PULL_SUM(peer) \
     if :: tokens[rank] -> wrong = wrong || outbox[AT(peer, rank)] != step; outbox[AT(peer, rank)] = EMPTY :: else fi
 #define JUNK 255
@@ -119,8 +137,11 @@ proctype stream(byte rank) {
 #ifdef MISMATCHES
             if :: !faulted -> faulted = true; is_small[rank] = !is_small[rank] :: true fi;
 #endif
-            if :: is_small[rank] -> flag[rank] = flag[rank] % PERIOD + 1 :: else fi;
+#ifndef WITHOUT_SECOND_COPY
+            if :: is_small[rank] -> copy[rank] = !copy[rank] :: else fi;
+#endif
             CHOOSE_TOKENS;
+            if :: rank == 0 && is_small[rank] && tokens[rank] -> looks_empty[rank] = true :: true fi;
             launched[rank] = step;
             is_returning[rank] = false;
             sending[rank] = true
@@ -129,12 +150,15 @@ proctype stream(byte rank) {
         :: is_small[rank] ->
             WAIT_FOR_ALL_RANKS(STARTED);
             POLL(HAS_HEADER);
-            if :: IS_LARGER(0) || IS_LARGER(1) || IS_LARGER(LAST) -> FAIL :: else fi;
+            if :: ALL(SHOWS_HEADER) :: else -> FAIL fi;
             POLL(HAS_VALUE);
             FOR_ALL_RANKS(COPY_IN)
-        :: else -> WAIT_FOR_ALL_RANKS(ARRIVED)
+        :: else ->
+            WAIT_FOR_ALL_RANKS(ARRIVED);
+            /* A small step that published its words has left no header here. */
+            if :: ALL(HAS_LARGER_HEADER) :: else -> FAIL fi
         fi;
-        !sending[rank];
+        atomic { !sending[rank] -> looks_empty[rank] = false };
         FOR_ALL_RANKS(RUN_EXPERTS);
         MAY_REFUSE;
         if

@@ -66,7 +66,7 @@ def by_pick(*sizes, **options):
 
 
 def small_steps(rounds, flags=(), counts=(0, 1)):
-    return dict(model="small_steps", ranks=2, rounds=rounds, counts=counts, period=2, flags=flags)
+    return dict(model="small_steps", ranks=2, rounds=rounds, counts=counts, flags=flags)
 
 
 def lanes(ranks, flags=()):
@@ -128,8 +128,10 @@ def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
         ("by_pick", "ready", [STALE, OVERWRITTEN]),
         ("by_pick", "arrival_count", [STALE]),
         ("by_pick", "dead_rows", [STALE, OVERWRITTEN]),
-        ("small_steps", "clearing", [STALE]),
-        ("small_steps", "ready", [STALE, OVERWRITTEN]),
+        ("small_steps", "emptying", [STALE]),
+        ("small_steps", "publishing", [DEADLOCK]),
+        ("small_steps", "second_copy", [DEADLOCK, "faulted"]),
+        ("small_steps", "ready", [STALE, OVERWRITTEN, DEADLOCK]),
         ("small_steps", "started", [DEADLOCK]),
         ("lanes", "waiter_limit", [DEADLOCK]),
         ("lanes", "late_launch", [DEADLOCK]),

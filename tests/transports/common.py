@@ -16,7 +16,8 @@ every_transport = pytest.mark.parametrize("transport", ep_comm.TRANSPORTS)
 peer_transports = pytest.mark.parametrize("transport", PEER_TRANSPORTS)
 
 # A ring of a few rows, so that even small batches need credits. One Config for most tests keeps compiles few.
-SMALL = ep_comm.Config(128, 4, 2, max_tokens_per_rank=8, timeout_s=120, ring_bytes=8192)
+# At its capacity, a one-sided step is just too large to be small.
+SMALL = ep_comm.Config(128, 4, 2, max_tokens_per_rank=17, timeout_s=120, ring_bytes=8192)
 
 
 def small(**changes):

@@ -98,7 +98,7 @@ def over_capacity(comm):
     checked_round_trip(comm, [3, 2])
     error = [ep_comm.FaultError, ep_comm.ArgumentError][comm.rank]
     assert_faults(
-        comm, ["rank 1 aborted prepare: ", ""][comm.rank] + "x has 9 tokens", error, inputs(comm, 3 + 6 * comm.rank)
+        comm, ["rank 1 aborted prepare: ", ""][comm.rank] + "x has 18 tokens", error, inputs(comm, 3 + 15 * comm.rank)
     )
 
 

@@ -1,4 +1,4 @@
-"""One-sided steps of one or two tokens a rank, which go in flagged words."""
+"""One-sided steps of up to 16 tokens a rank, which go through landings."""
 
 import contextlib
 import signal
@@ -17,6 +17,7 @@ from tests.transports.common import (
     assert_output,
     checked_round_trip,
     inputs,
+    meet,
     poison,
     run_cases,
     scale_for,
@@ -27,7 +28,7 @@ from tests.transports.common import (
 WIDE = small(hidden_size=2336, num_experts=6, top_k=3)
 
 
-@pytest.mark.parametrize(("max_tokens", "is_small"), [(1, True), (2, True), (3, False), (None, False)])
+@pytest.mark.parametrize(("max_tokens", "is_small"), [(1, True), (16, True), (17, False), (None, False)])
 def test_max_tokens_alone_chooses_the_protocol(max_tokens, is_small):
     with virtual_ranks(small(), 2, "one_sided", device="cpu") as ranks, launched_kernels() as names:
         ranks.run(lambda comm: checked_round_trip(comm, [1, 0], max_tokens=max_tokens))
@@ -38,7 +39,7 @@ def test_max_tokens_alone_chooses_the_protocol(max_tokens, is_small):
 @pytest.mark.parametrize("format", ep_comm.FORMATS)
 def test_every_row_arrives_in_every_format(device, format):
     def body(comm):
-        for seed, counts in enumerate([(2, 0, 1), (1, 1, 1)]):
+        for seed, counts in enumerate([(16, 0, 5), (1, 1, 1)]):
             poison(comm)
             arguments = inputs(comm, counts[comm.rank], seed)
             batch = comm.prepare(*arguments, format, scale_for(format), max_tokens=max(counts))
@@ -50,44 +51,92 @@ def test_every_row_arrives_in_every_format(device, format):
         ranks.run(body)
 
 
-def test_no_bit_pattern_is_mistaken_for_a_flag_or_its_absence(device):
-    """Both ways, as fp32: zeros, all ones, and each of the flags that these steps use."""
-    patterns = torch.tensor([0, -1, 1, 2, 3, 2**31 - 1, -(2**31), 0x01010101], dtype=torch.int32).repeat(2, 16)
+def assert_landings_are_empty(comm):
+    """But for the copy of the records that the last small step used."""
+    meet(comm)
+    sizes, lane = comm.link.transport.layout, comm.link.transport.lanes[0]
+    words = lane.shared[sizes.records : sizes.side].view(torch.int32).cpu()
+    copy = sizes.record_copy_bytes // 4
+    first, second, rest = (words != layout.EMPTY.value).tensor_split([copy, 2 * copy])
+    assert not rest.any() and not (first.any() and second.any())
+    meet(comm)
+
+
+@pytest.mark.parametrize("batch_layout", ["rows", "masked"])
+@pytest.mark.parametrize("field", ["x", "extras", "weights", "tag"])
+def test_a_word_that_looks_like_an_empty_landing_arrives_too(device, field, batch_layout):
+    empty = layout.EMPTY.value
+    patterns = torch.tensor([0, -1, 1, empty, empty ^ 1, 2**31 - 1, -(2**31), empty], dtype=torch.int32).repeat(2, 16)
 
     def body(comm):
         ids = torch.tensor([[2 - 2 * comm.rank, -1]] * 2, device=device)
         for turn in range(3):
-            bits = patterns.roll(turn, 1).to(device)
-            x = bits.view(torch.float32)
-            batch = comm.prepare(x, ids, torch.ones(2, 2, device=device), max_tokens=2, extras={"bits": bits[:, :8]})
-            live = batch.source[:, 0] >= 0
-            assert_exact(batch.activations.values.view(torch.int32)[live], bits)
-            assert_exact(batch.extras["bits"][live], bits[:, :8])
-            assert_exact(comm.finalize(batch.activations.values, batch), x)
+            bits, plain = patterns.roll(turn, 1).to(device), torch.full_like(patterns, 7 + turn).to(device)
+            x, extras = (bits if field == name else plain for name in ("x", "extras"))
+            weights = torch.full((2, 2), empty if field == "weights" else 2**30, dtype=torch.int32, device=device)
+            options = {"max_tokens": 2, "extras": {"bits": extras[:, :8]}, "layout": batch_layout}
+            options["tag"] = empty + 2**32 if field == "tag" else 0
+            batch = comm.prepare(x.view(torch.float32), ids, weights.view(torch.float32), **options)
+            live = batch.source[..., 0] >= 0 if batch_layout == "rows" else (0, slice(2))
+            assert_exact(batch.activations.values.view(torch.int32)[live], x)
+            assert_exact(batch.extras["bits"][live], extras[:, :8])
+            assert_exact(batch.topk_weights[live][:, 0], weights[:, 0].view(torch.float32))
+            assert_exact(comm.finalize(batch.activations.values, batch), x.view(torch.float32))
+            assert_landings_are_empty(comm)
 
     with virtual_ranks(small(dtype=torch.float32, extra_bytes=32), 2, "one_sided", device=device) as ranks:
         ranks.run(body)
 
 
-def test_a_word_from_an_earlier_period_is_never_taken(device, monkeypatch):
-    """Flags repeat, so every word is cleared once in each period. The larger step in between uses none."""
-    monkeypatch.setattr(layout, "FLAG_PERIOD", 2)
-
+def test_quantized_bytes_and_scales_that_look_empty_arrive_too(device):
     def body(comm):
-        for seed, counts in enumerate([(2, 2), (1, 0), (5, 3), (2, 2), (0, 1), (2, 2)]):
-            checked_round_trip(comm, counts, seed=seed, max_tokens=max(counts))
-            comm.link.group.exchange(None)
-            lane, sizes = comm.link.transport.lanes[0], comm.link.transport.layout
-            flags = lane.shared[sizes.small_headers : sizes.side].view(torch.int32)[1::2].cpu()
-            records, sums = flags.tensor_split([(sizes.small_sums - sizes.small_headers) // 8])
-            if seed in (1, 4):
-                assert not records.any()
-            elif seed in (3, 5):
-                assert set(sums.tolist()) == {0, 1}
-            comm.link.group.exchange(None)
+        ids, weights = torch.tensor([[2 - 2 * comm.rank, -1]], device=device), torch.ones(1, 2, device=device)
+        for words in ((layout.EMPTY.value, 5), (5, layout.EMPTY.value)):
+            values, scales = (
+                torch.full((1, n), word, dtype=torch.int32, device=device)
+                for n, word in zip((32, 1), words, strict=True)
+            )
+            rows = ep_comm.Quantized("fp8_block", values.view(torch.float8_e4m3fn), scales.view(torch.float32))
+            batch = comm.prepare(rows, ids, weights, max_tokens=1)
+            assert_exact(batch.activations.values[1:].view(torch.int32), values)
+            assert_exact(batch.activations.scales[1:].view(torch.int32), scales)
+            comm.finalize(batch.expert_output, batch)
 
     with virtual_ranks(small(), 2, "one_sided", device=device) as ranks:
         ranks.run(body)
+
+
+def test_every_step_leaves_its_landings_empty(device):
+    """Whatever size and format the one before it had, and with larger steps between them."""
+    steps = [(16, 9, "nvfp4"), (1, 0, "none"), (17, 3, "none"), (2, 2, "fp8_token"), (0, 1, "nvfp4"), (16, 16, "none")]
+
+    def body(comm):
+        for seed, (*counts, format) in enumerate(steps):
+            checked_round_trip(comm, counts, format, seed, max_tokens=max(counts))
+            assert_landings_are_empty(comm)
+
+    with virtual_ranks(small(), 2, "one_sided", device=device) as ranks:
+        ranks.run(body)
+
+
+@pytest.mark.parametrize("ranks", [9, pytest.param(64, marks=pytest.mark.slow)])
+def test_many_ranks(ranks):
+    counts = [16 - rank % 5 * 4 for rank in range(ranks)]
+    with virtual_ranks(small(num_experts=2 * ranks, top_k=5), ranks, device="cpu") as each, launched_kernels() as names:
+        each.run(lambda comm: checked_round_trip(comm, counts, "fp8_block", max_tokens=16))
+    assert set(names) <= {"small_dispatch_kernel", "small_return_kernel", "farewell_kernel"}
+
+
+@pytest.mark.parametrize("batch_layout", ["sorted", "masked"])
+def test_an_arranged_round_trip_is_two_launches(device, batch_layout):
+    def body(comm):
+        batch = comm.prepare(*inputs(comm, 3), "fp8_block", max_tokens=3, layout=batch_layout)
+        comm.finalize(batch.expert_output, batch)
+
+    with virtual_ranks(small(), 2, "one_sided", device=device) as ranks:
+        with launched_kernels() as names:
+            ranks.run(body)
+    assert sorted(names) == ["small_dispatch_and_arrange_kernel"] * 2 + ["small_return_kernel"] * 2
 
 
 @pytest.mark.parametrize("layout", ["rows", "sorted", "masked"])
@@ -111,9 +160,9 @@ def test_halves_in_two_lanes_and_an_output_over_the_sums(device, layout):
 
 def one_small_and_one_larger(comm):
     error = test_faults.assert_faults(
-        comm, "disagree about max_tokens", arguments=inputs(comm, 1), max_tokens=2 + comm.rank
+        comm, "disagree about max_tokens", arguments=inputs(comm, 1), max_tokens=16 + comm.rank
     )
-    assert comm.rank or ("has 2" in str(error) and "has 3" in str(error))
+    assert comm.rank or ("has 16" in str(error) and "has 17" in str(error))
 
 
 def two_small_sizes(comm):
@@ -126,8 +175,7 @@ def test_ranks_that_choose_differently_name_max_tokens(device):
 
 def with_all_steps_small(body, *args):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout, "MOST_SMALL_TOKENS", 8)
-        patch.setattr(layout, "MOST_SMALL_ROWS", 32)
+        patch.setattr(layout, "MOST_SMALL_TOKENS", 17)
         with launched_kernels() as names:
             result = body(*args)
     assert "small_dispatch_kernel" in names and "dispatch_kernel" not in names

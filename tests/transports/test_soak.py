@@ -10,6 +10,7 @@ import torch
 
 import ep_comm
 from ep_comm.testing import VirtualRanks
+from ep_kernels.comm.layout import EMPTY
 from tests.transports.common import (
     PEER_TRANSPORTS,
     SMALL,
@@ -71,6 +72,8 @@ def test_step_counters_cross_their_boundaries(transport, first_step):
 
 
 SOAK_FORMATS = ("none", "fp8_token", "fp8_block", "mxfp8_swizzled", "mxfp4", "nvfp4_swizzled")
+PUBLISHED_STEP = EMPTY.value + 2**32
+"""Its number looks like an empty landing."""
 SOAK_CONFIG = ep_comm.Config(1152, 32, 4, 48, timeout_s=20, ring_bytes=2**20)
 
 
@@ -81,6 +84,9 @@ class SoakGraph:
         self.comm, self.wrong, self.steps, delays = comm, wrong, [], random.Random(comm.rank)
         for seed, format, counts, halves in plan:
             arguments = inputs(comm, counts[comm.rank], seed)
+            if delays.random() < 0.2:
+                # The weight of padding counts for nothing, but this one makes a small step publish its words.
+                arguments[2].view(torch.int32).masked_fill_(arguments[1] < 0, EMPTY.value)
             tensors = (*arguments, expected_output(comm, *arguments, format).to(comm.device))
             self.steps.append((tensors, format, max(counts), halves, [delays.randrange(40_000) for _ in range(2)]))
 
@@ -94,7 +100,7 @@ class SoakGraph:
             if halves:
                 batch = comm.prepare_async(*arguments, max_tokens=most).wait()
             else:
-                batch = comm.prepare(*arguments, max_tokens=1 if most == 1 else None)
+                batch = comm.prepare(*arguments, max_tokens=most if 0 < most <= 16 else None)
             torch.cuda._sleep(delays[1])
             partial = batch.expert_output.copy_(toy_experts(batch))
             y = comm.finalize_async(partial, batch).wait() if halves else comm.finalize(partial, batch)
@@ -113,13 +119,11 @@ def test_soak_on_eight_concurrent_ranks(transport, first_step):
 
 @pytest.mark.gpu
 def test_soak_of_small_steps_among_larger_ones():
-    """Long enough for the words' flags to start over."""
-
     def counts(chance):
-        most = 1 if chance.random() < 0.9 else 48
+        most = chance.choice((1, 4, 16)) if chance.random() < 0.9 else 48
         return [chance.randint(0, most) for _ in range(8)]
 
-    soak_ranks("one_sided", 1, 90_000, counts)
+    soak_ranks("one_sided", PUBLISHED_STEP - 20_000, 50_000, counts)
 
 
 @pytest.mark.gpu

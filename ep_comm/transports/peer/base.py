@@ -51,8 +51,10 @@ class PeerTransport(Transport):
         super().__init__(site)
         self.sm = architecture(self.device)
         lanes, layout = self.config.max_in_flight, plan_layout(self.config, self.size, self.uses_rings, self.sm)
+        self.budget = self.config.exchange_multiprocessors
+        """If not 0, no launch has more programs, and those that move rows are wide enough to fill a multiprocessor."""
         self.layout = dataclasses.replace(
-            layout, is_only_lane=lanes == 1, small_tokens=layout.small_tokens * has_small_steps
+            layout, is_only_lane=lanes == 1 and not self.budget, small_tokens=layout.small_tokens * has_small_steps
         )
         # Lanes may run on different streams. Together their waiting programs must leave one multiprocessor empty,
         # or one lane's experts could find no room while another lane waits for a peer that is stuck likewise.
@@ -64,7 +66,7 @@ class PeerTransport(Transport):
         self.combiner = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._combiner)
         self.is_wire_form = self.rows.return_stride == self.rows.plain.value_bytes(self.rows.output)
         self.is_wire_form &= self.rows.returned.is_plain
-        self.most_short_tokens = MOST_SHORT_ROWS // self.size
+        self.most_short_tokens = self.config.max_tokens_per_rank if self.budget else MOST_SHORT_ROWS // self.size
         # The values of "is long" that a batch can have.
         self.lengths = (False, True) if self.config.max_tokens_per_rank > self.most_short_tokens else (False,)
         self._stages: dict[PartialKind, Tiled] = {}
@@ -100,9 +102,11 @@ class PeerTransport(Transport):
     def bind(self, kernel: Any, warps: int, **constants: Any) -> tuple[Bound, int]:
         """The loaded kernel, and how many of its programs this rank can have resident."""
         bound = load(kernel, self.device, num_warps=warps, overlap=True, **constants)
-        return bound, max(1, bound.programs_per_multiprocessor * self.sm_count)
+        resident = max(1, bound.programs_per_multiprocessor * self.sm_count)
+        return bound, min(resident, self.budget or resident)
 
     def tiled(self, kernel: Any, tile: Tile, **constants: Any) -> Tiled:
+        tile = tile.widened(self.sm) if self.budget else tile
         bound, resident = self.bind(
             kernel,
             tile.warps,

@@ -82,15 +82,16 @@ class Lanes:
             peers = state[layout.peers // 8 :].fill_(0 if self._dump is None else self._dump.data_ptr())
             peers[list(site.live)] = torch.tensor(addresses) + index * layout.peer_bytes
             typed_view(lane.private.zero_(), 0, state.shape, torch.int64).copy_(state)
-            lane.shared[: layout.side].zero_()
+            lane.shared[: layout.records].zero_()
+            lane.shared[layout.records : layout.side].view(torch.int32).fill_(words.EMPTY.value)
             if site.lost:
-                lane.shared[: layout.small_headers].copy_(self._words_of_the_lost(site.lost))
+                lane.shared[: layout.records].copy_(self._words_of_the_lost(site.lost))
         with self.lock:
             self.is_started = True
 
     def _words_of_the_lost(self, lost: list[int]) -> torch.Tensor:
         layout, size, gone = self._layout, self._size, words.GONE.value
-        front = torch.zeros(layout.small_headers, dtype=torch.uint8)
+        front = torch.zeros(layout.records, dtype=torch.uint8)
         for flags in (layout.arrived, layout.ready, layout.started if layout.small_tokens else layout.ready):
             typed_view(front, flags, (size,), torch.int64)[lost] = gone
         headers = typed_view(front, layout.headers, (size, words.HEADER_WORDS.value), torch.int64)

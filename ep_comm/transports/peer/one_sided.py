@@ -1,6 +1,8 @@
 """The sender stores rows straight into the receiver's memory, and later reads their sums straight out of it."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from ep_comm.protocol.step import Step, StepPlan
 from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Site, gathered_picks, partials
 from ep_comm.transports.peer.base import PeerTransport, Tiled
 from ep_comm.transports.peer.lanes import typed_view
-from ep_comm.transports.peer.small_steps import SmallSteps
+from ep_comm.transports.peer.small_steps import Launch, SmallSteps
 from ep_comm.transports.picks import home
 from ep_kernels.comm.arrange import Arranging
 from ep_kernels.comm.combine import stage_and_combine_kernel
@@ -27,11 +29,12 @@ from ep_kernels.comm.tiles import (
     dispatch_job,
     most_grouped_tokens,
     pick_return_job,
+    wide_dispatch_job,
 )
 from ep_kernels.experts.arguments import PickLists
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
-from ep_kernels.runtime.launch import INTERPRETER, Bound, load_together
+from ep_kernels.runtime.launch import INTERPRETER, load_together
 
 # Senders never wait, so a long batch gets many short ones, which the GPU hands to whichever multiprocessor is free.
 _LARGEST_SHARE = 8
@@ -44,24 +47,15 @@ class _Dispatcher(NamedTuple):
     arranging: Arranging | None = None
 
 
-class _Launch(NamedTuple):
-    """One direction of a step. The first programs send, and the others wait."""
-
-    kernel: Bound
-    senders: int
-    waiters: int
-    shares: tuple[int, ...] = ()
-    """The other fields of `Senders`, in a dispatch that isn't small."""
-    arrangers: tuple[tuple[int, int], int] | None = None
-    """In a dispatch that arranges: the fields of `Shares`, and the waiters that do it."""
-
-
 class OneSided(PeerTransport):
     uses_rings = False
 
     def __init__(self, site: Site, for_decode: bool = True) -> None:
         """Only one that is `for_decode` has small steps, and lists or arranges the picks that it receives."""
+        for_decode &= not site.config.exchange_multiprocessors
         super().__init__(site, has_small_steps=for_decode)
+        if self.budget:
+            self.most_waiting = 0  # So each half is a launch of its own, and a gate does all the waiting.
         self._arrived_gate = (
             self.bind(gate_kernel, 1, LANE=self.layout, RETURNING=0)[0] if not self.layout.is_only_lane else None
         )
@@ -71,7 +65,7 @@ class OneSided(PeerTransport):
         self._most_decode_tokens = MOST_DECODE_ROWS // self.size * for_decode
         self._cached_plan_dispatch = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_dispatch)
         self._cached_plan_return = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_return)
-        self._small_returns: dict[int, _Launch] = {}
+        self._small_returns: dict[int, Launch] = {}
         self._small = SmallSteps(self)
         self._listed = partial_kind(self.config.dtype, self.config.top_k, is_listed=True)
         # Sums that are quantized would have other bits if they skipped being rounded in `expert_output`.
@@ -81,7 +75,8 @@ class OneSided(PeerTransport):
         self._most_listed_tokens = most_grouped_tokens(self.rows) if can_list else 0
 
     def _dispatcher(self, encoding: Encoding, quantized: bool, is_long: bool) -> _Dispatcher:
-        job, tile = dispatch_job(encoding, quantized, self.rows, self.sm, is_long)
+        sizes = encoding, quantized, self.rows, self.sm
+        job, tile = wide_dispatch_job(*sizes) if self.budget else dispatch_job(*sizes, is_long)
         kernel, resident = self.bind(dispatch_kernel, tile.warps, maxnreg=tile.registers, LANE=self.layout, JOB=job)
         return _Dispatcher(Tiled(kernel, tile, resident), job)
 
@@ -105,6 +100,8 @@ class OneSided(PeerTransport):
     def warm_up_arranging(self, encoding: Encoding, quantized: bool) -> None:
         if self._can_arrange(encoding):
             self._arranging_dispatcher(encoding, quantized)
+            if self.layout.small_tokens:
+                self._small.dispatcher(encoding, quantized, arranges=True)
 
     def arranges(self, plan: StepPlan) -> bool:
         return self._cached_plan_dispatch(plan)[0].arrangers is not None
@@ -121,6 +118,11 @@ class OneSided(PeerTransport):
         """The kernel with the tile that it pushes, and the tile that it adds."""
         if dtype not in self._pick_returns:
             job = pick_return_job(self.rows, dtype, self.sm)
+            if self.budget:
+                pushed, added = (
+                    dataclasses.replace(own, registers=128).widened(self.sm) for own in (job.pushed, job.added)
+                )
+                job = dataclasses.replace(job, pushed=pushed, added=added)
             kernel, resident = self.bind(pick_return_kernel, job.added.warps, maxnreg=128, LANE=self.layout, JOB=job)
             self._pick_returns[dtype] = Tiled(kernel, job.pushed, resident), job.added
         return self._pick_returns[dtype]
@@ -134,26 +136,26 @@ class OneSided(PeerTransport):
             self._whole_returns[kind] = self.tiled(stage_and_combine_kernel, tile, KIND=kind)
         return self._whole_returns[kind]
 
-    def _warm_up_small(self, encoding: Encoding, quantized: bool, gathered_picks: int, is_listed: bool) -> None:
+    def _small_returners(self, gathered_picks: int, is_listed: bool) -> list[Callable[[], object]]:
         kinds = [partial_kind(dtype, gathered_picks) for dtype in (self.config.dtype, torch.float32)]
-        tasks = [functools.partial(self._small.returner, kind) for kind in kinds + [self._listed] * is_listed]
-        load_together([functools.partial(self._small.dispatcher, encoding, quantized), *tasks], self.device)
+        return [functools.partial(self._small.returner, kind) for kind in kinds + [self._listed] * is_listed]
 
     def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
         super().warm_up(encoding, quantized, gathered_picks)
         if is_listed := self._most_listed_tokens > 0 and not gathered_picks:
             self._whole_return(self._listed)
         if self.layout.small_tokens:
-            self._warm_up_small(encoding, quantized, gathered_picks, is_listed)
+            dispatcher = functools.partial(self._small.dispatcher, encoding, quantized)
+            load_together([dispatcher, *self._small_returners(gathered_picks, is_listed)], self.device)
 
     def warm_up_step(self, step: Step) -> None:
         plan = step.plan
-        fields = plan.encoding, plan.is_quantized, 0 if plan.lists_picks else gathered_picks(step)
-        if self._is_small(plan):
-            self._warm_up_small(*fields, plan.lists_picks)
-            return
-        super().warm_up(*fields)
+        picks = 0 if plan.lists_picks else gathered_picks(step)
         self._cached_plan_dispatch(plan)
+        if self._is_small(plan):
+            load_together(self._small_returners(picks, plan.lists_picks), self.device)
+            return
+        super().warm_up(plan.encoding, plan.is_quantized, picks)
         if plan.lists_picks:
             self._whole_return(self._listed)
 
@@ -164,17 +166,19 @@ class OneSided(PeerTransport):
         """Ranks agree on `max_tokens`, or else the step faults."""
         return 0 < plan.max_tokens <= self.layout.small_tokens and plan.sends_rows and plan.returns
 
-    def _plan_dispatch(self, plan: StepPlan) -> tuple[_Launch, Arrival | None]:
+    def _plan_dispatch(self, plan: StepPlan) -> tuple[Launch, Arrival | None]:
         """Also the batch, if it is nothing but views of fixed memory."""
         encoding, tokens = plan.encoding, plan.token_count
         is_fixed = (self.is_wire_form or plan.is_arranged) and encoding.value_bytes(self.rows.padded) % 16 == 0
         arrival = self._arrival(plan) if is_fixed else None
+        may_arrange = plan.layout != "rows" and plan.sends_rows and not plan.exact and self._can_arrange(encoding)
+        arranges = may_arrange and 0 < plan.max_tokens <= self._most_decode_tokens
         if self._is_small(plan):
-            return _Launch(*self._small.dispatch_programs(plan)), arrival
+            return self._small.plan_dispatch(plan, arranges), arrival
         dispatcher = self.dispatch_kernels(encoding, plan.is_quantized)[plan.max_tokens > self.most_short_tokens]
-        if plan.layout != "rows" and plan.sends_rows and not plan.exact and self._can_arrange(encoding):
+        if may_arrange:
             for_decode = self._arranging_dispatcher(plan.batch_encoding, plan.is_quantized)
-            dispatcher = for_decode if 0 < plan.max_tokens <= self._most_decode_tokens else dispatcher
+            dispatcher = for_decode if arranges else dispatcher
         (tiled, job, arranging), rows = dispatcher, self.size * plan.max_tokens
         picks, values = (
             1 + ceil_div(tokens, job.pick_rows),
@@ -183,18 +187,21 @@ class OneSided(PeerTransport):
         share = min(ceil_div(picks + values, tiled.resident), _LARGEST_SHARE)
         pick_share, first_value = (1, picks * share) if job.picks_apart else (share, picks)
         senders = ceil_div(first_value + values, share)
+        if self.budget:
+            senders = min(tiled.resident, max(picks, values))
+            share, pick_share, first_value = ceil_div(values, senders), ceil_div(picks, senders), 0
         wanted = job.unpacking.count(self.rows.plain if arranging else encoding, rows) + plan.slots * plan.lists_picks
         # On a GPU, one more program compares the headers while the others unpack.
         wanted += self.sm != INTERPRETER
         # Waiters leave room for senders, whichever of them the GPU starts first.
         room, sending = tiled.resident * 7 // 8, (share, pick_share, first_value)
         if arranging is None:
-            return _Launch(tiled.kernel, senders, max(1, min(wanted, room)), sending), arrival
+            return Launch(tiled.kernel, senders, max(1, min(wanted, room)), sending), arrival
         # Fewer programs cost less than a gate's two more launches, unless they must clear every dead row.
         room = room if plan.zero_dead_rows else min(room, self.most_waiting)
         unpackers = min(wanted, room // 4)
         arrangers, shares = arranging.shares(rows, max(1, room - unpackers), plan.zero_dead_rows, plan.has_gaps)
-        return _Launch(tiled.kernel, senders, arrangers + unpackers, sending, (shares, arrangers)), arrival
+        return Launch(tiled.kernel, senders, arrangers + unpackers, sending, (shares, arrangers)), arrival
 
     @torch.inference_mode(False)
     def _arrival(self, plan: StepPlan) -> Arrival:
@@ -249,13 +256,13 @@ class OneSided(PeerTransport):
             signal = False
         kernel(programs, lane, (0, step.plan.max_tokens, 0, tokens), out.data_ptr(), int(signal))
 
-    def _plan_return(self, plan: StepPlan, dtype: torch.dtype, picks: int, is_listed: bool) -> _Launch:
+    def _plan_return(self, plan: StepPlan, dtype: torch.dtype, picks: int, is_listed: bool) -> Launch:
         """Of a small step, or of one whose picks are added on the only lane."""
         if self._is_small(plan):
-            return _Launch(*self._small.return_programs(plan, partial_kind(dtype, picks, is_listed)))
+            return self._small.plan_return(plan, partial_kind(dtype, picks, is_listed))
         tiled, width = self._whole_return(partial_kind(dtype, picks, is_listed)), self.rows.output
         adders = max(1, min(tiled.tile.count(plan.token_count, width), tiled.resident * 7 // 8))
-        return _Launch(tiled.kernel, tiled.programs(self.size * plan.max_tokens, width), adders)
+        return Launch(tiled.kernel, tiled.programs(self.size * plan.max_tokens, width), adders)
 
     def _return_small(self, step: Step, partial: torch.Tensor, out: torch.Tensor | None) -> None:
         """The send half, and the wait half too if there is an `out`."""

@@ -26,6 +26,7 @@ from ep_kernels.comm.pack import (
 from ep_kernels.comm.routing import (
     base_of,
     check_picks,
+    is_on_route,
     load_ids,
     load_picks,
     load_row_mask,
@@ -35,6 +36,7 @@ from ep_kernels.comm.routing import (
     route_bits,
     route_pointers,
     row_addresses,
+    rows_everywhere,
     segment,
 )
 from ep_kernels.comm.stats import count_sent
@@ -51,25 +53,6 @@ class Senders(NamedTuple):
     """The same of picks, among which the header counts as the first."""
     first_value: tl.int32
     """The shares of values begin this late, so that the programs with picks get fewer or none."""
-
-
-@triton.jit
-def _is_on_route(bits: tl.tensor, word: tl.tensor, ranks: tl.tensor) -> tl.tensor:
-    return ((ranks >> 5) == word) & (((bits[:, None] >> (ranks & 31)) & 1) != 0)
-
-
-@triton.jit
-def _rows_everywhere(
-    starts: tl.tensor,
-    rank: tl.tensor,
-    max_tokens: tl.tensor,
-    tokens: tl.tensor,
-    STRIDE: tl.constexpr,
-    LANE: tl.constexpr,
-) -> tl.tensor:
-    """For each token in turn, its row in one buffer of every rank. `starts` is [1, padded ranks]."""
-    runs = segment(rank, tl.arange(0, LANE.rows.padded_ranks)[None, :], LANE)
-    return tl.ravel(row_addresses(starts, runs, max_tokens, tokens[:, None], STRIDE))
 
 
 @triton.jit
@@ -121,7 +104,7 @@ def _send_values(
         hits = tl.zeros((ROWS, ranks.shape[1]), tl.int1)
         for word in range(LANE.rows.rank_words):
             bits = tl.where(healthy, route_bits(places, word, LANE), 0)
-            hits |= _is_on_route(bits, word, ranks)
+            hits |= is_on_route(bits, word, ranks)
             for index in tl.static_range(tl.constexpr(LANE.rows.fanout)):
                 destination, hit, bits = next_destination(bits, word, index, LANE)
                 start = base_of(local, known_bases, destination, index, LANE) + LANE.values
@@ -130,7 +113,7 @@ def _send_values(
         if ENCODING.has_scales:
             # A tile's scales are few, so one store takes them to all destinations.
             starts = bases + LANE.scale_rows
-            scale_rows = _rows_everywhere(starts, rank, max_tokens, tokens, LANE.scale_stride(ENCODING), LANE)
+            scale_rows = rows_everywhere(starts, rank, max_tokens, tokens, LANE.scale_stride(ENCODING), LANE)
             store_scales(scale_rows, tl.ravel(hits), scales, tile, LANE.rows.padded, ENCODING)
 
 
@@ -152,7 +135,7 @@ def _send_picks(
         tokens = item * JOB.pick_rows + tl.arange(0, JOB.pick_rows)
         present, ranks = tokens < header.token_count, tl.arange(0, LANE.rows.padded_ranks)[None, :]
         starts = peer_bases(local, ranks, LANE) + LANE.side
-        side_rows = _rows_everywhere(starts, rank, header.max_tokens, tokens, LANE.pick_stride, LANE)
+        side_rows = rows_everywhere(starts, rank, header.max_tokens, tokens, LANE.pick_stride, LANE)
         weights = load_weights(inputs.weights, tokens, present, LANE)
         experts, places = load_picks(inputs, tokens, present, LANE)
         mask = tl.ravel(present[:, None] & (ranks < LANE.rows.ranks) & healthy)

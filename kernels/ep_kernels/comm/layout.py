@@ -14,9 +14,9 @@ RETURNING_STEP = tl.constexpr(1)
 HALTED = tl.constexpr(2)
 TIMEOUT_NS = tl.constexpr(3)
 FAULT_RECORD = tl.constexpr(4)
-LAST_FLAG = tl.constexpr(5)
+LAST_RECORDS = tl.constexpr(5)
 GLOBAL_SCALE = tl.constexpr(6)
-RETURNING_FLAG = tl.constexpr(7)
+THIS_RECORDS = tl.constexpr(7)
 FAULT = tl.constexpr(16)
 ARRIVALS = tl.constexpr(32)
 MET = tl.constexpr(48)
@@ -47,9 +47,10 @@ RANK_BITS, RANK_MASK = tl.constexpr(10), tl.constexpr(2**10 - 1)
 
 RING_DEPTH = tl.constexpr(2)
 
-MOST_SMALL_TOKENS, MOST_SMALL_ROWS = 2, 8
-"""Flagged words double the bytes, so they are for steps that wait for fences and not for memory."""
-FLAG_PERIOD = 2**16
+MOST_SMALL_TOKENS, MOST_SMALL_RANKS = 16, 64
+"""Landings cost passes over the rows, so they are for steps that wait for fences and not for memory."""
+EMPTY = tl.constexpr(0xFFA5FFD3 - 2**32)
+"""An int32 of a landing that nothing has arrived in. It is no place, and it is NaN in bf16, fp16 and fp32."""
 
 MOST_KEPT_ROWS = 256
 """A step through rings with no more rows than this has buffers of its own, since allocating them would take longest."""
@@ -190,9 +191,9 @@ class LaneMap:
     headers: int
     posted: int
     credits: int
-    small_headers: int
     records: int
-    small_sums: int
+    landed_values: int
+    landed_sums: int
     side: int
     scale_rows: int
     values: int
@@ -202,53 +203,55 @@ class LaneMap:
     channels: int = 0
     slot_bytes: int = 0
     small_tokens: int = 0
-    """A step with a `max_tokens` from 1 to this is *small*, and goes in flagged words."""
-    flag_period: int = 0
+    """A step with a `max_tokens` from 1 to this is *small*, and goes through landings."""
+    is_landing: bool = False
     is_only_lane: bool = True
     """If not, a kernel that waits lets no other launch early behind it: that one could crowd out another lane."""
 
     @property
     def pick_stride(self) -> int:
         """Side rows that came through rings are whole. An inbox keeps their scales apart, to read each part densely."""
-        return self.rows.side_stride if self.channels else self.rows.side_scales
-
-    # The parts of a token's record in a small step. It opens with its excuse, and words are twice their data.
-    @property
-    def record_side(self) -> int:
-        return 16
-
-    @property
-    def record_scales(self) -> int:
-        return self.record_side + 2 * self.rows.side_scales
-
-    @property
-    def record_values(self) -> int:
-        return _record_values(self.rows)
-
-    @property
-    def record_bytes(self) -> int:
-        return _record_bytes(self.rows)
-
-    @property
-    def small_sum_bytes(self) -> int:
-        return 2 * self.rows.ranks * self.small_tokens * self.rows.return_stride
+        return (
+            _record_stride(self.rows)
+            if self.is_landing
+            else self.rows.side_stride
+            if self.channels
+            else self.rows.side_scales
+        )
 
     def scale_stride(self, encoding: Encoding) -> int:
-        return self.rows.side_stride if self.channels else round_up(encoding.scale_bytes(self.rows.padded), 16)
+        is_whole = self.channels or self.is_landing
+        return self.pick_stride if is_whole else round_up(encoding.scale_bytes(self.rows.padded), 16)
+
+    @property
+    def record_copy_bytes(self) -> int:
+        return _record_copy_bytes(self.rows, self.small_tokens)
+
+    @property
+    def landing(self) -> "LaneMap":
+        """With a small step's landings in place of the inbox. The headers and side rows are those of the first copy."""
+        side = self.records + _header_bytes(self.rows)
+        places = {"side": side, "scale_rows": side + self.rows.side_scales, "values": self.landed_values}
+        return dataclasses.replace(self, headers=self.records, is_landing=True, **places)  # type: ignore[arg-type]
 
 
-def _record_values(rows: Rows) -> int:
-    return round_up(16 + 2 * rows.side_stride, 128)
+def _header_bytes(rows: Rows) -> int:
+    return round_up(8 * HEADER_WORDS.value * rows.ranks, 128)
 
 
-def _record_bytes(rows: Rows) -> int:
-    return _record_values(rows) + round_up(2 * rows.value_stride(rows.plain), 128)
+def _record_stride(rows: Rows) -> int:
+    """A whole side row, and its notice in a sector of its own."""
+    return rows.side_stride + 32
+
+
+def _record_copy_bytes(rows: Rows, small_tokens: int) -> int:
+    return _header_bytes(rows) + round_up(rows.ranks * small_tokens * _record_stride(rows), 128) if small_tokens else 0
 
 
 def _small_tokens(rows: Rows, capacity: int) -> int:
-    """A program holds the picks of all the rows at once, and sums come back unquantized."""
-    fits = rows.side_scales <= 512 and rows.returned.is_plain and not rows.by_pick
-    return min(MOST_SMALL_TOKENS, MOST_SMALL_ROWS // rows.padded_ranks, capacity) if fits else 0
+    """A program polls a row's picks at once, and sums come back unquantized."""
+    fits = rows.side_scales <= 512 and rows.returned.is_plain and not rows.by_pick and rows.ranks <= MOST_SMALL_RANKS
+    return min(MOST_SMALL_TOKENS, capacity) if fits else 0
 
 
 def _pack(start: int, **sizes: int) -> tuple[dict[str, int], int]:
@@ -293,12 +296,12 @@ def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_
         ready=8 * rows.ranks,
         farewells=8 * rows.ranks,
         voided=8,
-        headers=8 * HEADER_WORDS.value * rows.ranks,
+        headers=_header_bytes(rows),
         posted=8 * rings,
         credits=8 * rings,
-        small_headers=16 * HEADER_WORDS.value * rows.ranks if small_tokens else 0,
-        records=rows.ranks * small_tokens * _record_bytes(rows),
-        small_sums=2 * rows.ranks * small_tokens * rows.return_stride,
+        records=2 * _record_copy_bytes(rows, small_tokens),
+        landed_values=rows.ranks * small_tokens * rows.value_stride(rows.plain),
+        landed_sums=rows.ranks * small_tokens * rows.return_stride,
         side=shared * rows.side_scales,
         scale_rows=shared * (rows.side_stride - rows.side_scales),
         values=shared * rows.value_stride(rows.plain),
@@ -307,8 +310,7 @@ def _plan(rows: Rows, capacity: int, whole_batch: bool, channels: int = 0, slot_
         rings=rings * RING_DEPTH.value * slot_bytes,
     )
     sizes = {"local_bytes": local_bytes, "peer_bytes": peer_bytes, "channels": channels, "slot_bytes": slot_bytes}
-    sizes |= {"small_tokens": small_tokens, "flag_period": FLAG_PERIOD}
-    return LaneMap(rows, **local, **peer, **sizes)  # type: ignore[arg-type]
+    return LaneMap(rows, **local, **peer, **sizes, small_tokens=small_tokens)  # type: ignore[arg-type]
 
 
 def plan_inbox(rows: Rows, capacity: int) -> LaneMap:

@@ -127,3 +127,22 @@ def row_addresses(
 ) -> tl.tensor:
     """Where `tokens` lie in segment `run` of a buffer. The first sum stays the same throughout a kernel's loop."""
     return (start + (run * max_tokens).to(tl.int64) * STRIDE) + tokens.to(tl.int64) * STRIDE
+
+
+@triton.jit
+def is_on_route(bits: tl.tensor, word: tl.tensor, ranks: tl.tensor) -> tl.tensor:
+    return ((ranks >> 5) == word) & (((bits[:, None] >> (ranks & 31)) & 1) != 0)
+
+
+@triton.jit
+def rows_everywhere(
+    starts: tl.tensor,
+    rank: tl.tensor,
+    max_tokens: tl.tensor,
+    tokens: tl.tensor,
+    STRIDE: tl.constexpr,
+    LANE: tl.constexpr,
+) -> tl.tensor:
+    """For each token in turn, its row in one buffer of every rank. `starts` is [1, padded ranks]."""
+    runs = segment(rank, tl.arange(0, LANE.rows.padded_ranks)[None, :], LANE)
+    return tl.ravel(row_addresses(starts, runs, max_tokens, tokens[:, None], STRIDE))

@@ -1,245 +1,244 @@
-"""The dispatch of a *small step*, in flagged words. The receiver copies them into its inbox, and unpacks as usual.
+"""The dispatch of a small step. Its wait half polls the landings, and then unpacks or arranges as a larger step does.
 
-A token has a *record* on every rank, which is free to overwrite when an inbox would be. Where the token goes, the
-record gets its values and scales. Elsewhere it gets an *excuse* in their place.
+A landing is free to overwrite when an inbox would be. Whoever takes a row's values out of it also empties it.
+In this file, `LANDING` is the lane's `landing`.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ep_kernels.comm import flagged
+from ep_kernels.comm import landing
 from ep_kernels.comm.arguments import Header, Inputs, Lane, Unpack
-from ep_kernels.comm.copy import load_rows
-from ep_kernels.comm.faults import peer_bases, wait_for
-from ep_kernels.comm.flagged import Polling, as_words, post
-from ep_kernels.comm.header import check_headers, header_words, open_step, read_global_scale
-from ep_kernels.comm.layout import GONE, HALTED, HEADER_WORDS, LAST_FLAG, RETURNING_FLAG, SENDING_STEP
-from ep_kernels.comm.pack import encode_tokens, keep_routes, load_tokens, load_weights, repeat_rows
-from ep_kernels.comm.routing import base_of, check_picks, load_picks, prefetch_bases, route_bits, segment
-from ep_kernels.comm.stats import count_sent
+from ep_kernels.comm.arrange import Arrangement, Fields, InboxFields, Order, Shares, arrange
+from ep_kernels.comm.faults import wait_for
+from ep_kernels.comm.header import check_headers
+from ep_kernels.comm.landing import Polling, await_words, start_polling
+from ep_kernels.comm.layout import EMPTY, GLOBAL_SCALE, HALTED, HEADER_WORDS, LAST_RECORDS, SENDING_STEP
+from ep_kernels.comm.routing import segment
+from ep_kernels.comm.small_send import next_copy, send_half
 from ep_kernels.comm.unpack import Inbox, unpack, unpack_items
-from ep_kernels.runtime.signals import raise_flags, rank_threads, set_flags
+from ep_kernels.runtime.signals import rank_threads
 from ep_kernels.runtime.target import follow_previous_kernel, padded, pointer
 
-FRONT_SENDERS = tl.constexpr(2)
-"""One for the header and one for the picks. Each further one sends a tile of a token."""
+
+class _Landed(NamedTuple):
+    """One step's landings on this rank."""
+
+    polling: Polling
+    base: tl.tensor
+    """What the offsets of the headers and the records count from."""
+    max_tokens: tl.tensor
 
 
 @triton.jit
-def _records(base: tl.tensor, runs: tl.tensor, tokens: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
-    return base + LANE.records + (runs * LANE.small_tokens + tokens) * LANE.record_bytes
+def _records(landed: _Landed, rows: tl.tensor, LANDING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Their addresses, and the ranks that send them."""
+    runs = (rows.to(tl.uint32) // landed.max_tokens.to(tl.uint32)).to(tl.int32)
+    return landed.base + LANDING.side + rows * LANDING.pick_stride, (
+        runs + landed.polling.lane.rank
+    ) % LANDING.rows.ranks
 
 
 @triton.jit
-def _send_header(
-    polling: Polling, healthy: tl.tensor, inputs: Inputs, header: Header, scale: tl.tensor, LANE: tl.constexpr
-) -> None:
-    lane, peers = polling.lane, rank_threads(LANE.rows.padded_ranks)
-    flags, awake = (
-        peer_bases(lane.local, peers, LANE) + LANE.started + 8 * lane.rank,
-        (peers < LANE.rows.ranks) & healthy,
-    )
-    ranks = tl.arange(0, LANE.rows.padded_ranks)
-    starts = peer_bases(lane.local, ranks, LANE) + LANE.small_headers + lane.rank * (16 * HEADER_WORDS)
-    placement = tl.load(pointer(inputs.table, tl.int64))
-    fields = header_words(polling.step, header, scale, placement, LANE)
-    if polling.flag == 1:
-        # Peers return sums only after they have seen `started`.
-        flagged.clear(lane.own + LANE.small_sums, LANE.small_sum_bytes)
-        raise_flags(flags, polling.step, awake)
-    else:
-        set_flags(flags, polling.step, awake)
-    halves = tl.reshape(tl.join(fields.to(tl.uint32), (fields >> 32).to(tl.uint32)), (ranks.shape[0], 2 * HEADER_WORDS))
-    post(starts, (ranks < LANE.rows.ranks) & healthy, halves, 0, polling.flag, 2 * HEADER_WORDS)
-    tl.store(pointer(lane.local, tl.int64) + RETURNING_FLAG, polling.flag)
-    open_step(lane, polling.step, scale, placement, LANE)
+def _inbox(landed: _Landed, values: tl.tensor, healthy: tl.tensor, LANDING: tl.constexpr) -> Inbox:
+    """For a program that has awaited all that it will read there."""
+    tl.debug_barrier()
+    lane, side, scale_rows = landed.polling.lane, landed.base + LANDING.side, landed.base + LANDING.scale_rows
+    return Inbox(landed.base, lane.local, lane.rank, side, scale_rows, values, landed.max_tokens, healthy)
 
 
 @triton.jit
-def _send_picks(
-    polling: Polling, healthy: tl.tensor, inputs: Inputs, header: Header, ENCODING: tl.constexpr, LANE: tl.constexpr
-) -> None:
-    """Of all `max_tokens` tokens. Those that this rank lacks pick nothing."""
-    PICKS: tl.constexpr = LANE.rows.padded_picks
-    RANKS: tl.constexpr = LANE.rows.padded_ranks
-    local, rank, flag = polling.lane.local, polling.lane.rank, polling.flag
-    tokens, ranks = tl.arange(0, LANE.small_tokens), tl.arange(0, RANKS)
-    present, bases = tokens < header.token_count, peer_bases(local, ranks, LANE)
-    weights = load_weights(inputs.weights, tokens, present, LANE)
-    experts, places = load_picks(inputs, tokens, present, LANE)
-    records = tl.ravel(_records(bases[None, :], segment(rank, ranks, LANE)[None, :], tokens[:, None], LANE))
-    sent = tl.ravel((tokens < header.max_tokens)[:, None] & (ranks < LANE.rows.ranks)[None, :] & healthy)
-    hits = (route_bits(places, 0, LANE)[:, None] >> ranks[None, :]) & 1
-    post(records, sent & (tl.ravel(hits) == 0), tl.zeros((sent.shape[0], 2), tl.uint32), 0, flag, 2)
-    sides = records + LANE.record_side
-    post(sides, sent, repeat_rows(as_words(places), RANKS), 0, flag, PICKS)
-    post(sides + 2 * LANE.rows.side_weights, sent, repeat_rows(as_words(weights), RANKS), 0, flag, PICKS)
-    WORDS: tl.constexpr = (LANE.rows.side_scales - LANE.rows.side_extras) // 4
-    if WORDS > 0:
-        rows, given = inputs.extras + tokens * (4 * WORDS), present & (inputs.extras != 0)
-        extras = load_rows(rows, given, tl.uint32, 0, padded(WORDS), WORDS)
-        post(sides + 2 * LANE.rows.side_extras, sent, repeat_rows(extras, RANKS), 0, flag, WORDS)
-    keep_routes(local, inputs, places, tokens, present, LANE)
-    count_sent(local, ranks, tl.sum(hits, axis=0), ENCODING, LANE)
-    check_picks(local, rank, polling.step, experts, places, LANE)
-
-
-@triton.jit
-def _send_values(
-    polling: Polling,
-    healthy: tl.tensor,
-    inputs: Inputs,
-    scale: tl.tensor,
-    item: tl.tensor,
-    LANE: tl.constexpr,
-    JOB: tl.constexpr,
-) -> None:
-    ENCODING: tl.constexpr = JOB.encoding
-    TILES: tl.constexpr = (LANE.rows.padded + JOB.columns - 1) // JOB.columns
-    local, rank, flag = polling.lane.local, polling.lane.rank, polling.flag
-    tile, tokens = item % TILES, item // TILES + tl.arange(0, 1)
-    x, x_scales = load_tokens(inputs, tokens, tokens >= 0, tile, LANE, ENCODING, JOB.quantized, JOB.columns)
-    known_bases = prefetch_bases(local, LANE)
-    _, places = load_picks(inputs, tokens, tokens >= 0, LANE)
-    values, scales = encode_tokens(x, x_scales, scale, ENCODING, JOB.quantized)
-    if ENCODING.block < 0:
-        scales = tl.broadcast_to(scales, (1, 4))
-    words, bits = as_words(values), tl.where(healthy, route_bits(places, 0, LANE), 0)
-    for peer in tl.static_range(tl.constexpr(LANE.rows.ranks)):
-        record = _records(base_of(local, known_bases, peer, peer, LANE), segment(rank, peer, LANE), tokens, LANE)
-        hit = ((bits >> peer) & 1) != 0
-        post(
-            record + LANE.record_values, hit, words, tile * words.shape[1], flag, LANE.rows.value_stride(ENCODING) // 4
-        )
-        if ENCODING.has_scales:
-            few = as_words(scales)
-            post(record + LANE.record_scales, hit, few, tile * few.shape[1], flag, LANE.scale_stride(ENCODING) // 4)
-
-
-@triton.jit
-def _receive(
-    polling: Polling,
-    healthy: tl.tensor,
-    sources: tl.tensor,
-    starts: tl.tensor,
-    targets: tl.tensor,
-    exists: tl.tensor,
-    excuses: tl.tensor,
-    excuse: tl.tensor,
-    first: tl.tensor,
-    N: tl.constexpr,
-    LIMIT: tl.constexpr,
-    LANE: tl.constexpr,
-) -> tl.tensor:
-    """Copy `N` words of each row to `targets`, unless its word at `excuses` is `excuse`. True if all is well."""
-    deadline, state = flagged.deadline_of(polling.lane), flagged.WAITING + 0 * polling.lane.rank
-    columns = (tl.arange(0, N) + first)[None, :]
-    is_live = tl.load(pointer(polling.lane.own + LANE.arrived, tl.int64) + sources, exists, other=0) != GONE
-    while state == flagged.WAITING:
-        words = flagged.look(starts, exists & healthy, first, polling.flag, N, LIMIT)
-        is_due = tl.load(excuses.to(tl.pointer_type(tl.int64)), exists, other=excuse, volatile=True) != excuse
-        has_come = words >> 32 == polling.flag
-        wanted = (exists & healthy)[:, None] & (columns < LIMIT) & has_come
-        tl.store(pointer(targets, tl.int32)[:, None] + columns, words.to(tl.int32), wanted)
-        awaited = tl.where((is_due & is_live)[:, None] & ~has_come, sources[:, None], -1)
-        state = flagged.judge(polling, awaited, deadline, 0, LANE)
-    return healthy & (state == 0)
-
-
-@triton.jit
-def _receive_headers(polling: Polling, healthy: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
-    """A peer that has raised `arrived` is in a larger step. Its header is in place already, and will differ."""
+def _await_headers(landed: _Landed, healthy: tl.tensor, LANDING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     WORDS: tl.constexpr = 2 * HEADER_WORDS
-    own, ranks = polling.lane.own, tl.arange(0, LANE.rows.padded_ranks)
-    starts, targets = own + LANE.small_headers + ranks * (8 * WORDS), own + LANE.headers + ranks * (4 * WORDS)
-    exists, flags = ranks < LANE.rows.ranks, own + LANE.arrived + 8 * ranks
-    return _receive(polling, healthy, ranks, starts, targets, exists, flags, polling.step, 0, WORDS, WORDS, LANE)
+    ranks = tl.arange(0, LANDING.rows.padded_ranks)
+    starts, exists = landed.base + LANDING.headers + ranks * (4 * WORDS), ranks < LANDING.rows.ranks
+    healthy, words, _ = await_words(landed.polling, healthy, ranks, starts, exists, None, 0, WORDS, WORDS, LANDING)
+    return healthy, words
 
 
 @triton.jit
-def _receive_part(
-    polling: Polling,
-    healthy: tl.tensor,
-    max_tokens: tl.tensor,
-    rows: tl.tensor,
-    first: tl.tensor,
-    PART: tl.constexpr,
-    TARGET: tl.constexpr,
-    STRIDE: tl.constexpr,
-    N: tl.constexpr,
-    LANE: tl.constexpr,
+def _watch(landed: _Landed, healthy: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
+    """The flags and the headers. That comes before any wait for rows, which ranks that disagree may never send."""
+    LANDING: tl.constexpr = LANE.landing
+    lane, step, peers = landed.polling.lane, landed.polling.step, rank_threads(LANE.rows.padded_ranks)
+    flags, ranks = lane.own + LANE.started + 8 * peers, tl.arange(0, LANE.rows.padded_ranks)
+    healthy = wait_for(lane, step, flags, step, peers < LANE.rows.ranks, healthy, True, 0, LANE)
+    healthy, words = _await_headers(landed, healthy, LANDING)
+    # A rank that is lost or in a larger step has sent none, and its header is in the usual place already.
+    has_come = (ranks < LANE.rows.ranks) & (tl.max((words != EMPTY).to(tl.int32), axis=1) != 0)
+    landing.fill(lane.own + LANE.headers + ranks * (8 * HEADER_WORDS), has_come & healthy, 0, words, words.shape[1])
+    tl.debug_barrier()
+    if healthy:
+        healthy = check_headers(lane.own, lane.local, lane.rank, step, LANE)
+    return healthy
+
+
+@triton.jit
+def _await_picks(
+    landed: _Landed, healthy: tl.tensor, first: tl.tensor, end: tl.tensor, LANDING: tl.constexpr, JOB: tl.constexpr
 ) -> tl.tensor:
-    """From `PART` of the records of `rows`, into the inbox's rows at `TARGET`."""
-    own, runs = polling.lane.own, rows // max_tokens
-    records, sources = _records(own, runs, rows - runs * max_tokens, LANE), (runs + polling.lane.rank) % LANE.rows.ranks
-    # Picks come for every token, so nothing excuses them.
-    excuse = polling.flag * 0 - 1 if PART == LANE.record_side else polling.flag << 32
-    starts, targets, exists = records + PART, own + TARGET + rows * STRIDE, runs < LANE.rows.ranks
-    return _receive(polling, healthy, sources, starts, targets, exists, records, excuse, first, N, STRIDE // 4, LANE)
+    """Of rows `first` to `end`, with their weights and extras."""
+    WORDS: tl.constexpr = LANDING.rows.side_scales // 4
+    while first < end:
+        rows = first + tl.arange(0, JOB.awaited_rows)
+        records, sources = _records(landed, rows, LANDING)
+        healthy, _, _ = await_words(
+            landed.polling, healthy, sources, records, rows < end, None, 0, padded(WORDS), WORDS, LANDING
+        )
+        first += JOB.awaited_rows
+    return healthy
 
 
 @triton.jit
-def _wait_half(
-    polling: Polling,
+def _await_scales(
+    landed: _Landed,
     healthy: tl.tensor,
-    max_tokens: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    first: tl.tensor,
+    N: tl.constexpr,
+    LANDING: tl.constexpr,
+    ENCODING: tl.constexpr,
+) -> tl.tensor:
+    LIMIT: tl.constexpr = (LANDING.rows.side_bytes(ENCODING) - LANDING.rows.side_scales) // 4
+    records, sources = _records(landed, rows, LANDING)
+    starts, notices = records + LANDING.rows.side_scales, records + LANDING.rows.side_stride
+    healthy, _, _ = await_words(landed.polling, healthy, sources, starts, wanted, notices, first, N, LIMIT, LANDING)
+    return healthy
+
+
+@triton.jit
+def _unpack(
+    landed: _Landed,
+    healthy: tl.tensor,
     options: Unpack,
     item: tl.tensor,
-    waiters: tl.tensor,
+    programs: tl.tensor,
     LANE: tl.constexpr,
+    ENCODING: tl.constexpr,
     JOB: tl.constexpr,
-) -> None:
-    """The items are the watching of flags and headers, those of `unpack`, and each row's tiles of values."""
-    ENCODING: tl.constexpr = JOB.encoding
+) -> tuple[tl.tensor, tl.tensor]:
+    """Item 0 watches, and the next ones are those of `unpack`. Also returns how far past them `item` has got."""
+    LANDING: tl.constexpr = LANE.landing
     UNPACKING: tl.constexpr = JOB.unpacking
-    lane, peers = polling.lane, rank_threads(LANE.rows.padded_ranks)
-    own, row_count, flags = lane.own, LANE.rows.ranks * max_tokens, lane.own + LANE.started + 8 * peers
+    row_count = LANE.rows.ranks * landed.max_tokens
     pick_items, scale_items = unpack_items(row_count, ENCODING, UNPACKING)
-    front = 1 + pick_items + scale_items + options.grouped_slots
+    items = pick_items + scale_items + options.grouped_slots
     if item == 0:
-        healthy = wait_for(lane, polling.step, flags, polling.step, peers < LANE.rows.ranks, healthy, True, 0, LANE)
-    if item < front:
-        healthy = _receive_headers(polling, healthy, LANE)
-    if item == 0:
-        tl.debug_barrier()
-        if healthy:
-            # Before any wait for rows, which ranks that disagree may never send.
-            healthy = check_headers(own, lane.local, lane.rank, polling.step, LANE)
-        item += waiters
-    if item < front:
-        # Each of these programs copies all that it reads, so none waits for another.
-        rows = tl.arange(0, LANE.rows.padded_ranks * LANE.small_tokens)
-        SIDE: tl.constexpr = LANE.pick_stride
-        healthy = _receive_part(
-            polling, healthy, max_tokens, rows, 0, LANE.record_side, LANE.side, SIDE, padded(SIDE // 4), LANE
-        )
+        healthy = _watch(landed, healthy, LANE)
+        item += programs
+    item -= 1
+    if item < items:
+        healthy, _ = _await_headers(landed, healthy, LANDING)
+    while item < items:
+        # Each of these programs awaits all that it reads, so none waits for another.
+        first = tl.where(item < pick_items, item * UNPACKING.pick_rows, 0)
+        end = tl.where(item < pick_items, first + UNPACKING.pick_rows, row_count)
         if ENCODING.has_scales:
-            SCALES: tl.constexpr = LANE.scale_stride(ENCODING)
-            TILE: tl.constexpr = (
-                UNPACKING.scale_units * ENCODING.scale_layout.group * ENCODING.scale_dtype.itemsize // 4
-            )
-            # Its own tile's words, if it has one item, and otherwise all.
-            first = tl.where(waiters < front, 0, (item - 1 - pick_items) % UNPACKING.scale_tiles * TILE)
-            end = tl.where((item > pick_items) & (item <= pick_items + scale_items), first + TILE, first)
-            WORDS: tl.constexpr = TILE if TILE > 4 else 4
-            for word in range(first, tl.where(waiters < front, SCALES // 4, end), WORDS):
-                healthy = _receive_part(
-                    polling, healthy, max_tokens, rows, word, LANE.record_scales, LANE.scale_rows, SCALES, WORDS, LANE
+            if (item >= pick_items) & (item < pick_items + scale_items):
+                tile, column = (item - pick_items) // UNPACKING.scale_tiles, (item - pick_items) % UNPACKING.scale_tiles
+                rows = ENCODING.scale_layout.row_at(tile * UNPACKING.scale_rows + tl.arange(0, UNPACKING.scale_rows))
+                WORDS: tl.constexpr = JOB.scale_words
+                first, end = tl.min(rows, 0), tl.max(rows, 0) + 1
+                healthy = _await_scales(
+                    landed, healthy, rows, rows < row_count, column * WORDS, WORDS, LANDING, ENCODING
                 )
-        tl.debug_barrier()
-        side, scale_rows, value_rows = own + LANE.side, own + LANE.scale_rows, own + LANE.values
-        inbox = Inbox(own, lane.local, lane.rank, side, scale_rows, value_rows, max_tokens, healthy)
-        item = 1 + unpack(inbox, options, item - 1, waiters, LANE, ENCODING, UNPACKING)
+        healthy = _await_picks(landed, healthy, first, tl.minimum(end, row_count), LANDING, JOB)
+        inbox = _inbox(landed, landed.polling.lane.own + LANE.values, healthy, LANDING)
+        unpack(inbox, options, item, items, LANDING, ENCODING, UNPACKING)
+        item += programs
+    return healthy, item - items
 
+
+@triton.jit
+def _await_values(
+    landed: _Landed,
+    healthy: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    first: tl.tensor,
+    N: tl.constexpr,
+    LANDING: tl.constexpr,
+    ENCODING: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    STRIDE: tl.constexpr = LANDING.rows.value_stride(ENCODING)
+    records, sources = _records(landed, rows, LANDING)
+    starts, notices = landed.polling.lane.own + LANDING.values + rows * STRIDE, records + LANDING.rows.side_stride
+    return await_words(landed.polling, healthy, sources, starts, wanted, notices, first, N, STRIDE // 4, LANDING)
+
+
+@triton.jit
+def _may_come(landed: _Landed, rows: tl.tensor, exists: tl.tensor, LANDING: tl.constexpr) -> tl.tensor:
+    records, _ = _records(landed, rows, LANDING)
+    notices = (records + LANDING.rows.side_stride).to(tl.pointer_type(tl.int32))
+    return tl.load(notices, exists, other=0, volatile=True) != 0
+
+
+@triton.jit
+def _take_values(
+    landed: _Landed, healthy: tl.tensor, item: tl.tensor, programs: tl.tensor, LANE: tl.constexpr, JOB: tl.constexpr
+) -> None:
+    """Into the inbox. An item is a tile of some rows."""
+    LANDING: tl.constexpr = LANE.landing
+    ENCODING: tl.constexpr = JOB.encoding
     STRIDE: tl.constexpr = LANE.rows.value_stride(ENCODING)
-    TILES: tl.constexpr = (STRIDE // 4 + JOB.taken_words - 1) // JOB.taken_words
-    item -= front
+    WORDS: tl.constexpr = JOB.taken_words
+    TILES: tl.constexpr = (STRIDE // 4 + WORDS - 1) // WORDS
+    own, row_count, steps = landed.polling.lane.own, LANE.rows.ranks * landed.max_tokens, tl.arange(0, JOB.taken_rows)
+    wanted = item // TILES * JOB.taken_rows + steps < row_count
     while item // TILES * JOB.taken_rows < row_count:
-        taken, word = item // TILES * JOB.taken_rows + tl.arange(0, JOB.taken_rows), item % TILES * JOB.taken_words
-        healthy = _receive_part(
-            polling, healthy, max_tokens, taken, word, LANE.record_values, LANE.values, STRIDE, JOB.taken_words, LANE
-        )
-        item += waiters
+        rows, first = item // TILES * JOB.taken_rows + steps, item % TILES * WORDS
+        item += programs
+        # With many ranks, most rows aren't coming. Their notices are read one item ahead, to skip them.
+        upcoming = item // TILES * JOB.taken_rows + steps
+        will_want = _may_come(landed, upcoming, upcoming < row_count, LANDING)
+        healthy, words, has_come = _await_values(landed, healthy, rows, wanted, first, WORDS, LANDING, ENCODING)
+        landing.fill(own + LANE.values + rows * STRIDE, has_come, first, words, STRIDE // 4)
+        landing.empty(own + LANDING.values + rows * STRIDE, has_come, first, WORDS, STRIDE // 4)
+        wanted = will_want
+
+
+@triton.jit
+def _own_values(
+    landed: _Landed,
+    healthy: tl.tensor,
+    order: Order,
+    shares: Shares,
+    program: tl.tensor,
+    EMPTIES: tl.constexpr,
+    ARRANGING: tl.constexpr,
+) -> tl.tensor:
+    """Await the values and scales that `arrange` has this program copy, or else empty the values' landings."""
+    LANDING: tl.constexpr = ARRANGING.lane
+    ENCODING: tl.constexpr = ARRANGING.encoding
+    WORDS: tl.constexpr = ARRANGING.copy_bytes // 4
+    start = program // shares.parts * shares.rows
+    end = tl.minimum(start + shares.rows, order.row_count)
+    while start < end:
+        indices = start + tl.arange(0, ARRANGING.copy_rows)
+        rows, tile = (indices + order.first_row) % order.row_count, program % shares.parts
+        wanted = _may_come(landed, rows, indices < end, LANDING)
+        if ENCODING.has_scales and not EMPTIES:
+            SCALES: tl.constexpr = padded((LANDING.rows.side_bytes(ENCODING) - LANDING.rows.side_scales) // 4)
+            if tile == 0:
+                healthy = _await_scales(landed, healthy, rows, wanted, 0, SCALES, LANDING, ENCODING)
+        while tile < ARRANGING.copy_tiles:
+            if EMPTIES:
+                starts = landed.polling.lane.own + LANDING.values + rows * ARRANGING.value_bytes
+                landing.empty(starts, wanted & healthy, tile * WORDS, WORDS, ARRANGING.value_bytes // 4)
+            else:
+                healthy, _, _ = _await_values(landed, healthy, rows, wanted, tile * WORDS, WORDS, LANDING, ENCODING)
+            tile += shares.parts
+        start += ARRANGING.copy_rows
+    return healthy
+
+
+@triton.jit
+def _read_state(lane: Lane) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    state = pointer(lane.local, tl.int64)
+    return tl.load(state + SENDING_STEP), tl.load(state + HALTED) == 0, tl.load(state + LAST_RECORDS)
 
 
 @triton.jit
@@ -253,17 +252,55 @@ def small_dispatch_kernel(
     JOB: tl.constexpr,
 ) -> None:
     """The first programs are the send half and never wait. The rest are the wait half."""
-    ENCODING: tl.constexpr = JOB.encoding
+    LANDING: tl.constexpr = LANE.landing
     follow_previous_kernel(LANE.is_only_lane)
-    state, program = pointer(lane.local, tl.int64), tl.program_id(0)
-    polling = Polling(lane, tl.load(state + SENDING_STEP), tl.load(state + LAST_FLAG) + 1)
-    healthy = tl.load(state + HALTED) == 0
-    if program >= senders:
-        waiters = tl.num_programs(0) - senders
-        _wait_half(polling, healthy, header.max_tokens, options, program - senders, waiters, LANE, JOB)
-    elif program == 0:
-        _send_header(polling, healthy, inputs, header, read_global_scale(inputs, ENCODING), LANE)
-    elif program == 1:
-        _send_picks(polling, healthy, inputs, header, ENCODING, LANE)
+    step, healthy, last_records = _read_state(lane)
+    if tl.program_id(0) < senders:
+        send_half(lane, step, healthy, last_records, inputs, header, senders, LANDING, JOB)
     else:
-        _send_values(polling, healthy, inputs, read_global_scale(inputs, ENCODING), program - FRONT_SENDERS, LANE, JOB)
+        landed = _Landed(start_polling(lane, step), lane.own + next_copy(last_records, LANE), header.max_tokens)
+        waiter, waiters = tl.program_id(0) - senders, tl.num_programs(0) - senders
+        healthy, item = _unpack(landed, healthy, options, waiter, waiters, LANE, JOB.encoding, JOB)
+        _take_values(landed, healthy, item, waiters, LANE, JOB)
+
+
+@triton.jit
+def small_dispatch_and_arrange_kernel(
+    lane: Lane,
+    inputs: Inputs,
+    header: Header,
+    options: Unpack,
+    senders: tl.int32,
+    batch: Fields,
+    arrangement: Arrangement,
+    shares: Shares,
+    arrangers: tl.int32,
+    LANE: tl.constexpr,
+    JOB: tl.constexpr,
+    ARRANGING: tl.constexpr,
+) -> None:
+    """The last `arrangers` of the wait half fill a sorted or masked batch straight from the landings."""
+    LANDING: tl.constexpr = LANE.landing
+    follow_previous_kernel(LANE.is_only_lane)
+    step, healthy, last_records = _read_state(lane)
+    if tl.program_id(0) < senders:
+        send_half(lane, step, healthy, last_records, inputs, header, senders, LANDING, JOB)
+    else:
+        landed = _Landed(start_polling(lane, step), lane.own + next_copy(last_records, LANE), header.max_tokens)
+        waiter, waiters = tl.program_id(0) - senders, tl.num_programs(0) - senders
+        # A lone waiter does both.
+        unpackers, arranger = tl.maximum(waiters - arrangers, 1), waiter - (waiters - arrangers)
+        if waiter < unpackers:
+            healthy, _ = _unpack(landed, healthy, options, waiter, unpackers, LANE, LANE.rows.plain, JOB)
+        if arranger >= 0:
+            first_row = segment(0, lane.rank, LANE) * header.max_tokens
+            order = Order(0 * lane.own, first_row, LANE.rows.ranks * header.max_tokens)
+            healthy, _words = _await_headers(landed, healthy, LANDING)
+            healthy = _await_picks(landed, healthy, 0 * first_row, order.row_count, LANDING, JOB)
+            healthy = _own_values(landed, healthy, order, shares, arranger, False, ARRANGING)
+            inbox = _inbox(landed, lane.own + LANDING.values, healthy, LANDING)
+            scale, extras = lane.local + 8 * GLOBAL_SCALE, inbox.side + LANE.rows.side_extras
+            arrived = InboxFields(inbox.value_rows, inbox.scale_rows, scale, extras, inbox)
+            arrange(arrived, order, batch, arrangement, shares, arranger, arrangers, ARRANGING)
+            tl.debug_barrier()
+            _own_values(landed, healthy, order, shares, arranger, True, ARRANGING)

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from ep_kernels.comm.arrange import Arranging
-from ep_kernels.comm.layout import MOST_GROUPED_ROWS, MOST_SMALL_ROWS, LaneMap, Rows
+from ep_kernels.comm.layout import MOST_GROUPED_ROWS, LaneMap, Rows
 from ep_kernels.comm.partials import PartialKind
 from ep_kernels.numerics.encoding import TRITON_TYPES, Encoding
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
@@ -22,11 +22,6 @@ _INTERPRETER_ELEMENTS = 2**16
 MOST_SHORT_ROWS = 2048
 MOST_DECODE_ROWS = 256
 """Up to here, a one-sided dispatch also arranges its batch, and the return adds up the picks, each in one launch."""
-# In a small step: a program's warps, the words that a sender takes, and those that a receiver does.
-_SMALL_DISPATCH = 1, 128, 512
-_SMALL_RETURN = 1, 512, 32
-SMALL_REGISTERS = 168
-"""Of a lone warp in a small step, which must poll all ranks' words at once. See `Tile.registers`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +34,13 @@ class Tile:
 
     def count(self, rows: int, width: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(width, self.columns)
+
+    def widened(self, sm: int) -> "Tile":
+        """With more rows, for a program that has a multiprocessor to itself."""
+        if sm == INTERPRETER:
+            return self
+        warps = 32 if self.registers and self.registers <= 64 else 16
+        return Tile(self.rows * warps // self.warps, self.columns, warps, 2048 // warps)
 
 
 def row_tile(encoding: Encoding, width: int, sm: int, stores_per_thread: int = 1) -> Tile:
@@ -141,12 +143,23 @@ class DispatchJob:
     unpacking: Unpacking
 
 
+def picks_at_once(rows: Rows, sm: int) -> int:
+    return 64 if sm == INTERPRETER else min(8, max(1, 32 // rows.padded_ranks))
+
+
 def dispatch_job(encoding: Encoding, quantized: bool, rows: Rows, sm: int, is_long: bool) -> tuple[DispatchJob, Tile]:
     tile = _dispatch_tile(encoding, rows, sm, is_long)
-    pick_rows = 64 if sm == INTERPRETER else min(8, max(1, 32 // rows.padded_ranks))
+    pick_rows = picks_at_once(rows, sm)
     receiving = unpacking(encoding, rows, sm, tile.warps, is_long, 0 if is_long else most_grouped_tokens(rows))
     picks_apart = not is_long and sm != INTERPRETER
     return DispatchJob(encoding, quantized, tile.rows, tile.columns, pick_rows, picks_apart, receiving), tile
+
+
+def wide_dispatch_job(encoding: Encoding, quantized: bool, rows: Rows, sm: int) -> tuple[DispatchJob, Tile]:
+    """For a budget of multiprocessors."""
+    tile = _dispatch_tile(encoding, rows, sm, is_long=True).widened(sm)
+    pick_rows, receiving = 8 * picks_at_once(rows, sm), unpacking(encoding, rows, sm, tile.warps, is_long=True)
+    return DispatchJob(encoding, quantized, tile.rows, tile.columns, pick_rows, False, receiving), tile
 
 
 def arranging_dispatch_job(
@@ -161,49 +174,6 @@ def arranging_dispatch_job(
     columns = sent.tile_columns(rows.padded, tile.columns * warps // tile.warps)
     job = dataclasses.replace(job, columns=columns, unpacking=unpacking(rows.plain, rows, sm, warps, is_long=False))
     return job, arranging, Tile(tile.rows, columns, warps, registers=128)
-
-
-@dataclasses.dataclass(frozen=True)
-class SmallDispatchJob:
-    """A sender takes `columns` of one token, and a receiver so many words of so many rows."""
-
-    encoding: Encoding
-    quantized: bool
-    columns: int
-    taken_rows: int
-    taken_words: int
-    unpacking: Unpacking
-    warps: int
-
-
-def _columns_in(words: int, encoding: Encoding, width: int) -> int:
-    return encoding.tile_columns(width, 4 * words * encoding.packing // encoding.value_dtype.itemsize)
-
-
-def small_dispatch_job(encoding: Encoding, quantized: bool, lane: LaneMap, sm: int) -> SmallDispatchJob:
-    rows, (warps, sent, taken) = lane.rows, (4, 4096, 4096) if sm == INTERPRETER else _SMALL_DISPATCH
-    columns = _columns_in(sent, encoding, rows.padded)
-    warps = min(16, max(warps, columns // 1024))
-    words = min(power_of_two_above(rows.value_stride(encoding) // 4), taken)
-    receiving = unpacking(encoding, rows, sm, warps, False, lane.small_tokens)
-    return SmallDispatchJob(
-        encoding, quantized, columns, MOST_SMALL_ROWS if sm == INTERPRETER else 1, words, receiving, warps
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class SmallReturnJob:
-    partials: PartialKind
-    rows: int
-    pushed_columns: int
-    added_columns: int
-    warps: int
-
-
-def small_return_job(partials: PartialKind, rows: Rows, sm: int) -> SmallReturnJob:
-    warps, *words = (4, 2048, 2048) if sm == INTERPRETER else _SMALL_RETURN
-    pushed, added = (_columns_in(count, rows.returned, rows.output) for count in words)
-    return SmallReturnJob(partials, MOST_SMALL_ROWS if sm == INTERPRETER else 1, pushed, added, warps)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,8 @@ from ep_kernels.experts.arguments import Groups, Operands, Picks, PieceMemory, R
 from ep_kernels.experts.output_norm import OutputNorm
 from ep_kernels.experts.plans import Grid, Plan
 from ep_kernels.numerics.sizes import ceil_div, round_up
-from ep_kernels.runtime.launch import Bound
+from ep_kernels.runtime.launch import Bound, load, multiprocessors
+from ep_kernels.runtime.target import hold_back_kernel
 from ep_kernels.runtime.torch_private import empty
 
 _MOST_ADDRESSES = 8
@@ -32,6 +33,8 @@ class Call(NamedTuple):
     """Zeros that the GEMMs may borrow, if there are any."""
     multiprocessors: int = 0
     """That the rank has, if a dispatch has listed its picks."""
+    spared: int = 0
+    """The multiprocessors that the GEMMs leave free for another stream, up to half of them."""
 
     @property
     def positions(self) -> int:
@@ -113,7 +116,9 @@ def gemm_operands(plan: Plan, weights: Sequence[WeightMemory], call: Call, at: d
         yield Operands(source, own, call.groups, ResultMemory(result, at["gate"]), pieces)
 
 
-def _gemms(plan: Plan, weights: Sequence[WeightMemory], call: Call, at: dict[str, int]) -> Iterator[_Launch]:
+def _gemms(
+    plan: Plan, weights: Sequence[WeightMemory], call: Call, device: torch.device, at: dict[str, int]
+) -> Iterator[_Launch]:
     *firsts, down = each = list(gemm_operands(plan, weights, call, at))
     if plan.fused:
         fused = plan.fused.operands(firsts[0], down, call.multiprocessors)
@@ -122,11 +127,15 @@ def _gemms(plan: Plan, weights: Sequence[WeightMemory], call: Call, at: dict[str
     for loaded, operands in zip(plan.loaded, each, strict=True):
         if operands is down and plan.requantize:
             yield _fixed(plan.requantize.kernel, plan.requantize.programs, at["unquantized"], call.groups, down.source)
-        yield functools.partial(loaded, operands, positions=call.positions)
+        spared = min(call.spared * loaded.programs // multiprocessors(device), loaded.programs // 2)
+        yield functools.partial(loaded, operands, positions=call.positions, programs=loaded.programs - spared)
+        if spared:
+            # The next kernel's programs would start early, and wait on the multiprocessors that are to stay free.
+            yield _fixed(load(hold_back_kernel, device, num_warps=1, overlap=True), 1)
 
 
 def _in_order(
-    plan: Plan, around: Around, weights: Sequence[WeightMemory], call: Call, at: dict[str, int]
+    plan: Plan, around: Around, weights: Sequence[WeightMemory], call: Call, device: torch.device, at: dict[str, int]
 ) -> list[_Launch]:
     launches: list[_Launch] = []
     (group, norm, add, is_weighing), picks = around, call.picks
@@ -142,7 +151,7 @@ def _in_order(
             programs = ceil_div(call.rows, decoding.rows) * ceil_div(plan.up.source.width, decoding.columns)
         launches.append(_fixed(decoding.kernel, programs, call.source, picks or call.groups, decoded))
         call = call._replace(source=decoded)
-    launches += _gemms(plan, weights, call, at)
+    launches += _gemms(plan, weights, call, device, at)
     results = at["shared"] if picks else call.output
     if norm:
         launches.append(_fixed(norm, results, call.groups))
@@ -158,7 +167,7 @@ class Launches:
     def __init__(
         self, plan: Plan, around: Around, weights: Sequence[WeightMemory], call: Call, device: torch.device
     ) -> None:
-        self._scratch = Scratch(plan, call, device, functools.partial(_in_order, plan, around, weights, call))
+        self._scratch = Scratch(plan, call, device, functools.partial(_in_order, plan, around, weights, call, device))
 
     def __call__(self) -> torch.Tensor:
         """Returns the scratch memory, in the experts' dtype."""

@@ -17,6 +17,7 @@ from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
 from ep_kernels.numerics.sizes import ceil_div
 from ep_kernels.picks.sums import Adding
 from ep_kernels.runtime.launch import load, load_together, multiprocessors
+from ep_kernels.runtime.target import hold_back_kernel
 
 _FEW_PICKS = 2048
 _MOST_CALLS = 64
@@ -72,6 +73,7 @@ class Pipeline:
 
     def warm_up(self) -> None:
         cases = itertools.product((False, True) if self.problem.batch_layout == "rows" else (False,), SIZES)
+        load(hold_back_kernel, self.device, num_warps=1, overlap=True)
         load_together([functools.partial(self.plan_for, size, is_grouped) for is_grouped, size in cases], self.device)
 
     def launches(self, call: Call, picks_per_slot: float, lists: PickLists | None = None) -> Launches:

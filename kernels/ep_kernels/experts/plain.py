@@ -20,8 +20,8 @@ class PlainGemm:
         self._prefetched = bytes_ahead(tiling.outputs, self._kernel.programs_per_multiprocessor)
         self.piece_elements = self.programs * tiling.rows * tiling.outputs if tiling.least_saving else 0
 
-    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int) -> None:
-        self._kernel(self.programs, *operands, self._prefetched)
+    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int, programs: int) -> None:
+        self._kernel(programs, *operands, self._prefetched)
 
 
 def load_gemms(problem: Problem, demand: Demand | None) -> list[PlainGemm]:

@@ -24,7 +24,7 @@ class LoadedGemm(Protocol):
     programs: int
     piece_elements: int
 
-    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int) -> None: ...
+    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int, programs: int) -> None: ...
 
 
 class Grid(NamedTuple):

@@ -25,10 +25,10 @@ _RELEASE = tl.constexpr("""{
 
 _RELAXED = tl.constexpr(_RELEASE.value.replace("release", "relaxed"))
 
-_TWO_WORDS = tl.constexpr("""{
+_FOUR_WORDS = tl.constexpr("""{
     .reg .pred wanted;
-    setp.ne.s32 wanted, $4, 0;
-    @wanted st.relaxed.sys.global.v2.b64 [$1], {$2, $3};
+    setp.ne.s32 wanted, $6, 0;
+    @wanted st.relaxed.sys.global.v4.b32 [$1], {$2, $3, $4, $5};
     mov.b32 $0, 0;
 }""")
 
@@ -90,14 +90,16 @@ def set_flags(addresses: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def store_two_words(addresses: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> None:
-    """16 bytes at once, of which a reader sees each 8 whole or not at all."""
+def store_four_words(
+    addresses: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor, mask: tl.tensor
+) -> None:
+    """16 bytes at once, of which a reader sees each 4 whole or not at all."""
     if sm() == 0:
-        tl.store(addresses.to(tl.pointer_type(tl.int64)), first, mask)
-        tl.store(addresses.to(tl.pointer_type(tl.int64)) + 1, second, mask)
+        words = addresses.to(tl.pointer_type(tl.int32))[:, :, None, None] + tl.reshape(tl.arange(0, 4), (2, 2))
+        tl.store(words, tl.join(tl.join(first, third), tl.join(second, fourth)), mask[:, :, None, None])
     else:
-        arguments = [addresses, first, second, mask.to(tl.int32)]
-        tl.inline_asm_elementwise(_TWO_WORDS, "=r,l,l,l,r", arguments, tl.int32, is_pure=False, pack=1)
+        arguments = [addresses, first, second, third, fourth, mask.to(tl.int32)]
+        tl.inline_asm_elementwise(_FOUR_WORDS, "=r,l,r,r,r,r,r", arguments, tl.int32, is_pure=False, pack=1)
 
 
 @python_function
@@ -158,3 +160,11 @@ def spin(
             _SPIN, "=l,=l,=l,l,l,l,l,r", arguments, (tl.int64, tl.int64, tl.int64), is_pure=False, pack=1
         )
     return lead >= 0, farewell, waited
+
+
+@triton.jit
+def acquire(flags: tl.tensor, mask: tl.tensor) -> None:
+    """From here on, the block sees all that was published with the masked flags as they are now."""
+    nothing = tl.zeros((), tl.int64)
+    spin(flags, flags, nothing, nothing, mask)
+    tl.debug_barrier()

@@ -59,6 +59,12 @@ def follow_previous_kernel(LETS_NEXT_START: tl.constexpr = True) -> None:
 
 
 @triton.jit
+def hold_back_kernel() -> None:
+    """Between two kernels, it keeps the second from launching before the first has ended."""
+    follow_previous_kernel(False)
+
+
+@triton.jit
 def uniform(x: tl.tensor) -> tl.tensor:
     """Shows ptxas that a warp agrees on the int32 `x`. Under a branch on it, Hopper's products then still overlap."""
     if sm() == 90:

@@ -57,7 +57,7 @@ def assert_protocol_rules(kernel):
         payload = {store for file, store in stores if file == "copy.py"}
         assert payload and payload <= {"st.global.v4.b32", "st.global.v2.b64"}, kernel.name
     flags = {store for file, store in stores if file == "signals.py"}
-    flagged = {"st.relaxed.sys.global.b64", "st.relaxed.sys.global.v2.b64"} if "small" in kernel.name else set()
+    flagged = {"st.relaxed.sys.global.b64", "st.relaxed.sys.global.v4.b32"} if "small" in kernel.name else set()
     assert flagged <= flags <= {"st.release.sys.global.b64", *flagged}
     if "dispatch" in kernel.name or "return" in kernel.name:
         assert flags and "ld.acquire.sys" in ptx and "%globaltimer" in ptx

@@ -55,9 +55,9 @@ class BlockScaledGemm:
         self._kernel, self.programs = load_persistent(block_scaled_gemm_kernel, problem.device, **options)
         self._hidden_scales = address(problem.projections[-1].tensors.get("input_scales"))
 
-    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int) -> None:
+    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int, programs: int) -> None:
         source, weights, groups, result, _ = operands
-        self._kernel(self.programs, source, weights, groups, result, self._hidden_scales)
+        self._kernel(programs, source, weights, groups, result, self._hidden_scales)
 
 
 def load_gemms(problem: Problem, demand: Demand | None) -> list[BlockScaledGemm]:

@@ -80,15 +80,13 @@ class HopperGemm:
         self._weight_map, map_type = tensor_map(stripes, box), tensor_map_type(stripes.dtype, box)
         self._kernel = load(kernel, elements.device, overlap=True, GEMM=gemm, weight_map=map_type, **options)
 
-    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int) -> None:
+    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int, programs: int) -> None:
         (source, weights, groups, result, waiting), maps = operands, self._row_maps
         if maps and self.gemm.role == "down":
             width, first = self.gemm.source.width, source.elements - scratch.data_ptr()
             rows = scratch.view(self._dtype).as_strided((positions, width), (width, 1), first // self._dtype.itemsize)
             maps = [tensor_map(rows, maps[0].block_shape)]
-        self._kernel(
-            self.programs, self._weight_map, *maps, source, weights, groups, result.rows, waiting, self._prefetched
-        )
+        self._kernel(programs, self._weight_map, *maps, source, weights, groups, result.rows, waiting, self._prefetched)
 
 
 def load_gemms(problem: Problem, demand: Demand | None) -> list[HopperGemm]:

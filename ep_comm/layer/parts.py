@@ -1,0 +1,61 @@
+"""The runner that takes a long step in parts, so that one part travels while the experts work on another."""
+
+import torch
+
+from ep_comm.data.batch import Batch
+from ep_comm.data.errors import ArgumentError
+from ep_comm.layer.runners import AnyExperts, Results, Runner, SharedExpert, SplitRunner, run_shared
+from ep_comm.protocol.step import check_inputs, check_max_tokens
+
+
+class PartsRunner:
+    """Each part is a step of its own, and two are in flight. It leaves steps of one part to `whole`."""
+
+    def __init__(self, whole: Runner, split: SplitRunner, part_tokens: int) -> None:
+        self.whole, self.split, self._link, self._part_tokens = whole, split, split.link, part_tokens
+
+    def __call__(
+        self,
+        experts: AnyExperts,
+        shared_expert: SharedExpert | None,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        max_tokens: int | None,
+    ) -> Results:
+        link, split, size = self._link, self.split, self._part_tokens
+        try:
+            most = check_max_tokens(link.config, max_tokens, check_inputs(link.config, link.device, x, ids, weights))
+        except ArgumentError as error:
+            link.decline(error)
+        if most <= size:
+            return self.whole(experts, shared_expert, x, ids, weights, max_tokens)
+        parts = [slice(first, min(first + size, most)) for first in range(0, most, size)]
+        out, side = link.transport.new_partial(len(x)), link.side_streams.of_current()
+        # The side stream reads the results, so their memory must not be handed out again before it has been joined.
+        shared, batches, results = None, list[Batch](), []
+
+        def dispatch(part: slice) -> object:
+            with side.fork():
+                request = split.request(x[part], ids[part], weights[part], split.options, part.stop - part.start)
+                batches.append(link.prepare(request))
+            return side.mark()
+
+        try:
+            marks = [dispatch(parts[0])]
+            for index, part in enumerate(parts):
+                marks += map(dispatch, parts[index + 1 : index + 2])
+                if index == 0 and shared_expert is not None:
+                    shared = run_shared(shared_expert, x, True, link.config.output_size)
+                side.wait_for(marks[index])
+                results.append(experts(batches[0]))
+                with side.fork():
+                    link.finalize(results[-1], batches[0], out[part])
+                del batches[0]
+        except BaseException as error:
+            side.join()
+            for batch in batches:
+                link.give_up(batch, "experts", error)
+            raise
+        side.join()
+        return out, shared
