@@ -54,6 +54,16 @@ def _columns_in(words: int, encoding: Encoding, width: int) -> int:
     return encoding.tile_columns(width, 4 * words * encoding.packing // encoding.value_dtype.itemsize)
 
 
+def _posted(columns: int, encoding: Encoding, warps: int, sm: int) -> int:
+    """At least 16 bytes for each thread, however short the row.
+
+    Threads that shared a word would each store it, and the later store could come after the receiver has emptied it.
+    """
+    return (
+        columns if sm == INTERPRETER else max(columns, 512 * warps * encoding.packing // encoding.value_dtype.itemsize)
+    )
+
+
 def _awaited_rows(lane: LaneMap, warps: int, sm: int) -> int:
     words = 2**16 if sm == INTERPRETER else 512 * warps
     fitting = max(1, words // power_of_two_above(lane.rows.side_scales // 4))
@@ -67,7 +77,7 @@ def dispatch_job(encoding: Encoding, quantized: bool, lane: LaneMap, sm: int) ->
     warps = min(16, max(sizes.warps, columns // 2048, rows.padded_ranks * rows.padded_picks // 256))
     words = min(power_of_two_above(rows.value_stride(encoding) // 4), sizes.taken_words * warps // sizes.warps)
     receiving = unpacking(encoding, rows, sm, warps, False, min(lane.small_tokens, most_grouped_tokens(rows)))
-    sending = sizes.rows, columns, picks_at_once(rows, sm)
+    sending = sizes.rows, _posted(columns, encoding, warps, sm), picks_at_once(rows, sm)
     taking = _awaited_rows(lane, warps, sm), sizes.rows, words
     return SmallDispatchJob(encoding, quantized, *sending, *taking, receiving, warps, sizes.registers)
 
@@ -75,7 +85,8 @@ def dispatch_job(encoding: Encoding, quantized: bool, lane: LaneMap, sm: int) ->
 def arranging_job(encoding: Encoding, quantized: bool, lane: LaneMap, sm: int) -> tuple[SmallDispatchJob, Arranging]:
     """With the tiles of a larger step. `encoding` is the batch's."""
     job, arranging, tile = arranging_dispatch_job(encoding, quantized, lane.landing, sm)
-    sending, taking = (job.rows, job.columns, job.pick_rows), (_awaited_rows(lane, tile.warps, sm), 0, 0)
+    sending = job.rows, _posted(job.columns, encoding, tile.warps, sm), job.pick_rows
+    taking = _awaited_rows(lane, tile.warps, sm), 0, 0
     small = SmallDispatchJob(job.encoding, quantized, *sending, *taking, job.unpacking, tile.warps, tile.registers)
     return small, arranging
 
@@ -95,4 +106,6 @@ def return_job(partials: PartialKind, rows: Rows, sm: int) -> SmallReturnJob:
     pushed, added = (_columns_in(words, wire, rows.output) for words in (sizes.sent_words, sizes.taken_words))
     # A program polls each rank's flag beside one of its words. With fewer words than threads, Triton may load twice.
     added = max(added, 4 * max(rows.padded_ranks, 32 * sizes.warps) // wire.value_dtype.itemsize)
-    return SmallReturnJob(partials, sizes.rows, pushed, added, sizes.warps, sizes.registers)
+    return SmallReturnJob(
+        partials, sizes.rows, _posted(pushed, wire, sizes.warps, sm), added, sizes.warps, sizes.registers
+    )

@@ -1,6 +1,7 @@
 """The transport kernels as GPUs get them, checked without one."""
 
 import collections
+import json
 import re
 from pathlib import Path
 
@@ -43,7 +44,23 @@ def stores_by_file(ptx):
             yield current, match[2]
 
 
+def assert_rows_are_posted_once(kernel):
+    """No two threads hold the same part of a row. A tile of values is the only one that is a single row."""
+    text = kernel.asm["ttgir"]
+    posts = set(re.findall(r"st\.relaxed\.sys\.global\.v4.*-> tensor<1x(\d+)xi32, (.*?)> loc", text))
+    assert posts
+    for units, name in posts:
+        kind, fields = re.search(rf"^{re.escape(name)} = #ttg\.(blocked|linear)<(.*)", text, re.M).groups()
+        if kind == "linear":
+            assert "[0, 0]" not in fields.partition("lane")[2], (kernel.name, fields)
+        else:
+            rows, columns = torch.tensor([json.loads(sizes) for sizes in re.findall(r"\[.*?\]", fields)[:3]]).prod(0)
+            assert rows == 1 and columns <= int(units), (kernel.name, units, fields)
+
+
 def assert_protocol_rules(kernel):
+    if "small" in kernel.name:
+        assert_rows_are_posted_once(kernel)
     ptx = kernel.asm["ptx"]
     stores = list(stores_by_file(ptx))
     if kernel.name in (
@@ -109,6 +126,21 @@ def test_the_warps_of_a_small_step_give_up_together():
     [kernel] = [kernel for kernel in kernels if kernel.name == "small_dispatch_kernel"]
     waits = re.findall(r"ld\.volatile(?:(?!ld\.volatile|\bbra\b).)*%globaltimer(.*?)\bbra\b", kernel.asm["ptx"], re.S)
     assert kernel.metadata.num_warps > 1 and waits and all("bar.sync" in wait for wait in waits)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("format", ["none", "fp8_token", "mxfp4"])
+@pytest.mark.long_compile
+def test_small_steps_of_short_rows_among_many_ranks_keep_the_rules(format):
+    with compile_only(90) as kernels:
+        comm = connect_alone(ep_comm.Config(96, 128, 8, 16), 64, "one_sided")
+        for layout in ("rows", "masked"):
+            batch = comm.prepare(*inputs(comm, 1), format, layout=layout, max_tokens=1)
+            comm.finalize(batch.expert_output, batch)
+    assert sum("small" in kernel.name for kernel in kernels) == 4
+    assert_fit(kernels, 90)
+    for kernel in kernels:
+        assert_protocol_rules(kernel)
 
 
 @pytest.mark.sample(1)
