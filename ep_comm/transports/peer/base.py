@@ -27,7 +27,7 @@ from ep_kernels.comm.faults import farewell_kernel, gate_kernel
 from ep_kernels.comm.partials import PartialKind, stage_kernel
 from ep_kernels.comm.tiles import MOST_SHORT_ROWS, Tile, combine_tile, stage_tile
 from ep_kernels.numerics.encoding import Encoding
-from ep_kernels.runtime.launch import Bound, architecture, load
+from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture, load
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +53,11 @@ class PeerTransport(Transport):
         lanes, layout = self.config.max_in_flight, plan_layout(self.config, self.size, self.uses_rings, self.sm)
         self.budget = self.config.exchange_multiprocessors
         """If not 0, no launch has more programs, and those that move rows are wide enough to fill a multiprocessor."""
+        # All ranks must come to the same limit. Only virtual ones are sure to have the same multiprocessors.
+        is_partition = site.group.is_virtual and self.sm != INTERPRETER
+        small_tokens = layout.small_tokens_on(self.sm_count if is_partition else None) * has_small_steps
         self.layout = dataclasses.replace(
-            layout, is_only_lane=lanes == 1 and not self.budget, small_tokens=layout.small_tokens * has_small_steps
+            layout, is_only_lane=lanes == 1 and not self.budget, small_tokens=small_tokens
         )
         # Lanes may run on different streams. Together their waiting programs must leave one multiprocessor empty,
         # or one lane's experts could find no room while another lane waits for a peer that is stuck likewise.

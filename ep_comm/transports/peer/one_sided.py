@@ -104,7 +104,7 @@ class OneSided(PeerTransport):
                 self._small.dispatcher(encoding, quantized, arranges=True)
 
     def arranges(self, plan: StepPlan) -> bool:
-        return self._cached_plan_dispatch(plan)[0].arrangers is not None
+        return self._dispatch_launch(plan)[0].arrangers is not None
 
     def warm_up_return(self, dtype: torch.dtype, gathered_picks: int) -> None:
         if self.rows.by_pick:
@@ -151,7 +151,7 @@ class OneSided(PeerTransport):
     def warm_up_step(self, step: Step) -> None:
         plan = step.plan
         picks = 0 if plan.lists_picks else gathered_picks(step)
-        self._cached_plan_dispatch(plan)
+        self._dispatch_launch(plan)
         if self._is_small(plan):
             load_together(self._small_returners(picks, plan.lists_picks), self.device)
             return
@@ -166,7 +166,10 @@ class OneSided(PeerTransport):
         """Ranks agree on `max_tokens`, or else the step faults."""
         return 0 < plan.max_tokens <= self.layout.small_tokens and plan.sends_rows and plan.returns
 
-    def _plan_dispatch(self, plan: StepPlan) -> tuple[Launch, Arrival | None]:
+    def _dispatch_launch(self, plan: StepPlan) -> tuple[Launch, Arrival | None]:
+        return self._cached_plan_dispatch(plan, plan.is_arranged and self.capturing())
+
+    def _plan_dispatch(self, plan: StepPlan, is_captured: bool) -> tuple[Launch, Arrival | None]:
         """Also the batch, if it is nothing but views of fixed memory."""
         encoding, tokens = plan.encoding, plan.token_count
         is_fixed = (self.is_wire_form or plan.is_arranged) and encoding.value_bytes(self.rows.padded) % 16 == 0
@@ -174,7 +177,9 @@ class OneSided(PeerTransport):
         may_arrange = plan.layout != "rows" and plan.sends_rows and not plan.exact and self._can_arrange(encoding)
         arranges = may_arrange and 0 < plan.max_tokens <= self._most_decode_tokens
         if self._is_small(plan):
-            return self._small.plan_dispatch(plan, arranges), arrival
+            # Arranging apart takes the GPU 2 us less, and costs a graph's host nothing. An eager step loads both.
+            apart = self._small.plan_dispatch(plan, arranges=False)
+            return self._small.plan_dispatch(plan, arranges=True) if arranges and not is_captured else apart, arrival
         dispatcher = self.dispatch_kernels(encoding, plan.is_quantized)[plan.max_tokens > self.most_short_tokens]
         if may_arrange:
             for_decode = self._arranging_dispatcher(plan.batch_encoding, plan.is_quantized)
@@ -217,7 +222,7 @@ class OneSided(PeerTransport):
         return arrival
 
     def _dispatch(self, step: Step, send: bool, wait: bool) -> Arrival | None:
-        (kernel, senders, waiters, shares, arrangers), arrival = self._cached_plan_dispatch(step.plan)
+        (kernel, senders, waiters, shares, arrangers), arrival = self._dispatch_launch(step.plan)
         first = *self.dispatch_arguments(step), self.unpack_options(step)
         last = (*(step.target.arguments if step.target else _NO_TARGET), *arrangers) if arrangers else ()
         # With several lanes, one program waits in place of many, which could crowd out another lane.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ep_kernels.comm.landed import Landed, await_scales, take_values
 from ep_kernels.comm.layout import LaneMap
 from ep_kernels.comm.unpack import Inbox, read_picks
 from ep_kernels.numerics.encoding import Encoding
@@ -47,6 +48,17 @@ class InboxFields(NamedTuple):
     global_scale: tl.tensor
     extras: tl.tensor
     inbox: Inbox
+
+
+class LandedFields(NamedTuple):
+    """`InboxFields` of a small step, whose values and scales may still be on their way."""
+
+    value_rows: tl.tensor
+    scales: tl.tensor
+    global_scale: tl.tensor
+    extras: tl.tensor
+    inbox: Inbox
+    landed: Landed
 
 
 class Order(NamedTuple):
@@ -122,6 +134,10 @@ class Arranging:
             whole_rows,
             True,
         )
+
+    @property
+    def is_small(self) -> bool:
+        return self.lane is not None and self.lane.is_landing
 
     @property
     def padded_picks(self) -> int:
@@ -296,6 +312,21 @@ def _first_positions(
 
 
 @triton.jit
+def _await_rows(arrived: Fields, rows: tl.tensor, live: tl.tensor, tile: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
+    """In a small step: one tile of the values, as words. After tile 0, the scales can be read too."""
+    LANDING: tl.constexpr = JOB.lane
+    ENCODING: tl.constexpr = JOB.encoding
+    WORDS: tl.constexpr = JOB.copy_bytes // 4
+    landed, healthy = arrived.landed, arrived.inbox.healthy  # type: ignore[attr-defined]
+    _, words, _ = take_values(landed, healthy, rows, live, tile * WORDS, WORDS, LANDING, ENCODING)
+    if ENCODING.has_scales:
+        SCALES: tl.constexpr = padded((LANDING.rows.side_bytes(ENCODING) - LANDING.rows.side_scales) // 4)
+        await_scales(landed, healthy, rows, live & (tile == 0), 0, SCALES, LANDING, ENCODING)
+        tl.debug_barrier()
+    return words
+
+
+@triton.jit
 def _copy(
     arrived: Fields,
     batch: Fields,
@@ -309,9 +340,13 @@ def _copy(
     listed, exists = pointer(arrangement.positions, tl.int32) + rows * JOB.top_k, positions >= 0
     live = exists[:, None]
     EVICTION: tl.constexpr = "evict_first" if JOB.is_long else ""
-    columns = (tile * JOB.copy_bytes + tl.arange(0, JOB.copy_bytes))[None, :]
-    sources = pointer(arrived.value_rows, tl.uint8) + rows[:, None] * JOB.value_bytes + columns
-    values = tl.load(sources, live & (columns < JOB.value_bytes), eviction_policy=EVICTION)
+    UNIT: tl.constexpr = 4 if JOB.is_small else 1
+    columns = (tile * (JOB.copy_bytes // UNIT) + tl.arange(0, JOB.copy_bytes // UNIT))[None, :]
+    if JOB.is_small:
+        values = _await_rows(arrived, rows.to(tl.int32), exists, tile, JOB)
+    else:
+        sources = pointer(arrived.value_rows, tl.uint8) + rows[:, None] * JOB.value_bytes + columns
+        values = tl.load(sources, live & (columns < JOB.value_bytes), eviction_policy=EVICTION)
     if JOB.scale_columns > 0:
         scale_rows = pointer(arrived.scales, JOB.encoding.scale_type) + rows[:, None] * JOB.arrived_scales
         scale_columns = tl.arange(0, JOB.scale_tile)[None, :]
@@ -321,8 +356,8 @@ def _copy(
         here, wanted = positions[:, None], (positions >= 0)[:, None]
         positions = tl.load(listed + pick, exists & (pick < JOB.top_k), other=-1)
         pick += 1
-        targets = pointer(batch.value_rows, tl.uint8) + here.to(tl.int64) * JOB.value_bytes + columns
-        tl.store(targets, values, wanted & (columns < JOB.value_bytes), eviction_policy=EVICTION)
+        targets = pointer(batch.value_rows, values.dtype) + here.to(tl.int64) * (JOB.value_bytes // UNIT) + columns
+        tl.store(targets, values, wanted & (columns < JOB.value_bytes // UNIT), eviction_policy=EVICTION)
         wanted = wanted & (tile == 0)
         if JOB.scale_columns > 0:
             group = (here.to(tl.uint32) // arrangement.group_rows.to(tl.uint32)).to(tl.int32)

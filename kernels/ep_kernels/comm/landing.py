@@ -122,16 +122,13 @@ def judge(polling: Polling, awaited: tl.tensor, RETURNING: tl.constexpr, LANE: t
 
 
 @triton.jit
-def _look_aside(
-    polling: Polling, sources: tl.tensor, wanted: tl.tensor, notices: tl.tensor | None, LANE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's notice, and its sender's `arrived`."""
+def _read_notices(notices: tl.tensor | None, wanted: tl.tensor) -> tl.tensor:
+    """[rows, 1]. Triton can fail on a loop that carries tensors of different ranks."""
     if notices is None:
-        notice = wanted.to(tl.int32)
+        notice = wanted.to(tl.int32)[:, None]
     else:
-        notice = tl.load(notices.to(tl.pointer_type(tl.int32)), wanted, other=0, volatile=True)
-    flags = pointer(polling.lane.own + LANE.arrived, tl.int64) + sources
-    return notice, tl.load(flags, wanted, other=0, volatile=True)
+        notice = tl.load(notices.to(tl.pointer_type(tl.int32))[:, None], wanted[:, None], other=0, volatile=True)
+    return notice
 
 
 @triton.jit
@@ -154,19 +151,19 @@ def await_words(
     """
     wanted &= healthy
     state, is_final = WAITING + 0 * polling.lane.rank, polling.lane.rank < 0
-    words = look(starts, wanted, first, N, LIMIT)
-    notice, arrived = _look_aside(polling, sources, wanted, notices, LANE)
+    words, notice = look(starts, wanted, first, N, LIMIT), _read_notices(notices, wanted)
+    flags = polling.lane.own + LANE.arrived
     # A look is judged in the next turn. Within one, Triton may load a small tile again for each of its uses.
     while (state == WAITING) | (state == _PUBLISHED):
-        is_missing = ((words == EMPTY) & (notice != 0)[:, None]) | (notice == EMPTY)[:, None]
-        senders = tl.where(arrived >= polling.step, _PUBLISHER, sources)
-        state = judge(polling, tl.where(is_missing & ~is_final, senders[:, None], NOBODY), 0, LANE)
+        arrived = tl.load(pointer(flags, tl.int64) + sources[:, None], wanted[:, None], other=0, volatile=True)
+        is_missing = ((words == EMPTY) & (notice != 0)) | (notice == EMPTY)
+        senders = tl.where(arrived >= polling.step, _PUBLISHER, sources[:, None])
+        state = judge(polling, tl.where(is_missing & ~is_final, senders, NOBODY), 0, LANE)
         is_final = state == _PUBLISHED
         if is_final:
             peers = rank_threads(LANE.rows.padded_ranks)
-            acquire(polling.lane.own + LANE.arrived + 8 * peers, peers < LANE.rows.ranks)
+            acquire(flags + 8 * peers, peers < LANE.rows.ranks)
         if is_final | (state == WAITING):
-            words = look(starts, wanted, first, N, LIMIT)
-            notice, arrived = _look_aside(polling, sources, wanted, notices, LANE)
+            words, notice = look(starts, wanted, first, N, LIMIT), _read_notices(notices, wanted)
     healthy &= state == COMPLETE
-    return healthy, words, (notice == 1) & healthy
+    return healthy, words, (tl.max(notice, axis=1) == 1) & healthy

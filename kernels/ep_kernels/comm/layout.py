@@ -48,7 +48,8 @@ RANK_BITS, RANK_MASK = tl.constexpr(10), tl.constexpr(2**10 - 1)
 RING_DEPTH = tl.constexpr(2)
 
 MOST_SMALL_TOKENS, MOST_SMALL_RANKS = 16, 64
-"""Landings cost passes over the rows, so they are for steps that wait for fences and not for memory."""
+MOST_LANDED_BYTES = 28 * 1024
+"""For each multiprocessor. With more, polling, copying and emptying them takes longer than two fences."""
 EMPTY = tl.constexpr(0xFFA5FFD3 - 2**32)
 """An int32 of a landing that nothing has arrived in. It is no place, and it is NaN in bf16, fp16 and fp32."""
 
@@ -222,6 +223,11 @@ class LaneMap:
     def scale_stride(self, encoding: Encoding) -> int:
         is_whole = self.channels or self.is_landing
         return self.pick_stride if is_whole else round_up(encoding.scale_bytes(self.rows.padded), 16)
+
+    def small_tokens_on(self, multiprocessors: int | None) -> int:
+        """For ranks that each have so many, or else a whole GPU."""
+        token_bytes = min(self.rows.ranks, self.rows.top_k) * self.rows.value_stride(self.rows.plain)
+        return min(self.small_tokens, MOST_LANDED_BYTES * (multiprocessors or 128) // token_bytes)
 
     @property
     def record_copy_bytes(self) -> int:

@@ -4,17 +4,16 @@ A landing is free to overwrite when an inbox would be. Whoever takes a row's val
 In this file, `LANDING` is the lane's `landing`.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from ep_kernels.comm import landing
 from ep_kernels.comm.arguments import Header, Inputs, Lane, Unpack
-from ep_kernels.comm.arrange import Arrangement, Fields, InboxFields, Order, Shares, arrange
+from ep_kernels.comm.arrange import Arrangement, Fields, LandedFields, Order, Shares, arrange
 from ep_kernels.comm.faults import wait_for
 from ep_kernels.comm.header import check_headers
-from ep_kernels.comm.landing import Polling, await_words, start_polling
+from ep_kernels.comm.landed import Landed, await_scales, records_of, take_values
+from ep_kernels.comm.landing import await_words, start_polling
 from ep_kernels.comm.layout import EMPTY, GLOBAL_SCALE, HALTED, HEADER_WORDS, LAST_RECORDS, SENDING_STEP
 from ep_kernels.comm.routing import segment
 from ep_kernels.comm.small_send import next_copy, send_half
@@ -23,26 +22,8 @@ from ep_kernels.runtime.signals import rank_threads
 from ep_kernels.runtime.target import follow_previous_kernel, padded, pointer
 
 
-class _Landed(NamedTuple):
-    """One step's landings on this rank."""
-
-    polling: Polling
-    base: tl.tensor
-    """What the offsets of the headers and the records count from."""
-    max_tokens: tl.tensor
-
-
 @triton.jit
-def _records(landed: _Landed, rows: tl.tensor, LANDING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Their addresses, and the ranks that send them."""
-    runs = (rows.to(tl.uint32) // landed.max_tokens.to(tl.uint32)).to(tl.int32)
-    return landed.base + LANDING.side + rows * LANDING.pick_stride, (
-        runs + landed.polling.lane.rank
-    ) % LANDING.rows.ranks
-
-
-@triton.jit
-def _inbox(landed: _Landed, values: tl.tensor, healthy: tl.tensor, LANDING: tl.constexpr) -> Inbox:
+def _inbox(landed: Landed, values: tl.tensor, healthy: tl.tensor, LANDING: tl.constexpr) -> Inbox:
     """For a program that has awaited all that it will read there."""
     tl.debug_barrier()
     lane, side, scale_rows = landed.polling.lane, landed.base + LANDING.side, landed.base + LANDING.scale_rows
@@ -50,7 +31,7 @@ def _inbox(landed: _Landed, values: tl.tensor, healthy: tl.tensor, LANDING: tl.c
 
 
 @triton.jit
-def _await_headers(landed: _Landed, healthy: tl.tensor, LANDING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _await_headers(landed: Landed, healthy: tl.tensor, LANDING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     WORDS: tl.constexpr = 2 * HEADER_WORDS
     ranks = tl.arange(0, LANDING.rows.padded_ranks)
     starts, exists = landed.base + LANDING.headers + ranks * (4 * WORDS), ranks < LANDING.rows.ranks
@@ -59,7 +40,7 @@ def _await_headers(landed: _Landed, healthy: tl.tensor, LANDING: tl.constexpr) -
 
 
 @triton.jit
-def _watch(landed: _Landed, healthy: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
+def _watch(landed: Landed, healthy: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
     """The flags and the headers. That comes before any wait for rows, which ranks that disagree may never send."""
     LANDING: tl.constexpr = LANE.landing
     lane, step, peers = landed.polling.lane, landed.polling.step, rank_threads(LANE.rows.padded_ranks)
@@ -77,13 +58,13 @@ def _watch(landed: _Landed, healthy: tl.tensor, LANE: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _await_picks(
-    landed: _Landed, healthy: tl.tensor, first: tl.tensor, end: tl.tensor, LANDING: tl.constexpr, JOB: tl.constexpr
+    landed: Landed, healthy: tl.tensor, first: tl.tensor, end: tl.tensor, LANDING: tl.constexpr, JOB: tl.constexpr
 ) -> tl.tensor:
     """Of rows `first` to `end`, with their weights and extras."""
     WORDS: tl.constexpr = LANDING.rows.side_scales // 4
     while first < end:
         rows = first + tl.arange(0, JOB.awaited_rows)
-        records, sources = _records(landed, rows, LANDING)
+        records, sources = records_of(landed, rows, LANDING)
         healthy, _, _ = await_words(
             landed.polling, healthy, sources, records, rows < end, None, 0, padded(WORDS), WORDS, LANDING
         )
@@ -92,26 +73,8 @@ def _await_picks(
 
 
 @triton.jit
-def _await_scales(
-    landed: _Landed,
-    healthy: tl.tensor,
-    rows: tl.tensor,
-    wanted: tl.tensor,
-    first: tl.tensor,
-    N: tl.constexpr,
-    LANDING: tl.constexpr,
-    ENCODING: tl.constexpr,
-) -> tl.tensor:
-    LIMIT: tl.constexpr = (LANDING.rows.side_bytes(ENCODING) - LANDING.rows.side_scales) // 4
-    records, sources = _records(landed, rows, LANDING)
-    starts, notices = records + LANDING.rows.side_scales, records + LANDING.rows.side_stride
-    healthy, _, _ = await_words(landed.polling, healthy, sources, starts, wanted, notices, first, N, LIMIT, LANDING)
-    return healthy
-
-
-@triton.jit
 def _unpack(
-    landed: _Landed,
+    landed: Landed,
     healthy: tl.tensor,
     options: Unpack,
     item: tl.tensor,
@@ -142,7 +105,7 @@ def _unpack(
                 rows = ENCODING.scale_layout.row_at(tile * UNPACKING.scale_rows + tl.arange(0, UNPACKING.scale_rows))
                 WORDS: tl.constexpr = JOB.scale_words
                 first, end = tl.min(rows, 0), tl.max(rows, 0) + 1
-                healthy = _await_scales(
+                healthy = await_scales(
                     landed, healthy, rows, rows < row_count, column * WORDS, WORDS, LANDING, ENCODING
                 )
         healthy = _await_picks(landed, healthy, first, tl.minimum(end, row_count), LANDING, JOB)
@@ -153,34 +116,17 @@ def _unpack(
 
 
 @triton.jit
-def _await_values(
-    landed: _Landed,
-    healthy: tl.tensor,
-    rows: tl.tensor,
-    wanted: tl.tensor,
-    first: tl.tensor,
-    N: tl.constexpr,
-    LANDING: tl.constexpr,
-    ENCODING: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    STRIDE: tl.constexpr = LANDING.rows.value_stride(ENCODING)
-    records, sources = _records(landed, rows, LANDING)
-    starts, notices = landed.polling.lane.own + LANDING.values + rows * STRIDE, records + LANDING.rows.side_stride
-    return await_words(landed.polling, healthy, sources, starts, wanted, notices, first, N, STRIDE // 4, LANDING)
-
-
-@triton.jit
-def _may_come(landed: _Landed, rows: tl.tensor, exists: tl.tensor, LANDING: tl.constexpr) -> tl.tensor:
-    records, _ = _records(landed, rows, LANDING)
+def _may_come(landed: Landed, rows: tl.tensor, exists: tl.tensor, LANDING: tl.constexpr) -> tl.tensor:
+    records, _ = records_of(landed, rows, LANDING)
     notices = (records + LANDING.rows.side_stride).to(tl.pointer_type(tl.int32))
     return tl.load(notices, exists, other=0, volatile=True) != 0
 
 
 @triton.jit
-def _take_values(
-    landed: _Landed, healthy: tl.tensor, item: tl.tensor, programs: tl.tensor, LANE: tl.constexpr, JOB: tl.constexpr
+def _fill_inbox(
+    landed: Landed, healthy: tl.tensor, item: tl.tensor, programs: tl.tensor, LANE: tl.constexpr, JOB: tl.constexpr
 ) -> None:
-    """Into the inbox. An item is a tile of some rows."""
+    """With the values. An item is a tile of some rows."""
     LANDING: tl.constexpr = LANE.landing
     ENCODING: tl.constexpr = JOB.encoding
     STRIDE: tl.constexpr = LANE.rows.value_stride(ENCODING)
@@ -194,45 +140,9 @@ def _take_values(
         # With many ranks, most rows aren't coming. Their notices are read one item ahead, to skip them.
         upcoming = item // TILES * JOB.taken_rows + steps
         will_want = _may_come(landed, upcoming, upcoming < row_count, LANDING)
-        healthy, words, has_come = _await_values(landed, healthy, rows, wanted, first, WORDS, LANDING, ENCODING)
+        healthy, words, has_come = take_values(landed, healthy, rows, wanted, first, WORDS, LANDING, ENCODING)
         landing.fill(own + LANE.values + rows * STRIDE, has_come, first, words, STRIDE // 4)
-        landing.empty(own + LANDING.values + rows * STRIDE, has_come, first, WORDS, STRIDE // 4)
         wanted = will_want
-
-
-@triton.jit
-def _own_values(
-    landed: _Landed,
-    healthy: tl.tensor,
-    order: Order,
-    shares: Shares,
-    program: tl.tensor,
-    EMPTIES: tl.constexpr,
-    ARRANGING: tl.constexpr,
-) -> tl.tensor:
-    """Await the values and scales that `arrange` has this program copy, or else empty the values' landings."""
-    LANDING: tl.constexpr = ARRANGING.lane
-    ENCODING: tl.constexpr = ARRANGING.encoding
-    WORDS: tl.constexpr = ARRANGING.copy_bytes // 4
-    start = program // shares.parts * shares.rows
-    end = tl.minimum(start + shares.rows, order.row_count)
-    while start < end:
-        indices = start + tl.arange(0, ARRANGING.copy_rows)
-        rows, tile = (indices + order.first_row) % order.row_count, program % shares.parts
-        wanted = _may_come(landed, rows, indices < end, LANDING)
-        if ENCODING.has_scales and not EMPTIES:
-            SCALES: tl.constexpr = padded((LANDING.rows.side_bytes(ENCODING) - LANDING.rows.side_scales) // 4)
-            if tile == 0:
-                healthy = _await_scales(landed, healthy, rows, wanted, 0, SCALES, LANDING, ENCODING)
-        while tile < ARRANGING.copy_tiles:
-            if EMPTIES:
-                starts = landed.polling.lane.own + LANDING.values + rows * ARRANGING.value_bytes
-                landing.empty(starts, wanted & healthy, tile * WORDS, WORDS, ARRANGING.value_bytes // 4)
-            else:
-                healthy, _, _ = _await_values(landed, healthy, rows, wanted, tile * WORDS, WORDS, LANDING, ENCODING)
-            tile += shares.parts
-        start += ARRANGING.copy_rows
-    return healthy
 
 
 @triton.jit
@@ -258,10 +168,10 @@ def small_dispatch_kernel(
     if tl.program_id(0) < senders:
         send_half(lane, step, healthy, last_records, inputs, header, senders, LANDING, JOB)
     else:
-        landed = _Landed(start_polling(lane, step), lane.own + next_copy(last_records, LANE), header.max_tokens)
+        landed = Landed(start_polling(lane, step), lane.own + next_copy(last_records, LANE), header.max_tokens)
         waiter, waiters = tl.program_id(0) - senders, tl.num_programs(0) - senders
         healthy, item = _unpack(landed, healthy, options, waiter, waiters, LANE, JOB.encoding, JOB)
-        _take_values(landed, healthy, item, waiters, LANE, JOB)
+        _fill_inbox(landed, healthy, item, waiters, LANE, JOB)
 
 
 @triton.jit
@@ -286,7 +196,7 @@ def small_dispatch_and_arrange_kernel(
     if tl.program_id(0) < senders:
         send_half(lane, step, healthy, last_records, inputs, header, senders, LANDING, JOB)
     else:
-        landed = _Landed(start_polling(lane, step), lane.own + next_copy(last_records, LANE), header.max_tokens)
+        landed = Landed(start_polling(lane, step), lane.own + next_copy(last_records, LANE), header.max_tokens)
         waiter, waiters = tl.program_id(0) - senders, tl.num_programs(0) - senders
         # A lone waiter does both.
         unpackers, arranger = tl.maximum(waiters - arrangers, 1), waiter - (waiters - arrangers)
@@ -297,10 +207,7 @@ def small_dispatch_and_arrange_kernel(
             order = Order(0 * lane.own, first_row, LANE.rows.ranks * header.max_tokens)
             healthy, _words = _await_headers(landed, healthy, LANDING)
             healthy = _await_picks(landed, healthy, 0 * first_row, order.row_count, LANDING, JOB)
-            healthy = _own_values(landed, healthy, order, shares, arranger, False, ARRANGING)
             inbox = _inbox(landed, lane.own + LANDING.values, healthy, LANDING)
             scale, extras = lane.local + 8 * GLOBAL_SCALE, inbox.side + LANE.rows.side_extras
-            arrived = InboxFields(inbox.value_rows, inbox.scale_rows, scale, extras, inbox)
+            arrived = LandedFields(inbox.value_rows, inbox.scale_rows, scale, extras, inbox, landed)
             arrange(arrived, order, batch, arrangement, shares, arranger, arrangers, ARRANGING)
-            tl.debug_barrier()
-            _own_values(landed, healthy, order, shares, arranger, True, ARRANGING)

@@ -21,7 +21,7 @@ class Sizes(NamedTuple):
     rows: int = 1
 
 
-DISPATCH, RETURN = Sizes(1, 128, 256, 512), Sizes(1, 128, 512, 128)
+DISPATCH, RETURN = Sizes(1, 128, 128, 1024), Sizes(1, 72, 512, 128)
 _INTERPRETED = Sizes(4, None, 2048, 2048, 32)
 
 

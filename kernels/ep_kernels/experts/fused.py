@@ -14,7 +14,7 @@ from ep_kernels.experts import progress, scheduler
 from ep_kernels.experts.arguments import Gemm, Groups, Operands
 from ep_kernels.experts.gemm import compute_piece
 from ep_kernels.experts.prefetching import prefetch_piece
-from ep_kernels.experts.scheduler import GemmTile, Schedule
+from ep_kernels.experts.scheduler import Schedule
 from ep_kernels.experts.tilings import Tiling
 from ep_kernels.numerics.sizes import ceil_div
 from ep_kernels.runtime.target import follow_previous_kernel, pointer, threads, uniform
@@ -40,29 +40,22 @@ class Sharing(NamedTuple):
     counters: tl.int64
     programs: tl.int32
     """Tiles are cut as for so many, whatever the launch has."""
-    up_bytes: tl.int32
-    down_bytes: tl.int32
-    """Of each stripe, to prefetch before a share's wait."""
+    prefetched: tl.int32
+    """The bytes of each stripe to prefetch before a share's wait."""
 
 
 class Unlisted(NamedTuple):
-    """Picks that nobody has listed yet, whose rows may still be on their way."""
+    """Picks that nobody has listed yet."""
 
     slots: tl.tensor
     picks: tl.tensor
-    row_items: tl.tensor
-    """The final value of `ROWS_READY`."""
 
 
 @triton.jit
-def _await_rows(groups: Groups, tile: GemmTile, unlisted: Unlisted, counters: tl.tensor) -> None:
-    """Lists the slot's picks first. Programs that share a slot write the same numbers to the same places."""
-    is_own = (unlisted.slots == tile.slot).to(tl.int32)
-    positions = tile.first_position - tile.skipped + tl.cumsum(is_own, 0) - 1
-    tl.store(pointer(groups.order, tl.int32) + positions, unlisted.picks, is_own != 0)
-    tl.debug_barrier()
-    if unlisted.row_items > 0:
-        progress.wait_until(counters, progress.ROWS_READY, unlisted.row_items)
+def list_picks(groups: Groups, unlisted: Unlisted, slot: tl.tensor, first_position: tl.tensor) -> None:
+    """Programs that share a slot write the same numbers to the same places."""
+    is_own = (unlisted.slots == slot).to(tl.int32)
+    tl.store(pointer(groups.order, tl.int32) + (first_position + tl.cumsum(is_own, 0) - 1), unlisted.picks, is_own != 0)
 
 
 @triton.jit
@@ -71,6 +64,7 @@ def _run_piece(
     schedule: Schedule,
     piece: scheduler.Piece,
     unlisted: Unlisted | None,
+    earlier_items: tl.tensor | None,
     sharing: Sharing,
     HALF: tl.constexpr,
     UP_BLOCKS: tl.constexpr,
@@ -78,19 +72,21 @@ def _run_piece(
     GEMM: tl.constexpr = HALF.gemm
     TILING: tl.constexpr = HALF.tiling
     tile, lanes = scheduler.tile_at(schedule, piece.index, TILING.rows), tl.arange(0, threads())
-    ahead = sharing.up_bytes if GEMM.role == "up" else sharing.down_bytes
-    prefetch_piece(
-        operands.weights, tile.slot, tile.block, piece, ahead, lanes, TILING.outputs, TILING.depth, GEMM.weights
-    )
+    ahead, weights = sharing.prefetched, operands.weights
+    prefetch_piece(weights, tile.slot, tile.block, piece, ahead, lanes, TILING.outputs, TILING.depth, GEMM.weights)
     if GEMM.role == "down":
         up_tiles = tl.cdiv(tile.skipped + tile.left, TILING.rows) * UP_BLOCKS
         progress.wait_until(sharing.counters, progress.SLOT_READY + tile.slot, up_tiles)
-    elif unlisted is not None:
-        _await_rows(operands.groups, tile, unlisted, sharing.counters)
+    elif earlier_items is not None:
+        if unlisted is not None:
+            list_picks(operands.groups, unlisted, tile.slot, tile.first_position - tile.skipped)
+            tl.debug_barrier()
+        if earlier_items > 0:
+            progress.wait_until(sharing.counters, progress.ROWS_READY, earlier_items)
     if compute_piece(operands, tile, piece, GEMM, TILING):
         if GEMM.role == "up":
             progress.announce(sharing.counters, progress.SLOT_READY + tile.slot)
-        elif unlisted is not None:
+        elif earlier_items is not None:
             progress.announce(sharing.counters, progress.RESULTS_READY)
 
 
@@ -101,6 +97,7 @@ def _run_shares(
     operands: Operands,
     by_row: Schedule,
     unlisted: Unlisted | None,
+    earlier_items: tl.tensor | None,
     sharing: Sharing,
     HALF: tl.constexpr,
     UP_BLOCKS: tl.constexpr,
@@ -116,12 +113,12 @@ def _run_shares(
     while number < end:
         if SAVING == 0:
             piece = scheduler.piece_of(number - first, programs, 0 * number, tiles, TURNS, SAVING)
-            _run_piece(operands, schedule, piece, unlisted, sharing, HALF, UP_BLOCKS)
+            _run_piece(operands, schedule, piece, unlisted, earlier_items, sharing, HALF, UP_BLOCKS)
         else:
             item, program = (number - first) // programs, (number - first) % programs
             piece = scheduler.piece_of(program, programs, item, tiles, TURNS, SAVING)
             while piece.first < piece.end:
-                _run_piece(operands, schedule, piece, unlisted, sharing, HALF, UP_BLOCKS)
+                _run_piece(operands, schedule, piece, unlisted, earlier_items, sharing, HALF, UP_BLOCKS)
                 item += 1
                 # Only a share of the last round goes on into another tile.
                 is_last_round = item * programs > tiles
@@ -138,23 +135,28 @@ def run_gemms(
     down: Operands,
     counts: tl.tensor,
     unlisted: Unlisted | None,
+    earlier_items: tl.tensor | None,
     sharing: Sharing,
     UP: tl.constexpr,
     DOWN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """As `_run_shares`, of both. Also returns the second one's tiles, which `RESULTS_READY` counts if `unlisted`."""
+    """As `_run_shares`, of both. Also returns the second one's tiles.
+
+    If the launch has other work, `earlier_items` is the final value of `ROWS_READY`, and `RESULTS_READY` counts those
+    tiles. With `unlisted`, each tile of the first GEMM lists its own slot's picks.
+    """
     by_row = scheduler.schedule_for(counts, tl.arange(0, counts.shape[0]), UP.tiling.rows, 1)
-    number, first = _run_shares(number, first, up, by_row, unlisted, sharing, UP, UP.blocks)
-    number, end = _run_shares(number, first, down, by_row, unlisted, sharing, DOWN, UP.blocks)
+    number, first = _run_shares(number, first, up, by_row, unlisted, earlier_items, sharing, UP, UP.blocks)
+    number, end = _run_shares(number, first, down, by_row, unlisted, earlier_items, sharing, DOWN, UP.blocks)
     return number, end, by_row.total * DOWN.blocks
 
 
 @triton.jit
 def fused_gemms_kernel(up: Operands, down: Operands, sharing: Sharing, UP: tl.constexpr, DOWN: tl.constexpr) -> None:
-    """For picks that a dispatch has listed."""
+    """For picks that are listed already."""
     follow_previous_kernel()
     counts = scheduler.counts_of(up.groups, tl.arange(0, UP.gemm.most_slots))
     number = progress.draw(sharing.counters)
-    number, end, _ = run_gemms(number, 0 * number, up, down, counts, None, sharing, UP, DOWN)
+    number, end, _ = run_gemms(number, 0 * number, up, down, counts, None, None, sharing, UP, DOWN)
     if progress.is_last_to_leave(number - end):
         progress.clear(sharing.counters, UP.gemm.most_slots)

@@ -32,7 +32,7 @@ class Call(NamedTuple):
     tickets: int = 0
     """Zeros that the GEMMs may borrow, if there are any."""
     multiprocessors: int = 0
-    """That the rank has, if a dispatch has listed its picks."""
+    """That the rank has. Only GEMMs that share a launch go by it."""
     spared: int = 0
     """The multiprocessors that the GEMMs leave free for another stream, up to half of them."""
 

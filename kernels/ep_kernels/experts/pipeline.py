@@ -65,7 +65,7 @@ class Pipeline:
         if key not in self._plans:
             family = next(each for each in reversed(self.families) if each.least_picks <= key[0])
             demand = Demand(self.slots, key[0], multiprocessors(self.device), is_grouped)
-            may_fuse = is_grouped and family.load is PLAIN.load and not self._batch_invariant
+            may_fuse = self.problem.batch_layout == "rows" and family.load is PLAIN.load and not self._batch_invariant
             fused = FusedGemms.load(self.problem, demand) if may_fuse else None
             loaded = fused or family.load(self.problem, None if self._batch_invariant else demand)
             self._plans[key] = Plan(loaded, self.problem)
@@ -88,7 +88,7 @@ class Pipeline:
     def launches_on(self, plan: Plan, call: Call, picks_per_slot: float, lists: PickLists | None = None) -> Launches:
         group = add = None
         if picks := call.picks:
-            call = call._replace(multiprocessors=lists.multiprocessors if lists else 0)
+            call = call._replace(multiprocessors=lists.multiprocessors if lists else multiprocessors(self.device))
             if lists and lists.zero_count >= plan.ticket_count:
                 groups = call.groups._replace(counts=lists.counts, order=lists.order)
                 call = call._replace(groups=groups, tickets=lists.zeros)

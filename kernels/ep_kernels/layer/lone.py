@@ -1,6 +1,7 @@
 """The whole decode step of a communicator's only rank, in one launch.
 
-Its items are, in order: the step's checks and counters, the quantizing of the rows, the two GEMMs, and the sums.
+Its items are, in order: the step's checks and counters, the quantizing of the rows, the listing of the picks if there
+are many, the two GEMMs, and the sums.
 Every program looks up all the picks for itself, so it can start to fetch weights before any other has done anything.
 """
 
@@ -19,7 +20,7 @@ from ep_kernels.comm.stats import count_sent
 from ep_kernels.comm.unpack import count_load
 from ep_kernels.experts import progress
 from ep_kernels.experts.arguments import Groups, Operands, RowMemory
-from ep_kernels.experts.fused import Half, Sharing, Unlisted, run_gemms
+from ep_kernels.experts.fused import Half, Sharing, Unlisted, list_picks, run_gemms
 from ep_kernels.experts.prefetching import prefetch
 from ep_kernels.experts.sources import scale_pointers, scale_steps
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
@@ -32,6 +33,8 @@ class LoneJob:
     up: Half
     down: Half
     most_tokens: int
+    lists_ahead: bool
+    """Each slot's picks are listed by an item of their own. That takes longer, but frees the GEMMs' registers."""
     rows: int
     """Of an item that quantizes or adds."""
     quantized_columns: int
@@ -170,8 +173,18 @@ def lone_layer_kernel(
 
     slots, cells = tl.ravel(_slots_of(places, up.groups.slots, LANE)), tl.arange(0, JOB.most_tokens * PICKS)
     counts = tl.histogram(tl.maximum(slots, 0), UP.gemm.most_slots, slots >= 0)
-    unlisted = Unlisted(slots, cells // PICKS * LANE.rows.top_k + cells % PICKS, row_items)
-    number, first, tiles = run_gemms(number, 1 + row_items, up, down, counts, unlisted, sharing, UP, DOWN)
+    unlisted = Unlisted(slots, cells // PICKS * LANE.rows.top_k + cells % PICKS)
+    if JOB.lists_ahead:
+        while number <= row_items + up.groups.slots:
+            slot = number - 1 - row_items
+            earlier = tl.sum(tl.where(tl.arange(0, UP.gemm.most_slots) < slot, counts, 0), 0)
+            list_picks(up.groups, unlisted, slot, earlier)
+            progress.announce(counters, progress.ROWS_READY)
+            number = progress.draw(counters)
+        row_items += up.groups.slots
+    number, first, tiles = run_gemms(
+        number, 1 + row_items, up, down, counts, None if JOB.lists_ahead else unlisted, row_items, sharing, UP, DOWN
+    )
 
     end = first + _item_count(call.token_count, LANE.rows.output, JOB.adding.columns, JOB)
     while number < end:

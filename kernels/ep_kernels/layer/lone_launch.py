@@ -15,7 +15,7 @@ from ep_kernels.experts.pipeline import Pipeline
 from ep_kernels.experts.plans import Plan, rows_per_program
 from ep_kernels.layer.lone import LoneJob, lone_layer_kernel
 from ep_kernels.picks.sums import Adding
-from ep_kernels.runtime.launch import Bound, load, load_together
+from ep_kernels.runtime.launch import Bound, load_together
 
 _HELD_PICKS = (128, 1024)
 """The picks that a kernel keeps in registers. A token's count as a power of two."""
@@ -81,10 +81,18 @@ class LoneLaunches:
             return None
         picks = min(rows.top_k, 8)
         adding = Adding(rows.plain.value_type, down.gemm.result_width, rows.plain, columns, picks, picks, picks)
+        lists_ahead = tokens * rows.padded_picks > _HELD_PICKS[0]
         job = LoneJob(
-            up, down, tokens, rows_per_program(pipeline.device), quantized, adding, pipeline.leaves_router_weights
+            up,
+            down,
+            tokens,
+            lists_ahead,
+            rows_per_program(pipeline.device),
+            quantized,
+            adding,
+            pipeline.leaves_router_weights,
         )
-        return load(lone_layer_kernel, pipeline.device, overlap=True, LANE=self._layout, JOB=job, **plan.fused.options)
+        return plan.fused.load_kernel(lone_layer_kernel, LANE=self._layout, JOB=job)
 
     def _scratch(self, plan: Plan, lane: Lane, max_tokens: int) -> Scratch[FusedOperands]:
         pipeline, layout, local, top_k = self._pipeline, self._layout, lane.local, self._layout.rows.top_k

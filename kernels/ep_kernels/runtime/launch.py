@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import contextvars
+import copy
 import functools
 import os
 import threading
@@ -21,6 +22,7 @@ INTERPRETER = 0
 """The `architecture` of the CPU."""
 _MOST_COMPILERS = 6
 _MOST_RESIDENT = 16
+_raising_limits = threading.Lock()
 
 _dry_run: contextvars.ContextVar[tuple[int, list[CompiledKernel], dict[Any, Any]] | None] = contextvars.ContextVar(
     "dry_run", default=None
@@ -117,8 +119,25 @@ class Bound:
                 function = driver().CUfunction(self._compiled.function)
                 fitting = call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, *sizes)
             self._run = self._compiled.run
-            self._handles = self._compiled.function, self._compiled.packed_metadata, None, None, None
+            self._handles: tuple[Any, ...] = self._compiled.function, self._compiled.packed_metadata, None, None, None
             self.programs_per_multiprocessor = min(fitting, _MOST_RESIDENT)
+
+    def spread(self, most: int) -> "Bound":
+        """The same kernel, with so much shared memory that a multiprocessor has room for only `most` programs.
+
+        The GPU would otherwise pile a small grid onto whichever multiprocessors the kernel before it left first.
+        """
+        if self._gpu is None or self._compiled is None or self.programs_per_multiprocessor <= most:
+            return self
+        shared = _properties(torch.device("cuda", self._gpu)).shared_memory_per_multiprocessor // (most + 1)
+        function, (warps, blocks, _, *others), *hooks = self._handles
+        limit = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with torch.cuda.device(self._gpu), _raising_limits:
+            if call("cuFuncGetAttribute", limit, driver().CUfunction(function)) < shared:
+                call("cuFuncSetAttribute", driver().CUfunction(function), limit, shared)
+        spread = copy.copy(self)
+        spread._handles, spread.programs_per_multiprocessor = (function, (warps, blocks, shared, *others), *hooks), most
+        return spread
 
     def __call__(self, programs: int, *args: Any) -> None:
         if (index := self._gpu) is None:
