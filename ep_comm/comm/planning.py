@@ -61,6 +61,8 @@ class Request(NamedTuple):
     placement: Placement | None = None
     caller: Caller | None = None
     along: KeptRoute | None = None
+    whole_tokens: int = 0
+    """The `max_tokens` of the step that this is a part of, if any."""
 
 
 class Format(NamedTuple):
@@ -194,7 +196,7 @@ class Planner:
         )
 
     def step(self, lane: int, history: int, request: Request) -> Step:
-        x, ids, weights, options, max_tokens, tag, scale, extras, placement, caller, along = request
+        x, ids, weights, options, max_tokens, tag, scale, extras, placement, caller, along, whole_tokens = request
         x_scales, is_quantized = None, False
         if not options.sends_rows:
             x = ids  # for the number of tokens
@@ -227,6 +229,9 @@ class Planner:
             tag_code = caller.tag_code
         else:
             tag_code = self._string_code(tag) if isinstance(tag, str) else steps.encode_tag(tag)
+        if whole_tokens:
+            # Ranks that count other parts would each wait for a different half.
+            tag_code = self._string_code(f"{tag_code if tag is None else tag}, in parts of max_tokens={whole_tokens}")
         if weights.dtype is not torch.float32:
             weights = weights.float()
         route, field = Route(plan.picks_per_slot, table, self._spared), history << FORMAT_BITS | plan.format_code

@@ -38,7 +38,7 @@ class PartsRunner:
         def dispatch(part: slice) -> object:
             with side.fork():
                 request = split.request(x[part], ids[part], weights[part], split.options, part.stop - part.start)
-                batches.append(link.prepare(request))
+                batches.append(link.prepare(request._replace(whole_tokens=most)))
             return side.mark()
 
         try:
@@ -48,7 +48,11 @@ class PartsRunner:
                 if index == 0 and shared_expert is not None:
                     shared = run_shared(shared_expert, x, True, link.config.output_size)
                 side.wait_for(marks[index])
-                results.append(experts(batches[0]))
+                result = experts(batches[0])
+                # A caller's own buffer may be overwritten by the next part, while this one's is still travelling.
+                results.append(
+                    result.clone() if torch.is_tensor(result) and result is not batches[0].expert_output else result
+                )
                 with side.fork():
                     link.finalize(results[-1], batches[0], out[part])
                 del batches[0]

@@ -70,6 +70,28 @@ def test_parts_and_a_shared_expert_give_the_whole_steps_result(device, transport
             ranks.run(body)
 
 
+def test_ranks_that_count_other_parts_fault_at_once():
+    def body(comm):
+        with pytest.raises(ep_comm.MismatchError) as raised:
+            MoE(comm, toy_experts, part_tokens=4)(*inputs(comm, 2), 4 + 4 * comm.rank)
+        return str(raised.value)
+
+    with virtual_ranks(config(max_in_flight=2, timeout_s=20), 2, device="cpu") as ranks, torch.no_grad():
+        assert "in parts of max_tokens=8" in ranks.run(body)[1]
+
+
+def test_experts_may_return_the_same_buffer_for_every_part(device):
+    with (
+        virtual_ranks(config(max_in_flight=2, exchange_multiprocessors=1), 1, device=device) as [comm],
+        torch.no_grad(),
+    ):
+        buffer, sent, finalize = torch.empty(50, CONFIG.hidden_size, device=device), [], comm.link.finalize
+        comm.link.finalize = lambda partial, *others: sent.append(partial) or finalize(partial, *others)
+        layer, arguments = MoE(comm, lambda batch: buffer.copy_(toy_experts(batch)), part_tokens=50), inputs(comm, 150)
+        assert_exact(layer(*arguments), expected_output(comm, *arguments))
+        assert len({partial.data_ptr() for partial in sent}) == 3
+
+
 def test_a_lone_rank_stays_usable_after_its_experts_raise_in_a_part():
     calls = []
 

@@ -19,6 +19,7 @@ from tests.transports.common import (
     inputs,
     meet,
     poison,
+    poisoned_allocations,
     run_cases,
     scale_for,
     small,
@@ -156,6 +157,18 @@ def test_halves_in_two_lanes_and_an_output_over_the_sums(device, layout):
 
     with virtual_ranks(small(max_in_flight=2, dtype=torch.float32), 2, "one_sided", device=device) as ranks:
         ranks.run(body)
+
+
+@pytest.mark.parametrize("max_tokens", [2, 17])
+def test_a_dispatch_that_gives_up_leaves_no_row_unwritten(device, max_tokens):
+    with virtual_ranks(small(timeout_s=0.2), 2, "one_sided", device=device) as ranks, poisoned_allocations():
+        comm, arguments = ranks[0], inputs(ranks[0], 2)
+        with ranks.on_rank(0):
+            pending = comm.prepare_async(*arguments, layout="masked", max_tokens=max_tokens)
+            with pytest.raises(ep_comm.FaultError, match="timed out"):
+                pending.wait()
+                comm.check()
+        assert (pending.early.local_ids == -1).all() and not pending.early.counts.any()
 
 
 def one_small_and_one_larger(comm):

@@ -414,9 +414,19 @@ def _kill(
 
 @triton.jit
 def _kill_spare_rows(
-    batch: Fields, arrangement: Arrangement, used: tl.tensor, program: tl.tensor, programs: tl.tensor, JOB: tl.constexpr
+    batch: Fields,
+    arrangement: Arrangement,
+    used: tl.tensor,
+    program: tl.tensor,
+    programs: tl.tensor,
+    gave_up: tl.tensor,
+    JOB: tl.constexpr,
 ) -> None:
-    """Each slot's spare rows are one *gap*. A sorted batch has a last one past the `used` rows, for all to share."""
+    """Each slot's spare rows are one *gap*. A sorted batch has a last one past the `used` rows, for all to share.
+
+    A program that `gave_up` its wait kills every row. Another may have counted on it for rows that it never placed.
+    """
+    program, programs = tl.where(gave_up, 0, program), tl.where(gave_up, 1, programs)
     MULTIPLE: tl.constexpr = JOB.encoding.scale_layout.row_multiple
     padded_rows, is_sorted = (arrangement.group_rows + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE, arrangement.offsets != 0
     helpers = tl.maximum(programs // tl.maximum(arrangement.slots, 1), 1)
@@ -424,7 +434,7 @@ def _kill_spare_rows(
     while item < arrangement.slots * helpers + tl.where(is_sorted, programs, 0):
         is_last = item >= arrangement.slots * helpers
         slot, turn = item // helpers, tl.where(is_last, item - arrangement.slots * helpers, item % helpers)
-        count = tl.load(pointer(arrangement.counts, tl.int32) + slot, ~is_last, other=0)
+        count = tl.load(pointer(arrangement.counts, tl.int32) + slot, ~is_last & ~gave_up, other=0)
         start = tl.load(pointer(arrangement.offsets, tl.int32) + slot, is_sorted & ~is_last, other=0)
         end = tl.where(
             is_sorted & ~is_last, start + tl.cdiv(count, arrangement.alignment) * arrangement.alignment, padded_rows
@@ -485,8 +495,9 @@ def arrange(
         while tile < JOB.copy_tiles:
             _copy(arrived, batch, arrangement, copied, positions, tile, JOB)
             tile += shares.parts
-    if is_sorted | (arrangement.zero_dead_rows != 0):
-        _kill_spare_rows(batch, arrangement, used, program, programs, JOB)
+    gave_up = program < 0 if JOB.lane is None else ~arrived.inbox.healthy  # type: ignore[attr-defined]
+    if is_sorted | (arrangement.zero_dead_rows != 0) | gave_up:
+        _kill_spare_rows(batch, arrangement, used, program, programs, gave_up, JOB)
 
 
 @triton.jit

@@ -108,7 +108,7 @@ class Steps:
 
 
 def _this_rank_alone() -> dist.ProcessGroup:
-    """A communicator of one rank has the fused decode step, which a layer without one lacks."""
+    """A communicator of one rank runs a decode step in one launch, which a layer without one can't."""
     for group in (distributed.get_pcp_group(), distributed.get_dp_group(), distributed.get_pp_group()):
         if group.world_size == 1:
             return group.cpu_group
