@@ -73,7 +73,8 @@ def has_empty(words: tl.tensor) -> tl.tensor:
 def post(starts: tl.tensor, mask: tl.tensor, words: tl.tensor, first: tl.tensor, LIMIT: tl.constexpr) -> None:
     """Store `words` [rows, n] as words `first` onwards of the masked rows, up to word `LIMIT`."""
     even, odd = _halves(words)
-    (a, c), (b, d) = _halves(even), _halves(odd)
+    a, c = _halves(even)
+    b, d = _halves(odd)
     columns = (4 * tl.arange(0, a.shape[1]) + first)[None, :]
     store_four_words(starts[:, None] + 4 * columns, a, b, c, d, mask[:, None] & (columns < LIMIT))
 

@@ -163,6 +163,7 @@ def small_dispatch_kernel(
 ) -> None:
     """The first programs are the send half and never wait. The rest are the wait half."""
     LANDING: tl.constexpr = LANE.landing
+    ENCODING: tl.constexpr = JOB.encoding
     follow_previous_kernel(LANE.is_only_lane)
     step, healthy, last_records = _read_state(lane)
     if tl.program_id(0) < senders:
@@ -170,7 +171,7 @@ def small_dispatch_kernel(
     else:
         landed = Landed(start_polling(lane, step), lane.own + next_copy(last_records, LANE), header.max_tokens)
         waiter, waiters = tl.program_id(0) - senders, tl.num_programs(0) - senders
-        healthy, item = _unpack(landed, healthy, options, waiter, waiters, LANE, JOB.encoding, JOB)
+        healthy, item = _unpack(landed, healthy, options, waiter, waiters, LANE, ENCODING, JOB)
         _fill_inbox(landed, healthy, item, waiters, LANE, JOB)
 
 
@@ -191,6 +192,7 @@ def small_dispatch_and_arrange_kernel(
 ) -> None:
     """The last `arrangers` of the wait half fill a sorted or masked batch straight from the landings."""
     LANDING: tl.constexpr = LANE.landing
+    PLAIN: tl.constexpr = LANE.rows.plain
     follow_previous_kernel(LANE.is_only_lane)
     step, healthy, last_records = _read_state(lane)
     if tl.program_id(0) < senders:
@@ -201,7 +203,7 @@ def small_dispatch_and_arrange_kernel(
         # A lone waiter does both.
         unpackers, arranger = tl.maximum(waiters - arrangers, 1), waiter - (waiters - arrangers)
         if waiter < unpackers:
-            healthy, _ = _unpack(landed, healthy, options, waiter, unpackers, LANE, LANE.rows.plain, JOB)
+            healthy, _ = _unpack(landed, healthy, options, waiter, unpackers, LANE, PLAIN, JOB)
         if arranger >= 0:
             first_row = segment(0, lane.rank, LANE) * header.max_tokens
             order = Order(0 * lane.own, first_row, LANE.rows.ranks * header.max_tokens)

@@ -146,7 +146,7 @@ def _send_values(
             post(rows, hit, words, tile * words.shape[1], STRIDE // 4)
     found = has_empty(words)
     if ENCODING.has_scales:
-        few = as_words(tl.broadcast_to(scales, (JOB.rows, 4)) if ENCODING.block < 0 else scales)
+        few = as_words(tl.broadcast_to(scales, (scales.shape[0], 4)) if ENCODING.block < 0 else scales)
         starts = bases[None, :] + copy + LANE.scale_rows
         records = rows_everywhere(starts, rank, max_tokens, tokens, LANE.pick_stride, LANE)
         LIMIT: tl.constexpr = (LANE.rows.side_bytes(ENCODING) - LANE.rows.side_scales) // 4
@@ -194,10 +194,11 @@ def send_half(
 
     `LANE` is a lane's `landing`.
     """
+    ENCODING: tl.constexpr = JOB.encoding
     copy, program = next_copy(last_records, LANE), tl.program_id(0)
     pick_items = tl.cdiv(header.max_tokens, JOB.pick_rows)
     if program == 0:
-        found = _send_header(lane, step, healthy, copy, inputs, header, LANE, JOB.encoding)
+        found = _send_header(lane, step, healthy, copy, inputs, header, LANE, ENCODING)
     elif program <= pick_items:
         found = _send_picks(lane, step, healthy, copy, inputs, header, program - 1, LANE, JOB)
     else:

@@ -71,9 +71,10 @@ def _run_piece(
 ) -> None:
     GEMM: tl.constexpr = HALF.gemm
     TILING: tl.constexpr = HALF.tiling
+    WEIGHTS: tl.constexpr = GEMM.weights
     tile, lanes = scheduler.tile_at(schedule, piece.index, TILING.rows), tl.arange(0, threads())
     ahead, weights = sharing.prefetched, operands.weights
-    prefetch_piece(weights, tile.slot, tile.block, piece, ahead, lanes, TILING.outputs, TILING.depth, GEMM.weights)
+    prefetch_piece(weights, tile.slot, tile.block, piece, ahead, lanes, TILING.outputs, TILING.depth, WEIGHTS)
     if GEMM.role == "down":
         up_tiles = tl.cdiv(tile.skipped + tile.left, TILING.rows) * UP_BLOCKS
         progress.wait_until(sharing.counters, progress.SLOT_READY + tile.slot, up_tiles)

@@ -36,18 +36,20 @@ class _Family(NamedTuple):
     wide: Tiling
     resident: int
     least_saving: int
+    fewest_long_tiles: float
+    """For each multiprocessor. Fewer are cut into pieces."""
 
 
 def _family(kind: str, picks: float) -> _Family:
     """Measured on an H200."""
     if kind == "fp8":
-        return _Family(Tiling(16, 128, 128, 4, 5), Tiling(16, 256, 128, 4, 3), 2, 4)
+        return _Family(Tiling(16, 128, 128, 4, 5), Tiling(16, 256, 128, 4, 3), 2, 4, 0.75)
     if kind == "float":
-        return _Family(Tiling(16, 64, 64, 4, 5, registers=168), Tiling(16, 128, 64, 4, 4, registers=168), 3, 8)
+        return _Family(Tiling(16, 64, 64, 4, 5, registers=168), Tiling(16, 128, 64, 4, 4, registers=168), 3, 8, 1.5)
     # Here the tensor cores set the pace, and they take half as long for 8 rows as for 16.
     rows, few_rows = (8, 0) if picks <= 2 else (16, 8)
     narrow, wide = (Tiling(rows, outputs, 16384 // outputs, 4, 4, few_rows, registers=128) for outputs in (64, 128))
-    return _Family(narrow, wide, 4, 2)
+    return _Family(narrow, wide, 4, 2, 2)
 
 
 def _tiling(gemm: Gemm, family: _Family, must_be_wide: bool, demand: Demand) -> tuple[Tiling, float]:
@@ -59,7 +61,7 @@ def _tiling(gemm: Gemm, family: _Family, must_be_wide: bool, demand: Demand) -> 
 
     tiling = family.wide if must_be_wide or tiles(family.wide) >= family.resident else family.narrow
     # Pieces cost a few microseconds, and slow every turn a little. So tiles must be long, or else very few.
-    fewest = family.resident / 2 if gemm.weights.inputs >= _LONG_INPUTS else 0.25
+    fewest = family.fewest_long_tiles if gemm.weights.inputs >= _LONG_INPUTS else 0.25
     if tiles(tiling) < fewest:
         return dataclasses.replace(tiling, least_saving=family.least_saving), max(fewest, 2 * tiles(tiling))
     return tiling, tiles(tiling)

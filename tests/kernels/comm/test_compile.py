@@ -129,6 +129,24 @@ def test_the_warps_of_a_small_step_give_up_together():
 
 
 @pytest.mark.sample(1)
+@pytest.mark.parametrize(("sm", "format", "by_pick"), [(90, "fp8_block", False), (80, "none", True)])
+@pytest.mark.long_compile
+def test_the_wide_programs_of_a_budget_compile(sm, format, by_pick):
+    config = ep_comm.Config(2880, 32, 4, 4, batch_invariant=by_pick, exchange_multiprocessors=8)
+    with compile_only(sm) as kernels:
+        comm = connect_alone(config, 8, "one_sided")
+        batch = comm.prepare(*inputs(comm, 1), format)
+        comm.finalize(batch.expert_output, batch)
+    assert_fit(kernels, sm)
+    moving = [
+        kernel for kernel in kernels if kernel.name in ("dispatch_kernel", "combine_kernel", "pick_return_kernel")
+    ]
+    assert len(moving) == 2 + by_pick and all(kernel.metadata.num_warps >= 16 for kernel in moving)
+    for kernel in kernels:
+        assert_protocol_rules(kernel)
+
+
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("format", ["none", "fp8_token", "mxfp4"])
 @pytest.mark.long_compile
 def test_small_steps_of_short_rows_among_many_ranks_keep_the_rules(format):

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from benchmarks.random_experts import GPT_OSS, WEIGHT_FORMATS, random_weights
-from ep_comm import Experts
+from ep_comm import Config, Experts, MoE
 from ep_comm.data.formats import encoding_of
 from ep_comm.data.weights import Activation
 from ep_kernels.experts import families, pipeline
@@ -17,6 +17,7 @@ from ep_kernels.numerics.scale_layout import SCALE_LAYOUTS
 from ep_kernels.runtime.launch import compile_only
 from tests.experts.block_scaled import PAIRS, every_pair, scaled_weights
 from tests.experts.generators import random_batch
+from tests.kernels.comm.test_compile import connect_alone
 from tests.kernels.generations import SHARED_BYTES, assert_fit, every_generation
 
 TALL, SHORT = 400, 1
@@ -91,7 +92,7 @@ def test_tall_tiles_use_tensor_cores_and_wide_asynchronous_loads(sm, format, act
 @every_generation
 @pytest.mark.parametrize(("format", "activations"), ONE_OF_EACH_KIND)
 def test_short_tiles_use_tensor_cores(sm, format, activations, idle_multiprocessors):
-    assert_plain(compiled_gemms(sm, format, activations, SHORT), sm, operand_of(sm, activations))
+    assert_plain(compiled_gemms(sm, format, activations, SHORT, "sorted"), sm, operand_of(sm, activations))
 
 
 @pytest.mark.sample(1)
@@ -115,7 +116,7 @@ def test_the_plain_loop_reads_every_layout(sm, layout, activations, plain_loop):
 
 @pytest.mark.parametrize(
     ("hidden", "rows", "kernel", "logged"),
-    [(1024, 400, "hopper_gemm_kernel", "Hopper loop from 16"), (1024, 1, "gemm_kernel", "Hopper loop from 16")]
+    [(1024, 400, "hopper_gemm_kernel", "Hopper loop from 16"), (1024, 1, "fused_gemms_kernel", "Hopper loop from 16")]
     + [(1152, 400, "gemm_kernel", "run on the plain Triton loop")],
 )
 @pytest.mark.sample(1)
@@ -125,7 +126,7 @@ def test_the_hopper_loop_takes_long_batches_of_whole_tiles(hidden, rows, kernel,
     with compile_only(90) as kernels, caplog.at_level("INFO", "ep_comm.experts"):
         Experts(weights, "triton")(batch)
     gemms = [compiled for compiled in kernels if "gemm" in compiled.name]
-    assert [gemm.name for gemm in gemms] == [kernel] * 2 and logged in caplog.text
+    assert [gemm.name for gemm in gemms] == [kernel] * (1 if "fused" in kernel else 2) and logged in caplog.text
     assert all(gemm.metadata.shared <= SHARED_BYTES[90] for gemm in gemms)
     assert all(("cp.async.bulk.tensor" in gemm.asm["ptx"]) == ("hopper" in kernel) for gemm in gemms)
 
@@ -175,11 +176,25 @@ def test_the_hopper_fp8_loop_reads_the_other_scale_layouts(activations, layout):
 
 
 def test_4_bit_weights_stay_in_registers_until_hopper_has_read_them():
-    for ptx in (gemm.asm["ptx"] for gemm in compiled_gemms(90, "int4", "none", SHORT)):
+    for ptx in (gemm.asm["ptx"] for gemm in compiled_gemms(90, "int4", "none", SHORT, "sorted")):
         loop = ptx[ptx.index("lop3.b32") : ptx.rindex("wgmma.mma_async")]
         assert "st.shared" not in loop and "stmatrix" not in loop
         after = ptx[ptx.rindex("wgmma.mma_async") :]
         assert "wgmma.wait_group.sync.aligned 0" in after[: after.index("bra")]
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(("format", "tokens"), [("fp8_block", 40), ("int4_zeros", 1), ("float", 4), ("nvfp4", 40)])
+@pytest.mark.long_compile
+def test_a_lone_ranks_step_and_its_fused_gemms(format, tokens, idle_multiprocessors):
+    weights, config = random_weights(format, 16, 512, 256), Config(512, 16, 4, 64)
+    x, ids = torch.zeros(tokens, 512, dtype=weights.dtype), torch.zeros(tokens, 4, dtype=torch.int32)
+    with compile_only(90) as kernels:
+        MoE(connect_alone(config, 1, "one_sided"), Experts(weights, "triton"))(x, ids, ids.float(), tokens)
+    assert_fit(kernels, 90)
+    fused = [kernel.asm["ptx"] for kernel in kernels if kernel.name in ("fused_gemms_kernel", "lone_layer_kernel")]
+    assert len(fused) == 2
+    assert all(re.search(r"mma\.(mma_a)?sync", ptx) and re.search(r"ld\.\S*acquire", ptx) for ptx in fused)
 
 
 def compiled_block_scaled(sm, weights, picks, layout="rows", format=None, loop="auto"):
