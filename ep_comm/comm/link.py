@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -131,22 +131,22 @@ class Link:
         self._run(self.transport.wait_back, step, target)
         return self._end(step, target, out)
 
-    def whole_step(
-        self, request: Request, accept: Callable[[Step], None], run: Callable[[Step], torch.Tensor]
-    ) -> torch.Tensor:
-        """On a lone rank: `run` does both halves and all between them.
-
-        `accept` may refuse the step first, which leaves the communicator usable.
-        """
+    @contextlib.contextmanager
+    def whole_step(self, request: Request) -> Iterator[Step]:
+        """On a lone rank, whose caller will `launch_whole`. An error before that leaves the communicator usable."""
         with self.lock:
             step = self._begin(request)
             try:
-                accept(step)
-                for observer in self.observers:
-                    observer.prepared(self, step, None)  # type: ignore[arg-type]
-                return self._run(run, step)
+                yield step
             finally:
                 self._free_lane(step)
+
+    @named_range("ep_comm.layer")
+    def launch_whole(self, step: Step, launch: Callable[..., None], *arguments: Any) -> None:
+        """`launch` does both halves and all between them."""
+        for observer in self.observers:
+            observer.prepared(self, step, None)  # type: ignore[arg-type]
+        self._run(launch, *arguments)
 
     def _check_not_forgotten(self, step: Step) -> None:
         self.check_usable()

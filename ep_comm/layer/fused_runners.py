@@ -12,10 +12,8 @@ from ep_comm.data.errors import ArgumentError
 from ep_comm.data.quantized import Quantized
 from ep_comm.experts import Experts
 from ep_comm.layer.runners import AnyExperts, Results, Runner, SharedExpert, SplitRunner, run_shared
-from ep_comm.protocol.step import Step
 from ep_comm.transports import OneSided
 from ep_kernels.layer.lone_launch import LoneLaunches
-from ep_kernels.runtime.ranges import named_range
 
 _INTEGERS = int, numbers.Integral
 
@@ -90,25 +88,20 @@ class LoneRunner:
     ) -> Results:
         link, split = self._link, self._split
         most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
-        if not isinstance(most, _INTEGERS) or _is_read(link) or not (link.is_alive and self.launches.serve(most)):
+        may_be_one = isinstance(most, _INTEGERS) and link.is_alive and not _is_read(link)
+        if not (may_be_one and (by_lane := self.launches.by_lane(most))):
             return self._fused(experts, shared_expert, x, ids, weights, max_tokens)
-        routed = link.whole_step(split.request(x, ids, weights, split.options, max_tokens), self._accept, self._launch)
+        with link.whole_step(split.request(x, ids, weights, split.options, max_tokens)) as step:
+            if step.plan.is_quantized:
+                raise ArgumentError("a layer takes x as floats, and quantizes it itself")
+            self._experts.follow(step.placement.slot_experts, step.route)
+            transport = cast(OneSided, link.transport)
+            lane, inputs, _ = transport.dispatch_arguments(step)
+            routed = transport.new_partial(step.plan.token_count)
+            link.launch_whole(step, by_lane[step.plan.lane], lane, inputs, step.load, routed)
         if shared_expert is None:
             return routed, None
         return routed, run_shared(shared_expert, x, split.keeps_x, link.config.output_size)
-
-    def _accept(self, step: Step) -> None:
-        if step.plan.is_quantized:
-            raise ArgumentError("a layer takes x as floats, and quantizes it itself")
-        self._experts.follow(step.placement.slot_experts, step.route)
-
-    @named_range("ep_comm.layer")
-    def _launch(self, step: Step) -> torch.Tensor:
-        plan, transport = step.plan, cast(OneSided, self._link.transport)
-        lane, inputs, _ = transport.dispatch_arguments(step)
-        out = transport.new_partial(plan.token_count)
-        self.launches.of(plan.max_tokens, plan.lane)(lane, inputs, step.load, out)
-        return out
 
 
 def across_ranks(split: SplitRunner, experts: AnyExperts) -> Runner:

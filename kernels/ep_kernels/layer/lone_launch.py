@@ -45,19 +45,16 @@ class LoneLaunches:
         self._most_tokens = min(capacity, _HELD_PICKS[-1] // layout.rows.padded_picks)
         self._launches: dict[int, list[LoneLaunch]] = {}
 
-    def serve(self, max_tokens: int) -> bool:
-        """Whether such a step is one launch."""
+    def by_lane(self, max_tokens: int) -> list[LoneLaunch]:
+        """Empty if such a step can't be one launch."""
         if not 0 < max_tokens <= self._most_tokens:
-            return False
+            return []
         if max_tokens not in self._launches:
             plan, held = self._size_class(max_tokens := int(max_tokens))
             kernel = self._kernel(plan, held)
             launches = (LoneLaunch(kernel, self._scratch(plan, lane, max_tokens)) for lane in self._lanes if kernel)
             self._launches[max_tokens] = list(launches)
-        return bool(self._launches[max_tokens])
-
-    def of(self, max_tokens: int, lane: int) -> LoneLaunch:
-        return self._launches[max_tokens][lane]
+        return self._launches[max_tokens]
 
     def warm_up(self) -> None:
         classes = set(map(self._size_class, range(1, self._most_tokens + 1)))
