@@ -231,7 +231,7 @@ def on_one_rank():
     assert torch.equal(buffer.combine(rows, handle)[0], x * (ids >= 0).any(1, keepdim=True))
 
     buffer = new_buffer("one_sided", allow_multiple_reduction=False)
-    plain = ["dispatch_kernel", "arrange_kernel", "stage_kernel", "combine_kernel"]
+    plain = ["small_dispatch_kernel", "arrange_kernel", "small_return_kernel"]
     for expand, launches in ((False, plain), (True, ["dispatch_and_arrange_kernel", "pick_return_kernel"])):
         with launched_kernels() as kernels:
             rows, _, _, handle, _ = dispatch(buffer, x, ids, weights, do_cpu_sync=False, do_expand=expand)

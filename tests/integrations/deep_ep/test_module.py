@@ -85,8 +85,9 @@ def test_probed_names_are_absent_and_hints_are_bytes():
     config = deep_ep.Buffer.get_dispatch_config(8)
     assert config == deep_ep.Config(num_sms=20) and config.get_rdma_buffer_size_hint(14336, 8) == 0
     assert config.get_nvl_buffer_size_hint(14336, 8) == 32 * 2**20
-    rows_each_way_for_two_batches = 2 * 2 * 8 * 128 * 7168 * 2
-    assert 1 < deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256) / rows_each_way_for_two_batches < 1.1
+    # Each way, for two batches: the rows of 128 tokens, and the landings of 16.
+    rows = 2 * 2 * 8 * (128 + 16) * 7168 * 2
+    assert 1 < deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256) / rows < 1.1
 
 
 def refusals():

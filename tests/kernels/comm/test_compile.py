@@ -258,7 +258,7 @@ def test_the_launches_of_a_one_sided_round_trip(format, monkeypatch):
     monkeypatch.setattr(
         interpreter, "run", lambda kernel, *args: (launches.append(kernel.__name__), run(kernel, *args))
     )
-    with ep_comm.connect(ep_comm.Config(128, 4, 2, 4), transport="one_sided", device="cpu") as comm:
+    with ep_comm.connect(ep_comm.Config(128, 4, 2, 17), transport="one_sided", device="cpu") as comm:
         for foreign in (False, True):
             launches.clear()
             batch = comm.prepare(*inputs(comm, 3), format, scale_for(format))
