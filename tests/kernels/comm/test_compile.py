@@ -217,9 +217,11 @@ def test_the_same_code_compiles_for_whole_rows_and_inside_the_dispatch(sm, forma
         Arranger(ep_comm.Config(2880, 32, 4, 4), 2, torch.device("cpu"), 132).kernels(encoding_of(format), True)
         transport = connect_alone(ep_comm.Config(2880, 32, 4, 4, extra_bytes=4), 4, "one_sided").link.transport
         transport.warm_up_arranging(encoding_of(format), quantized=False)
-    assert kernels[-1].name == "dispatch_and_arrange_kernel"
+    folded = [kernel for kernel in kernels if kernel.name.endswith("dispatch_and_arrange_kernel")]
+    assert {kernel.name for kernel in folded} == {"dispatch_and_arrange_kernel", "small_dispatch_and_arrange_kernel"}
     assert_fit(kernels, sm)
-    assert_protocol_rules(kernels[-1])
+    for kernel in folded:
+        assert_protocol_rules(kernel)
 
 
 @peer_transports
