@@ -88,7 +88,7 @@ class OursIn16Bits(Ours):
 
 
 class OursLayer:
-    """`MoE` on a group of one rank, which serves its share of the experts. Unlike MegaMoE, it quantizes too."""
+    """`MoE` on a group of one rank, for which picks of other ranks are padding. Unlike MegaMoE, it quantizes too."""
 
     versions: dict[str, str] = {}
 
@@ -101,10 +101,10 @@ class OursLayer:
             self._experts.device,
             case.batch.activations.dequantize().to(self._experts.dtype),
         )
-        config = Config(model.hidden, model.experts, model.top_k, len(x), placement=[list(self._experts.expert_ids)])
+        config = Config(model.hidden, model.local_experts, model.top_k, len(x))
         group = Group(0, 1, dist.HashStore(), config.timeout_s, neighbours={})
         layer = MoE(connect_group(config, group, "one_sided", device, multiprocessors(device)), self._experts)
-        return {"one_sided": Step(lambda: layer(x, case.global_ids, case.batch.topk_weights, len(x)))}
+        return {"one_sided": Step(lambda: layer(x, case.batch.topk_ids, case.batch.topk_weights, len(x)))}
 
 
 OURS = "ep_comm"
@@ -234,7 +234,7 @@ def _measure(
     contenders: dict[str, Contender | str], case: Case, expected: torch.Tensor, tolerance: float, limit_us: float
 ) -> dict[str, Row]:
     """Each contender's fastest right step, or else why it was skipped. A string stands for one that wasn't built."""
-    calls = max(1, min(10, round(1000 / limit_us)))
+    calls = max(1, min(10, round(1000 / max(limit_us, 1))))
     results: dict[str, Row] = {}
     timed = []
     for name, contender in contenders.items():

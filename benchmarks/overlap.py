@@ -64,7 +64,7 @@ def main() -> None:
     add = parser.add_argument
     add("--models", nargs="+", choices=MODELS, default=["deepseek-v3-ep8", "qwen3-235b-ep8"])
     add("--tokens", type=int, default=8192)
-    add("--part-tokens", type=int, default=1024)
+    add("--part-tokens", type=int, default=2048)
     add("--budgets", nargs="+", type=int, default=[0, 16, 4, 2, 1], help="multiprocessors; 0 is no limit")
     options = parser.parse_args()
     for name in options.models:

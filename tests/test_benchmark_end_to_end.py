@@ -111,3 +111,9 @@ def test_engines_start_side_by_side_and_are_timed_alone(tmp_path, monkeypatch):
     assert slow == fast == {} and "KeyError" in broken["failed"] and "no result after 3 s" in stuck["failed"]
     runs = [event for event, _ in itertools.groupby((tmp_path / "events").read_text().splitlines())]
     assert runs.count("fast time") == runs.count("slow time") == 1 < runs.count("slow start")
+
+
+@pytest.mark.parametrize(("name", "token_bytes"), [("qwen3-30b-a3b-fp8", 98_304), ("gpt-oss-20b-mxfp4", 49_152)])
+def test_the_kv_cache_holds_256_requests_to_their_end(name, token_bytes):
+    tokens = Job(MODELS[name], "triton", Sizes()).cache_bytes / token_bytes
+    assert 256 * 5 * 16 * 1.1 < tokens < 30_000  # A request's 68 tokens take five blocks.

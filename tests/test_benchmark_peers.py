@@ -20,6 +20,7 @@ from benchmarks.peers.marlin import Marlin
 from benchmarks.peers.triton_kernels_peer import TritonKernels, _expert_bits
 from benchmarks.peers.vllm_triton import VllmTriton
 from benchmarks.tables import markdown
+from ep_comm import Experts
 
 CPU = torch.device("cpu")
 PEERS = Path(vllm_overlay.__file__).parent
@@ -179,3 +180,12 @@ def test_the_overlay_knows_vllms_type_ids():
 
     ids = scalar_types.bfloat16.id, scalar_types.uint4b8.id, scalar_types.float4_e2m1f.id
     assert ids == (vllm_overlay.BFLOAT16, vllm_overlay.UINT4B8, vllm_overlay.FLOAT4_E2M1)
+
+
+def test_our_layer_computes_one_ranks_share():
+    model = Model(128, 128, experts=16, local_experts=4, top_k=4)
+    weights = make_weights(model, "fp8_block", CPU)
+    case = make_cases(model, weights, (3,))[3]
+    [step] = experts.OursLayer(model, weights).steps(case).values()
+    expected = Experts(weights, "torch")(case.batch).float()
+    assert (case.batch.local_ids < 0).any() and (step.run().float() - expected).norm() < 0.05 * expected.norm()

@@ -28,7 +28,7 @@ from benchmarks.end_to_end.models import MODELS, Model
 from benchmarks.end_to_end.sharing import Machine
 
 _BESIDE_WEIGHTS = 6 << 30
-"""An engine's KV cache, activations and graphs."""
+"""An engine's activations, graphs and CUDA context."""
 _ROOT = Path(__file__).parents[2]
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -65,7 +65,7 @@ def _run(job: Job, order: Path, log: IO[str], machine: Machine, place: int, pati
     process = subprocess.Popen(command, 0, env=environment, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True)
     with process, machine.process(process.pid), contextlib.suppress(ChildProcessError):
         _next_stage(process, machine.running_s, patience_s)  # It imports vLLM.
-        with machine.memory(place, job.model.weight_bytes + _BESIDE_WEIGHTS):
+        with machine.memory(place, job.model.weight_bytes + job.cache_bytes + _BESIDE_WEIGHTS):
             try:
                 if not job.only_start:
                     _next_stage(process, machine.running_s, patience_s)  # It starts, and warms up.

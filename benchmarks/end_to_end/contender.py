@@ -23,7 +23,7 @@ from benchmarks.end_to_end.models import ROUTINGS, Model, RandomCheckpoint, set_
 OURS, ASKS = "ep_comm", b"?"
 _LEFT_OUT_STEPS = 6
 """At each end of a decoding, where requests come and go."""
-_DECODE_PROMPT, _CHECKED_REQUESTS, _CHECKED_STEPS = 8, 16, 8
+_DECODE_PROMPT, _CHECKED_REQUESTS, _CHECKED_STEPS, _CACHE_BLOCK = 8, 16, 8, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,10 @@ class Sizes:
     engine: dict[str, Any] = dataclasses.field(default_factory=dict)
     """More arguments of vLLM's `LLM`."""
 
+    @property
+    def decoded_length(self) -> int:
+        return _DECODE_PROMPT + 2 * _LEFT_OUT_STEPS + self.rounds * self.steps
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -43,6 +47,15 @@ class Job:
     backend: str
     sizes: Sizes
     only_start: bool = False
+
+    @property
+    def cache_bytes(self) -> int:
+        """A KV cache that holds the largest case whole, with a quarter to spare. With less, vLLM would preempt."""
+        sizes, (_, heads, head_size) = self.sizes, self.model.heads
+        cases = (max(_CHECKED_REQUESTS, *sizes.requests), sizes.decoded_length), *sizes.prefills
+        tokens = max(count * (length + _CACHE_BLOCK) for count, length in cases)
+        token_bytes = 4 * self.model.layers * heads * head_size
+        return max(1 << 28, tokens * token_bytes * 5 // 4)
 
     def as_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -72,9 +85,7 @@ def start(job: Job, folder: Path) -> Any:
     sizes = job.sizes
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(job.model.config()))
-    longest = max(
-        _DECODE_PROMPT + 2 * _LEFT_OUT_STEPS + sizes.rounds * sizes.steps, *(length + 1 for _, length in sizes.prefills)
-    )
+    longest = max(sizes.decoded_length, *(length + 1 for _, length in sizes.prefills))
     most_requests = max(_CHECKED_REQUESTS, *sizes.requests)
     settings = {
         "max_model_len": longest,
@@ -82,7 +93,7 @@ def start(job: Job, folder: Path) -> Any:
         "max_num_batched_tokens": max(
             longest, _DECODE_PROMPT * most_requests, *(n * length for n, length in sizes.prefills)
         ),
-        "kv_cache_memory_bytes": 3 << 29,
+        "kv_cache_memory_bytes": job.cache_bytes,
         "gpu_memory_utilization": 0.01,  # With the cache's size given, this is only a check of the free memory.
         "enable_prefix_caching": False,
         "compilation_config": {"cudagraph_capture_sizes": list(sizes.requests)},

@@ -101,7 +101,7 @@ LARGE = {
     "one_sided, 3 steps, timeouts": one_sided(2, 3, (0, 1, 2), senders=2, flags=["timeouts"]),
     "one_sided, 3 ranks, timeouts": one_sided(3, 2, (1,), flags=["timeouts"]),
     "by pick, 3 ranks": by_pick(3, 3, (0, 1), flags=["refusals"]),
-    "small steps, refusals": small_steps(4, ["refusals"]),
+    "small steps, refusals": small_steps(3, ["refusals"]),
     "small steps, timeouts": small_steps(2, ["timeouts"]),
 }
 
