@@ -1,13 +1,14 @@
 """Repacks canonical projections, once, into what the Triton GEMM reads. Values keep their width."""
 
 import dataclasses
+import functools
 import operator
 
 import torch
-from torch.nn import functional
 
 from ep_comm.data.projection import Projection
 from ep_comm.data.weights import ExpertWeights
+from ep_comm.experts.padding import fit
 from ep_kernels.experts.folding import MOST_WINDOWS, WINDOW
 from ep_kernels.experts.problem import Packed
 from ep_kernels.experts.weight_layout import CHUNK, STRIPE, WeightLayout
@@ -16,7 +17,7 @@ from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.scale_layout import SWIZZLED
 from ep_kernels.numerics.sizes import ceil_div, power_of_two_above, round_up
 
-_WEIGHTS_AT_ONCE = 2**25
+_BYTES_AT_ONCE = 2**26
 # By the weights' element and their scales' dtype: what block-scaled tensor cores call such scales, and their block.
 _BLOCK_SCALES = {
     ("e4m3", torch.uint8): ("e8m0", 32),
@@ -99,13 +100,15 @@ def _swizzled_layout(parts: list[Projection], dtype: torch.dtype) -> WeightLayou
 
 
 def _merge(parts: list[torch.Tensor], columns: int, layout: WeightLayout) -> torch.Tensor:
-    """[experts, outputs, n] of each part to [experts, stored rows, columns], padded with zeros."""
-    padded = [functional.pad(p, (0, columns - p.shape[2], 0, layout.channels - p.shape[1])) for p in parts]
+    """[experts, outputs, n] of each part to [experts, stored rows, columns], padded with zeros. It may be a view."""
+    padded = [fit(part, layout.channels, columns) for part in parts]
+    if len(padded) == 1:
+        return padded[0]
     return torch.stack([part.unflatten(1, (-1, STRIPE // 2)) for part in padded], dim=2).flatten(1, 3)
 
 
 def _per_row(per_block: torch.Tensor, part: Projection) -> torch.Tensor:
-    return per_block.repeat_interleave(part.block[0], dim=1)[:, : part.shape[1]]
+    return per_block if part.block[0] == 1 else per_block.repeat_interleave(part.block[0], dim=1)[:, : part.shape[1]]
 
 
 def _real_scales(part: Projection) -> torch.Tensor:
@@ -142,20 +145,29 @@ def _split_scales(parts: list[Projection], layout: WeightLayout) -> tuple[torch.
     return scales, multipliers * _merge(factors, 1, layout)
 
 
-def _fragment_words(values: torch.Tensor, layout: WeightLayout) -> torch.Tensor:
-    codes = torch.stack((values & 15, values >> 4), dim=-1)
-    # From [stripe, row half, row, chunk, step, input half, thread, element] to the order of `decode_fragments`.
-    codes = codes.view(-1, 2, 8, layout.padded_inputs // CHUNK, 4, 2, 4, 2).permute(5, 1, 0, 3, 2, 6, 4, 7)
-    words = torch.zeros(codes.shape[2:], dtype=torch.int32, device=values.device)
+@functools.cache
+def _fragment_bits(layout: WeightLayout) -> torch.Tensor:
+    """int32 [pair, byte], on the host: the bits of a word that a byte's two codes set."""
+    byte = torch.arange(256, dtype=torch.int32, device="cpu")
+    codes = torch.stack((byte & 15, byte >> 4), dim=-1)
+    if layout.element == "e2m1":
+        codes = (codes & 8) << 12 | (codes & 7) << (6 if layout.dtype == torch.bfloat16 else 9)
+    halves = codes.new_zeros((len(layout.moves), *codes.shape))
     for pair, moves in enumerate(layout.moves):
-        bits = codes[pair // 2, pair % 2].int()
-        if layout.element == "e2m1":
-            bits = (bits & 8) << 12 | (bits & 7) << (6 if layout.dtype == torch.bfloat16 else 9)
-        elif layout.as_subnormals:
-            bits <<= 4 * (pair % 2)
+        bits = codes << 4 * (pair % 2) if layout.as_subnormals else codes
         for shift, mask in moves:
-            words |= (bits & mask) >> shift if shift >= 0 else (bits & mask) << -shift
-    return words.to(torch.int16).reshape(len(values), -1)
+            halves[pair] |= (bits & mask) >> shift if shift >= 0 else (bits & mask) << -shift
+    return halves.to(torch.int16).view(torch.int32).squeeze(2)
+
+
+def _fragment_words(values: torch.Tensor, layout: WeightLayout) -> torch.Tensor:
+    # From [stripe, row half, row, chunk, step, input half, thread] to the order of `decode_fragments`.
+    by_pair = values.view(-1, 2, 8, layout.padded_inputs // CHUNK, 4, 2, 4).permute(5, 1, 0, 3, 2, 6, 4)
+    words = torch.zeros(values.numel() // 4, dtype=torch.int32, device=values.device)
+    for pair, bits in enumerate(_fragment_bits(layout).to(values.device, non_blocking=True)):
+        own = by_pair[pair // 2, pair % 2].to(torch.int32, memory_format=torch.contiguous_format)
+        words |= bits.index_select(0, own.view(-1))
+    return words.view(torch.int16).view(len(values), -1)
 
 
 def _fragment_halves(per_row: torch.Tensor) -> torch.Tensor:
@@ -215,8 +227,8 @@ def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch
             values = (values.unflatten(2, (layout.groups, -1)) * (scales != 0)[..., None]).flatten(2)
         values, scales = _fragment_words(values, layout), _fragment_scales(scales, layout)
         if layout.as_subnormals:  # The upper rows of a stripe decode 2^7 too small, and the lower ones 2^3.
-            units = multipliers.new_tensor([2.0**7] * 8 + [2.0**3] * 8).repeat(layout.outputs // STRIPE)
-            multipliers = multipliers * units[:, None]
+            upper, lower = multipliers.unflatten(1, (-1, 2, STRIPE // 2)).unbind(2)
+            multipliers = torch.stack((upper * 2.0**7, lower * 2.0**3), dim=2).flatten(1, 3)
         if zeros is not None:
             zeros = _fragment_halves(-(zeros.to(torch.int16) + layout.integer_base).view(layout.dtype))
     else:
@@ -240,7 +252,7 @@ def _pack_some(parts: list[Projection], layout: WeightLayout) -> dict[str, torch
 def _pack(parts: list[Projection], layout: WeightLayout) -> Packed:
     """`parts` is [gate, up], or one projection. A few experts at a time, to bound the temporary memory."""
     experts = parts[0].shape[0]
-    count = max(1, _WEIGHTS_AT_ONCE // (layout.outputs * layout.padded_inputs))
+    count = max(1, _BYTES_AT_ONCE // (layout.outputs // STRIPE * layout.stripe_bytes))
     packed: dict[str, torch.Tensor] = {}
     for first in range(0, experts, count):
         some = slice(first, first + count)
