@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -19,12 +19,13 @@ from ep_comm.data.batch import Batch
 from ep_comm.data.errors import ArgumentError, Error, FaultError
 from ep_comm.data.placement import Placement
 from ep_comm.data.quantized import Quantized
-from ep_comm.data.route import KeptRoute
+from ep_comm.data.route import KeptRoute, Route
 from ep_comm.data.stats import Stats
 from ep_comm.protocol.faults import Fault, Kind, StepFailed
 from ep_comm.protocol.step import HISTORY_MODULUS, Step, Tag
 from ep_comm.ranks.roster import Roster
 from ep_comm.transports.base import Arrival, Site, Transport
+from ep_kernels.layer.launches import WholeLaunch
 from ep_kernels.numerics.quantize import aligned
 from ep_kernels.runtime.ranges import named_range
 
@@ -131,22 +132,23 @@ class Link:
         self._run(self.transport.wait_back, step, target)
         return self._end(step, target, out)
 
-    @contextlib.contextmanager
-    def whole_step(self, request: Request) -> Iterator[Step]:
-        """On a lone rank, whose caller will `launch_whole`. An error before that leaves the communicator usable."""
+    @named_range("ep_comm.layer")
+    def whole_step(
+        self, request: Request, by_lane: Sequence[WholeLaunch], check_slots: Callable[[tuple[int, ...], Route], None]
+    ) -> torch.Tensor:
+        """Both halves and the experts between them, as one launch. Returns the output."""
         with self.lock:
             step = self._begin(request)
             try:
-                yield step
+                try:
+                    check_slots(step.placement.slot_experts, step.route)
+                except Exception as error:
+                    self.refuse(error)
+                for observer in self.observers:
+                    observer.prepared(self, step, None)  # type: ignore[arg-type]
+                return self._run(self.transport.whole_step, step, by_lane[step.plan.lane])
             finally:
                 self._free_lane(step)
-
-    @named_range("ep_comm.layer")
-    def launch_whole(self, step: Step, launch: Callable[..., None], *arguments: Any) -> None:
-        """`launch` does both halves and all between them."""
-        for observer in self.observers:
-            observer.prepared(self, step, None)  # type: ignore[arg-type]
-        self._run(launch, *arguments)
 
     def _check_not_forgotten(self, step: Step) -> None:
         self.check_usable()

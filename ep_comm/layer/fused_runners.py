@@ -8,12 +8,12 @@ from typing import cast
 import torch
 
 from ep_comm.comm.link import Link
-from ep_comm.data.errors import ArgumentError
 from ep_comm.data.quantized import Quantized
 from ep_comm.experts import Experts
 from ep_comm.layer.runners import AnyExperts, Results, Runner, SharedExpert, SplitRunner, run_shared
 from ep_comm.transports import OneSided
 from ep_kernels.layer.lone_launch import LoneLaunches
+from ep_kernels.layer.small_launch import SmallLaunches
 
 _INTEGERS = int, numbers.Integral
 
@@ -30,7 +30,7 @@ class FusedRunner:
 
     def __init__(self, split: SplitRunner, experts: Experts, most_tokens: int) -> None:
         self._split, self._link, self._experts, self._most_tokens = split, split.link, experts.link, most_tokens
-        self._listing_options = split.options._replace(lists_picks=True)
+        self.listing_options = split.options._replace(lists_picks=True)
         # A transport hands out the same `activations` for as long as the batch is the same memory.
         self._gemms: weakref.WeakKeyDictionary[Quantized, tuple[Callable[[], torch.Tensor], bool]]
         self._gemms = weakref.WeakKeyDictionary()
@@ -48,7 +48,7 @@ class FusedRunner:
         most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
         if not (isinstance(most, _INTEGERS) and 0 < most <= self._most_tokens):
             return self._split(experts, shared_expert, x, ids, weights, max_tokens)
-        batch, shared = self._split.dispatch(shared_expert, x, ids, weights, self._listing_options, max_tokens)
+        batch, shared = self._split.dispatch(shared_expert, x, ids, weights, self.listing_options, max_tokens)
         try:
             self._experts.follow(batch.slot_experts, batch.route)
             # Observers read `batch.expert_output`, which only the sum writes.
@@ -64,8 +64,8 @@ class FusedRunner:
             raise
 
 
-class LoneRunner:
-    """A decode step in one launch, on a communicator's only rank.
+class WholeRunner:
+    """A decode step in one launch: on a communicator's only rank, or a small step on several.
 
     It leaves longer steps to `fused`. So it does those that an observer reads, which get the same bits there.
     """
@@ -75,7 +75,8 @@ class LoneRunner:
         config, transport = split.link.config, cast(OneSided, split.link.transport)
         pipeline = experts.link.backend.rows_pipeline(split.options.format, config.padded_size, config.output_size)
         lanes = [lane.addresses for lane in transport.lanes]
-        self.launches = LoneLaunches(pipeline, transport.layout, lanes, config.max_tokens_per_rank, transport.sm_count)
+        kind = LoneLaunches if split.link.size == 1 else SmallLaunches
+        self.launches = kind(pipeline, transport.layout, lanes, config.max_tokens_per_rank, transport.sm_count)
 
     def __call__(
         self,
@@ -89,16 +90,12 @@ class LoneRunner:
         link, split = self._link, self._split
         most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
         may_be_one = isinstance(most, _INTEGERS) and link.is_alive and not _is_read(link)
-        if not (may_be_one and (by_lane := self.launches.by_lane(most))):
+        # Among several ranks, a shared expert has the time to fill while the tokens travel.
+        may_be_one &= shared_expert is None or link.size == 1
+        if not (may_be_one and (by_lane := self.launches.by_lane(most)) and link.transport.takes_whole_step()):
             return self._fused(experts, shared_expert, x, ids, weights, max_tokens)
-        with link.whole_step(split.request(x, ids, weights, split.options, max_tokens)) as step:
-            if step.plan.is_quantized:
-                raise ArgumentError("a layer takes x as floats, and quantizes it itself")
-            self._experts.follow(step.placement.slot_experts, step.route)
-            transport = cast(OneSided, link.transport)
-            lane, inputs, _ = transport.dispatch_arguments(step)
-            routed = transport.new_partial(step.plan.token_count)
-            link.launch_whole(step, by_lane[step.plan.lane], lane, inputs, step.load, routed)
+        request = split.request(x, ids, weights, self._fused.listing_options, max_tokens)
+        routed = link.whole_step(request, by_lane, check_slots=self._experts.follow)
         if shared_expert is None:
             return routed, None
         return routed, run_shared(shared_expert, x, split.keeps_x, link.config.output_size)
@@ -110,6 +107,5 @@ def across_ranks(split: SplitRunner, experts: AnyExperts) -> Runner:
     if type(experts) is Experts and split.options.layout == "rows":
         most_tokens = split.link.transport.most_listed_tokens(len(experts.expert_ids))
         if most_tokens and experts.link.takes_lists(split.link.config.output_size):
-            fused = FusedRunner(split, experts, most_tokens)
-            return fused if split.link.size > 1 else LoneRunner(fused, split, experts)
+            return WholeRunner(FusedRunner(split, experts, most_tokens), split, experts)
     return split

@@ -13,11 +13,11 @@ from ep_comm.data.device_table import is_capturing
 from ep_comm.data.errors import ArgumentError, Error
 from ep_comm.data.formats import check_format
 from ep_comm.data.placement import Placement, PlacementSpec, Table
-from ep_comm.data.quantized import GlobalScale, check_global_scale, describe
+from ep_comm.data.quantized import GlobalScale, Quantized, check_global_scale, describe
 from ep_comm.experts import Experts
 from ep_comm.experts.link import BITS_NEED_CONFIG
 from ep_comm.layer import checks, custom_op, gradients
-from ep_comm.layer.fused_runners import LoneRunner, across_ranks
+from ep_comm.layer.fused_runners import WholeRunner, across_ranks
 from ep_comm.layer.host_sums import Tokens
 from ep_comm.layer.local_runner import MOST_EXPERTS, LocalRouting, LocalRunner
 from ep_comm.layer.parts import PartsRunner
@@ -207,7 +207,7 @@ class MoE(torch.nn.Module):
         if isinstance(self.experts, Experts):
             self.experts.warm_up(self.format, layout=layout, **sizes)
         runner = self._current_runner()
-        if isinstance(whole := runner.whole if isinstance(runner, PartsRunner) else runner, LoneRunner):
+        if isinstance(whole := runner.whole if isinstance(runner, PartsRunner) else runner, WholeRunner):
             whole.launches.warm_up()
 
     def check(self) -> None:
@@ -347,6 +347,8 @@ class MoE(torch.nn.Module):
             try:
                 if wants_grad and not trains:
                     self._refuse(gradients.refusal("an input", self._obstacle() or gradients.COMPILED))
+                if isinstance(x, Quantized):
+                    self._refuse(ArgumentError("a layer takes x as floats, and quantizes it itself"))
                 runner = self._current_runner()
                 if trains:
                     runner = gradients.training(runner, experts)

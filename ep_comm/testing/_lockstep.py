@@ -17,7 +17,8 @@ from ep_comm.protocol.step import Step
 from ep_comm.transports import Transport, TwoLevel
 from ep_comm.transports.base import Arrival
 
-_HALVES = ("send", "wait", "send_and_wait", "send_back", "wait_back", "send_back_and_wait", "skip_return")
+_FIRST_HALVES = ("send", "send_and_wait", "whole_step")
+_HALVES = (*_FIRST_HALVES, "wait", "send_back", "wait_back", "send_back_and_wait", "skip_return")
 
 
 class _Meeting:
@@ -34,7 +35,20 @@ class _Meeting:
 
 
 class Lockstep(_Meeting):
-    """Makes the ranks launch each half of a step together."""
+    """Makes the ranks launch each half of a step together. They share `votes`, which has a place for each."""
+
+    def __init__(self, transport: Any, barrier: threading.Barrier, votes: dict[int, bool]) -> None:
+        super().__init__(transport, barrier)
+        self._votes, self._has_voted = votes, False
+
+    def _vote(self, for_whole_step: bool) -> bool:
+        self._votes[self._transport.rank], self._has_voted = for_whole_step, True
+        self._meet()
+        return all(self._votes.values())
+
+    def takes_whole_step(self) -> bool:
+        """Only if all ranks do. Its launch would otherwise wait for a rank that has yet to load its experts."""
+        return self._vote(self._transport.takes_whole_step())
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._transport, name)
@@ -44,7 +58,11 @@ class Lockstep(_Meeting):
             return member
 
         def half(step: Step, *args: Any) -> Any:
-            self._transport.warm_up_step(step)
+            if name != "whole_step":
+                self._transport.warm_up_step(step)
+            if name in _FIRST_HALVES and not self._has_voted:
+                self._vote(False)
+            self._has_voted = False
             self._meet()
             result = member(step, *args)
             self._meet()

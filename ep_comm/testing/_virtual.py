@@ -66,10 +66,10 @@ class VirtualRanks(Sequence[Communicator]):
     def run(self, function: Callable[..., _Result], *args: Any) -> list[_Result]:
         """Call `function(comm, *args)` on all ranks at once, a thread each, and return the results in rank order."""
         transports = [comm.link.transport for comm in self]
-        barrier = threading.Barrier(min(len(comm.live_ranks) for comm in self))
+        barrier, votes = threading.Barrier(min(len(comm.live_ranks) for comm in self)), dict[int, bool]()
         if self._streams and transports[0].needs_peer_memory:
             for comm in self:
-                comm.link.transport = Lockstep(comm.link.transport, barrier)  # type: ignore[assignment]
+                comm.link.transport = Lockstep(comm.link.transport, barrier, votes)  # type: ignore[assignment]
 
         def run_rank(rank: int) -> _Result:
             comm = self[rank]

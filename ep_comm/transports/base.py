@@ -18,6 +18,7 @@ from ep_comm.protocol.step import Step, StepPlan
 from ep_comm.ranks.group import Group
 from ep_kernels.comm.partials import PartialKind, partial_kind
 from ep_kernels.experts.arguments import PickLists
+from ep_kernels.layer.launches import WholeLaunch
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.runtime.launch import address
 from ep_kernels.runtime.torch_private import empty
@@ -152,6 +153,14 @@ class Transport(abc.ABC):
     def most_listed_tokens(self, slots: int) -> int:
         """The largest `max_tokens` of a step whose plan may ask to list the picks of so many slots."""
         return 0
+
+    def takes_whole_step(self) -> bool:
+        """Asked before a step that could be one launch."""
+        return False
+
+    def whole_step(self, step: Step, launch: WholeLaunch) -> torch.Tensor:
+        """In place of all four halves. Returns the output."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def send(self, step: Step) -> None: ...

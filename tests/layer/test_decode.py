@@ -55,8 +55,9 @@ def test_fewer_launches_give_the_bits_of_the_separate_calls(device, format, dtyp
             outputs = ranks.run(lambda comm: layers[comm.rank](*tokens(comm, counts[comm.rank]), max(counts)))
         assert not {"group_kernel", "sum_kernel"} & set(names)
         is_fused = max(counts) < 10
-        assert names.count("fused_gemms_kernel") == 2 * is_fused
-        assert lanes > 1 or len(names) == 2 * (4 - is_fused), collections.Counter(names)
+        is_whole = is_fused and lanes == 1
+        assert names.count("small_layer_kernel" if is_whole else "fused_gemms_kernel") == 2 * is_fused
+        assert lanes > 1 or len(names) == 2 * (1 if is_whole else 4), collections.Counter(names)
         # On a GPU, GEMMs that share a launch cut their tiles in other places.
         assert (is_fused and device.type == "cuda") or all(map(torch.equal, outputs, expected))
         assert_within_rounding(outputs[0], layers[0], weights, *tokens(ranks[0], counts[0]))

@@ -32,6 +32,7 @@ from ep_kernels.comm.tiles import (
     wide_dispatch_job,
 )
 from ep_kernels.experts.arguments import PickLists
+from ep_kernels.layer.launches import WholeLaunch
 from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.sizes import ceil_div
 from ep_kernels.runtime.launch import INTERPRETER, load_together
@@ -243,6 +244,14 @@ class OneSided(PeerTransport):
 
     def send_and_wait(self, step: Step) -> Arrival:
         return self._dispatch(step, True, True) or self._arrival(step.plan)
+
+    def takes_whole_step(self) -> bool:
+        return True
+
+    def whole_step(self, step: Step, launch: WholeLaunch) -> torch.Tensor:
+        out = self.new_partial(step.plan.token_count)
+        launch(*self.dispatch_arguments(step), self.unpack_options(step), out.data_ptr())
+        return out
 
     def fill_outbox(self, step: Step, partial: torch.Tensor) -> None:
         outbox = self.lanes[step.plan.lane].addresses.own + self.layout.outbox

@@ -10,7 +10,6 @@ from ep_kernels.comm.small_dispatch import small_dispatch_and_arrange_kernel, sm
 from ep_kernels.comm.small_return import small_return_kernel
 from ep_kernels.comm.small_tiles import SmallDispatchJob, SmallReturnJob, arranging_job, dispatch_job, return_job
 from ep_kernels.numerics.encoding import Encoding
-from ep_kernels.numerics.sizes import ceil_div
 from ep_kernels.runtime.launch import Bound
 
 
@@ -72,19 +71,15 @@ class SmallSteps:
     def plan_dispatch(self, plan: StepPlan, arranges: bool) -> Launch:
         encoding, rows = plan.batch_encoding if arranges else plan.encoding, self._layout.rows
         kernel, room, job, arranging = self.dispatcher(encoding, plan.is_quantized, arranges)
-        senders = 1 + ceil_div(plan.max_tokens, job.pick_rows)
-        senders += ceil_div(plan.token_count, job.rows) * ceil_div(rows.padded, job.columns)
-        count = rows.ranks * plan.max_tokens
+        senders, count = job.senders(rows, plan.token_count, plan.max_tokens), rows.ranks * plan.max_tokens
         items = 1 + job.unpacking.count(rows.plain if arranges else encoding, count) + plan.slots * plan.lists_picks
         if arranging is None:
-            items += ceil_div(count, job.taken_rows) * ceil_div(rows.value_stride(encoding) // 4, job.taken_words)
-            return Launch(kernel, senders, min(items, room))
+            return Launch(kernel, senders, min(items + job.taken_items(rows, plan.max_tokens), room))
         unpackers = min(items, room // 4)
         arrangers, shares = arranging.shares(count, max(1, room - unpackers), plan.zero_dead_rows, plan.has_gaps)
         return Launch(kernel, senders, arrangers + unpackers, (), (shares, arrangers))
 
     def plan_return(self, plan: StepPlan, kind: PartialKind) -> Launch:
         (kernel, room, job), rows = self.returner(kind), self._layout.rows
-        senders = 1 + ceil_div(rows.ranks * plan.max_tokens, job.rows) * ceil_div(rows.output, job.pushed_columns)
-        items = 1 + ceil_div(plan.token_count, job.rows) * ceil_div(rows.output, job.added_columns)
+        senders, items = 1 + job.pushed_items(rows, plan.max_tokens), 1 + job.added_items(rows, plan.token_count)
         return Launch(kernel, senders, min(items, room))

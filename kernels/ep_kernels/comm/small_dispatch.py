@@ -73,7 +73,7 @@ def _await_picks(
 
 
 @triton.jit
-def _unpack(
+def unpack_landed(
     landed: Landed,
     healthy: tl.tensor,
     options: Unpack,
@@ -123,10 +123,16 @@ def _may_come(landed: Landed, rows: tl.tensor, exists: tl.tensor, LANDING: tl.co
 
 
 @triton.jit
-def _fill_inbox(
-    landed: Landed, healthy: tl.tensor, item: tl.tensor, programs: tl.tensor, LANE: tl.constexpr, JOB: tl.constexpr
+def fill_inbox(
+    landed: Landed,
+    healthy: tl.tensor,
+    item: tl.tensor,
+    programs: tl.tensor,
+    tallies: tl.tensor | None,
+    LANE: tl.constexpr,
+    JOB: tl.constexpr,
 ) -> None:
-    """With the values. An item is a tile of some rows."""
+    """With the values. An item is a tile of some rows. The int32 at `tallies` count and publish each row's tiles."""
     LANDING: tl.constexpr = LANE.landing
     ENCODING: tl.constexpr = JOB.encoding
     STRIDE: tl.constexpr = LANE.rows.value_stride(ENCODING)
@@ -142,11 +148,14 @@ def _fill_inbox(
         will_want = _may_come(landed, upcoming, upcoming < row_count, LANDING)
         healthy, words, has_come = take_values(landed, healthy, rows, wanted, first, WORDS, LANDING, ENCODING)
         landing.fill(own + LANE.values + rows * STRIDE, has_come, first, words, STRIDE // 4)
+        if tallies is not None:
+            tl.debug_barrier()
+            tl.atomic_add(pointer(tallies, tl.int32) + rows, 1, has_come, sem="release", scope="gpu")
         wanted = will_want
 
 
 @triton.jit
-def _read_state(lane: Lane) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def read_state(lane: Lane) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     state = pointer(lane.local, tl.int64)
     return tl.load(state + SENDING_STEP), tl.load(state + HALTED) == 0, tl.load(state + LAST_RECORDS)
 
@@ -165,14 +174,14 @@ def small_dispatch_kernel(
     LANDING: tl.constexpr = LANE.landing
     ENCODING: tl.constexpr = JOB.encoding
     follow_previous_kernel(LANE.is_only_lane)
-    step, healthy, last_records = _read_state(lane)
+    step, healthy, last_records = read_state(lane)
     if tl.program_id(0) < senders:
-        send_half(lane, step, healthy, last_records, inputs, header, senders, LANDING, JOB)
+        send_half(lane, step, healthy, last_records, inputs, header, tl.program_id(0), senders, LANDING, JOB)
     else:
         landed = Landed(start_polling(lane, step), lane.own + next_copy(last_records, LANE), header.max_tokens)
         waiter, waiters = tl.program_id(0) - senders, tl.num_programs(0) - senders
-        healthy, item = _unpack(landed, healthy, options, waiter, waiters, LANE, ENCODING, JOB)
-        _fill_inbox(landed, healthy, item, waiters, LANE, JOB)
+        healthy, item = unpack_landed(landed, healthy, options, waiter, waiters, LANE, ENCODING, JOB)
+        fill_inbox(landed, healthy, item, waiters, None, LANE, JOB)
 
 
 @triton.jit
@@ -194,16 +203,16 @@ def small_dispatch_and_arrange_kernel(
     LANDING: tl.constexpr = LANE.landing
     PLAIN: tl.constexpr = LANE.rows.plain
     follow_previous_kernel(LANE.is_only_lane)
-    step, healthy, last_records = _read_state(lane)
+    step, healthy, last_records = read_state(lane)
     if tl.program_id(0) < senders:
-        send_half(lane, step, healthy, last_records, inputs, header, senders, LANDING, JOB)
+        send_half(lane, step, healthy, last_records, inputs, header, tl.program_id(0), senders, LANDING, JOB)
     else:
         landed = Landed(start_polling(lane, step), lane.own + next_copy(last_records, LANE), header.max_tokens)
         waiter, waiters = tl.program_id(0) - senders, tl.num_programs(0) - senders
         # A lone waiter does both.
         unpackers, arranger = tl.maximum(waiters - arrangers, 1), waiter - (waiters - arrangers)
         if waiter < unpackers:
-            healthy, _ = _unpack(landed, healthy, options, waiter, unpackers, LANE, PLAIN, JOB)
+            healthy, _ = unpack_landed(landed, healthy, options, waiter, unpackers, LANE, PLAIN, JOB)
         if arranger >= 0:
             first_row = segment(0, lane.rank, LANE) * header.max_tokens
             order = Order(0 * lane.own, first_row, LANE.rows.ranks * header.max_tokens)

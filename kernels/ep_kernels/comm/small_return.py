@@ -35,7 +35,7 @@ def _signal(lane: Lane, step: tl.tensor, healthy: tl.tensor, LANE: tl.constexpr)
 
 
 @triton.jit
-def _push(
+def push(
     lane: Lane,
     healthy: tl.tensor,
     partials: Partials,
@@ -110,6 +110,29 @@ def _add_up(
 
 
 @triton.jit
+def fill_output(
+    polling: Polling,
+    healthy: tl.tensor,
+    out: tl.tensor,
+    token_count: tl.tensor,
+    item: tl.tensor,
+    programs: tl.tensor,
+    LANE: tl.constexpr,
+    JOB: tl.constexpr,
+) -> tl.tensor:
+    """One program's share. Returns whether all is still well."""
+    SHAPES: tl.constexpr = LANE.rows
+    TILES: tl.constexpr = (LANE.rows.output + JOB.added_columns - 1) // JOB.added_columns
+    while item // TILES * JOB.rows < token_count:
+        tokens = item // TILES * JOB.rows + tl.arange(0, JOB.rows)
+        routes = _routes(polling.lane, tokens, tokens < token_count, LANE)
+        total, healthy = _add_up(polling, healthy, tokens, routes, item % TILES, LANE, JOB)
+        store_totals(out, tokens, token_count, item % TILES, tl.where(healthy, total, float("nan")), SHAPES)
+        item += programs
+    return healthy
+
+
+@triton.jit
 def small_return_kernel(
     lane: Lane,
     partials: Partials,
@@ -125,22 +148,15 @@ def small_return_kernel(
     state, program = pointer(lane.local, tl.int64), tl.program_id(0)
     step, healthy = tl.load(state + RETURNING_STEP), tl.load(state + FAULT) == 0
     if program >= senders:
-        SHAPES: tl.constexpr = LANE.rows
-        TILES: tl.constexpr = (LANE.rows.output + JOB.added_columns - 1) // JOB.added_columns
         polling, waiters, item = start_polling(lane, step), tl.num_programs(0) - senders, program - senders - 1
         if item < 0:
             tl.store(state + LAST_RECORDS, tl.load(state + THIS_RECORDS))
             healthy = wait_for_all_ranks(lane, step, healthy, True, 1, LANE)
             tl.store(state + SENDING_STEP, step + 1)
             item += waiters
-        while item // TILES * JOB.rows < token_count:
-            tokens = item // TILES * JOB.rows + tl.arange(0, JOB.rows)
-            routes = _routes(lane, tokens, tokens < token_count, LANE)
-            total, healthy = _add_up(polling, healthy, tokens, routes, item % TILES, LANE, JOB)
-            store_totals(out, tokens, token_count, item % TILES, tl.where(healthy, total, float("nan")), SHAPES)
-            item += waiters
+        healthy = fill_output(polling, healthy, out, token_count, item, waiters, LANE, JOB)
         tl.store(state + HALTED, 1, ~healthy)
     elif program == 0:
         _signal(lane, step, healthy, LANE)
     else:
-        _push(lane, healthy, partials, max_tokens, program - 1, LANE, JOB)
+        push(lane, healthy, partials, max_tokens, program - 1, LANE, JOB)

@@ -157,11 +157,13 @@ def _send_values(
 
 
 @triton.jit
-def _empty_last_copy(own: tl.tensor, last_records: tl.tensor, senders: tl.tensor, LANE: tl.constexpr) -> None:
+def _empty_last_copy(
+    own: tl.tensor, last_records: tl.tensor, sender: tl.tensor, senders: tl.tensor, LANE: tl.constexpr
+) -> None:
     """Several programs read each of its words, so none of them could. Peers write here after this step's `ready`."""
     start, count = own + (last_records & 1) * LANE.record_copy_bytes, (last_records >> 32).to(tl.int32)
     ROWS: tl.constexpr = 1024 if threads() == 1 else threads() // 2
-    first, words = tl.program_id(0) * ROWS, (last_records.to(tl.int32) >> 3) * 4
+    first, words = sender * ROWS, (last_records.to(tl.int32) >> 3) * 4
     while first < count:
         rows = first + tl.arange(0, ROWS)
         records = start + LANE.side + rows * LANE.pick_stride
@@ -186,24 +188,24 @@ def send_half(
     last_records: tl.tensor,
     inputs: Inputs,
     header: Header,
+    sender: tl.tensor,
     senders: tl.tensor,
     LANE: tl.constexpr,
     JOB: tl.constexpr,
 ) -> None:
-    """The first program sends the header, the next ones a tile of picks each, and the rest a tile of values.
+    """The first sender sends the header, the next ones a tile of picks each, and the rest a tile of values.
 
     `LANE` is a lane's `landing`.
     """
     ENCODING: tl.constexpr = JOB.encoding
-    copy, program = next_copy(last_records, LANE), tl.program_id(0)
-    pick_items = tl.cdiv(header.max_tokens, JOB.pick_rows)
-    if program == 0:
+    copy, pick_items = next_copy(last_records, LANE), tl.cdiv(header.max_tokens, JOB.pick_rows)
+    if sender == 0:
         found = _send_header(lane, step, healthy, copy, inputs, header, LANE, ENCODING)
-    elif program <= pick_items:
-        found = _send_picks(lane, step, healthy, copy, inputs, header, program - 1, LANE, JOB)
+    elif sender <= pick_items:
+        found = _send_picks(lane, step, healthy, copy, inputs, header, sender - 1, LANE, JOB)
     else:
-        found = _send_values(lane, healthy, copy, inputs, header, program - 1 - pick_items, LANE, JOB)
-    _empty_last_copy(lane.own, last_records, senders, LANE)
+        found = _send_values(lane, healthy, copy, inputs, header, sender - 1 - pick_items, LANE, JOB)
+    _empty_last_copy(lane.own, last_records, sender, senders, LANE)
     # The last sender to finish has acquired all the others' stores, and learns whether any of them was `EMPTY`.
     arrivals, own = pointer(lane.local, tl.int64) + ARRIVALS, 1 + (found.to(tl.int64) << 32)
     tl.debug_barrier()

@@ -49,6 +49,17 @@ class SmallDispatchJob:
         unit = self.encoding.scale_layout.group * self.encoding.scale_dtype.itemsize
         return ceil_div(self.unpacking.scale_units * unit, 4)
 
+    def senders(self, rows: Rows, token_count: int, max_tokens: int) -> int:
+        values = ceil_div(token_count, self.rows) * ceil_div(rows.padded, self.columns)
+        return 1 + ceil_div(max_tokens, self.pick_rows) + values
+
+    def taken_tiles(self, rows: Rows) -> int:
+        """Of a row."""
+        return ceil_div(rows.value_stride(self.encoding) // 4, self.taken_words)
+
+    def taken_items(self, rows: Rows, max_tokens: int) -> int:
+        return ceil_div(rows.ranks * max_tokens, self.taken_rows) * self.taken_tiles(rows)
+
 
 def _columns_in(words: int, encoding: Encoding, width: int) -> int:
     return encoding.tile_columns(width, 4 * words * encoding.packing // encoding.value_dtype.itemsize)
@@ -70,8 +81,10 @@ def _awaited_rows(lane: LaneMap, warps: int, sm: int) -> int:
     return min(fitting, power_of_two_above(lane.rows.ranks * lane.small_tokens))
 
 
-def dispatch_job(encoding: Encoding, quantized: bool, lane: LaneMap, sm: int) -> SmallDispatchJob:
-    rows, sizes = lane.rows, _INTERPRETED if sm == INTERPRETER else DISPATCH
+def dispatch_job(
+    encoding: Encoding, quantized: bool, lane: LaneMap, sm: int, sizes: Sizes = DISPATCH
+) -> SmallDispatchJob:
+    rows, sizes = lane.rows, _INTERPRETED if sm == INTERPRETER else sizes
     columns = _columns_in(sizes.sent_words, encoding, rows.padded)
     # Many ranks' picks would overflow a lone warp.
     warps = min(16, max(sizes.warps, columns // 2048, rows.padded_ranks * rows.padded_picks // 256))
@@ -100,9 +113,15 @@ class SmallReturnJob:
     warps: int
     registers: int | None
 
+    def pushed_items(self, rows: Rows, max_tokens: int) -> int:
+        return ceil_div(rows.ranks * max_tokens, self.rows) * ceil_div(rows.output, self.pushed_columns)
 
-def return_job(partials: PartialKind, rows: Rows, sm: int) -> SmallReturnJob:
-    sizes, wire = _INTERPRETED if sm == INTERPRETER else RETURN, rows.returned
+    def added_items(self, rows: Rows, token_count: int) -> int:
+        return ceil_div(token_count, self.rows) * ceil_div(rows.output, self.added_columns)
+
+
+def return_job(partials: PartialKind, rows: Rows, sm: int, sizes: Sizes = RETURN) -> SmallReturnJob:
+    sizes, wire = _INTERPRETED if sm == INTERPRETER else sizes, rows.returned
     pushed, added = (_columns_in(words, wire, rows.output) for words in (sizes.sent_words, sizes.taken_words))
     # A program polls each rank's flag beside one of its words. With fewer words than threads, Triton may load twice.
     added = max(added, 4 * max(rows.padded_ranks, 32 * sizes.warps) // wire.value_dtype.itemsize)

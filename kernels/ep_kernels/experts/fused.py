@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 
 from ep_kernels.experts import progress, scheduler
-from ep_kernels.experts.arguments import Gemm, Groups, Operands
+from ep_kernels.experts.arguments import Gemm, Operands
 from ep_kernels.experts.gemm import compute_piece
 from ep_kernels.experts.prefetching import prefetch_piece
 from ep_kernels.experts.scheduler import Schedule
 from ep_kernels.experts.tilings import Tiling
 from ep_kernels.numerics.sizes import ceil_div
-from ep_kernels.runtime.target import follow_previous_kernel, pointer, threads, uniform
+from ep_kernels.runtime.target import follow_previous_kernel, threads, uniform
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,30 +44,16 @@ class Sharing(NamedTuple):
     """The bytes of each stripe to prefetch before a share's wait."""
 
 
-class Unlisted(NamedTuple):
-    """Picks that nobody has listed yet."""
-
-    slots: tl.tensor
-    picks: tl.tensor
-
-
-@triton.jit
-def list_picks(groups: Groups, unlisted: Unlisted, slot: tl.tensor, first_position: tl.tensor) -> None:
-    """Programs that share a slot write the same numbers to the same places."""
-    is_own = (unlisted.slots == slot).to(tl.int32)
-    tl.store(pointer(groups.order, tl.int32) + (first_position + tl.cumsum(is_own, 0) - 1), unlisted.picks, is_own != 0)
-
-
 @triton.jit
 def _run_piece(
     operands: Operands,
     schedule: Schedule,
     piece: scheduler.Piece,
-    unlisted: Unlisted | None,
-    earlier_items: tl.tensor | None,
+    awaited: tl.tuple | None,
     sharing: Sharing,
     HALF: tl.constexpr,
     UP_BLOCKS: tl.constexpr,
+    HOOK: tl.constexpr,
 ) -> None:
     GEMM: tl.constexpr = HALF.gemm
     TILING: tl.constexpr = HALF.tiling
@@ -78,17 +64,13 @@ def _run_piece(
     if GEMM.role == "down":
         up_tiles = tl.cdiv(tile.skipped + tile.left, TILING.rows) * UP_BLOCKS
         progress.wait_until(sharing.counters, progress.SLOT_READY + tile.slot, up_tiles)
-    elif earlier_items is not None:
-        if unlisted is not None:
-            list_picks(operands.groups, unlisted, tile.slot, tile.first_position - tile.skipped)
-            tl.debug_barrier()
-        if earlier_items > 0:
-            progress.wait_until(sharing.counters, progress.ROWS_READY, earlier_items)
+    elif HOOK is not None:
+        HOOK(sharing.counters, operands.groups, tile, awaited, HALF)
     if compute_piece(operands, tile, piece, GEMM, TILING):
         if GEMM.role == "up":
             progress.announce(sharing.counters, progress.SLOT_READY + tile.slot)
-        elif earlier_items is not None:
-            progress.announce(sharing.counters, progress.RESULTS_READY)
+        elif HOOK is not None:
+            HOOK(sharing.counters, tile)
 
 
 @triton.jit
@@ -97,11 +79,11 @@ def _run_shares(
     first: tl.tensor,
     operands: Operands,
     by_row: Schedule,
-    unlisted: Unlisted | None,
-    earlier_items: tl.tensor | None,
+    awaited: tl.tuple | None,
     sharing: Sharing,
     HALF: tl.constexpr,
     UP_BLOCKS: tl.constexpr,
+    HOOK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """One GEMM, whose items start at `first`. Returns the first number drawn past them, and their end."""
     BLOCKS: tl.constexpr = HALF.blocks
@@ -114,12 +96,12 @@ def _run_shares(
     while number < end:
         if SAVING == 0:
             piece = scheduler.piece_of(number - first, programs, 0 * number, tiles, TURNS, SAVING)
-            _run_piece(operands, schedule, piece, unlisted, earlier_items, sharing, HALF, UP_BLOCKS)
+            _run_piece(operands, schedule, piece, awaited, sharing, HALF, UP_BLOCKS, HOOK)
         else:
             item, program = (number - first) // programs, (number - first) % programs
             piece = scheduler.piece_of(program, programs, item, tiles, TURNS, SAVING)
             while piece.first < piece.end:
-                _run_piece(operands, schedule, piece, unlisted, earlier_items, sharing, HALF, UP_BLOCKS)
+                _run_piece(operands, schedule, piece, awaited, sharing, HALF, UP_BLOCKS, HOOK)
                 item += 1
                 # Only a share of the last round goes on into another tile.
                 is_last_round = item * programs > tiles
@@ -135,20 +117,21 @@ def run_gemms(
     up: Operands,
     down: Operands,
     counts: tl.tensor,
-    unlisted: Unlisted | None,
-    earlier_items: tl.tensor | None,
+    awaited: tl.tuple | None,
     sharing: Sharing,
     UP: tl.constexpr,
     DOWN: tl.constexpr,
+    AWAIT_ROWS: tl.constexpr,
+    ANNOUNCE_RESULTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """As `_run_shares`, of both. Also returns the second one's tiles.
 
-    If the launch has other work, `earlier_items` is the final value of `ROWS_READY`, and `RESULTS_READY` counts those
-    tiles. With `unlisted`, each tile of the first GEMM lists its own slot's picks.
+    A launch that has other work brings two functions. `AWAIT_ROWS` gets `awaited` before each piece of the first GEMM,
+    and `ANNOUNCE_RESULTS` follows each tile of the second.
     """
     by_row = scheduler.schedule_for(counts, tl.arange(0, counts.shape[0]), UP.tiling.rows, 1)
-    number, first = _run_shares(number, first, up, by_row, unlisted, earlier_items, sharing, UP, UP.blocks)
-    number, end = _run_shares(number, first, down, by_row, unlisted, earlier_items, sharing, DOWN, UP.blocks)
+    number, first = _run_shares(number, first, up, by_row, awaited, sharing, UP, UP.blocks, AWAIT_ROWS)
+    number, end = _run_shares(number, first, down, by_row, None, sharing, DOWN, UP.blocks, ANNOUNCE_RESULTS)
     return number, end, by_row.total * DOWN.blocks
 
 
@@ -158,6 +141,6 @@ def fused_gemms_kernel(up: Operands, down: Operands, sharing: Sharing, UP: tl.co
     follow_previous_kernel()
     counts = scheduler.counts_of(up.groups, tl.arange(0, UP.gemm.most_slots))
     number = progress.draw(sharing.counters)
-    number, end, _ = run_gemms(number, 0 * number, up, down, counts, None, None, sharing, UP, DOWN)
+    number, end, _ = run_gemms(number, 0 * number, up, down, counts, None, sharing, UP, DOWN, None, None)
     if progress.is_last_to_leave(number - end):
         progress.clear(sharing.counters, UP.gemm.most_slots)

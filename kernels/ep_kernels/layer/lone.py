@@ -20,8 +20,9 @@ from ep_kernels.comm.stats import count_sent
 from ep_kernels.comm.unpack import count_load
 from ep_kernels.experts import progress
 from ep_kernels.experts.arguments import Groups, Operands, RowMemory
-from ep_kernels.experts.fused import Half, Sharing, Unlisted, list_picks, run_gemms
+from ep_kernels.experts.fused import Half, Sharing, run_gemms
 from ep_kernels.experts.prefetching import prefetch
+from ep_kernels.experts.scheduler import GemmTile
 from ep_kernels.experts.sources import scale_pointers, scale_steps
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
 from ep_kernels.picks.sums import Adding, Partials, add_listed
@@ -47,6 +48,41 @@ class LoneStep(NamedTuple):
     token_count: tl.int32
     expert_load: tl.int64
     out: tl.int64
+
+
+class _Awaited(NamedTuple):
+    """What a tile of the first GEMM needs."""
+
+    items: tl.tensor
+    """The final value of `ROWS_READY`."""
+    slots: tl.tensor
+    picks: tl.tensor
+    """All of them, with their `slots`."""
+
+
+@triton.jit
+def _list_picks(groups: Groups, awaited: _Awaited, slot: tl.tensor, first_position: tl.tensor) -> None:
+    """Programs that share a slot write the same numbers to the same places."""
+    is_own = (awaited.slots == slot).to(tl.int32)
+    tl.store(pointer(groups.order, tl.int32) + (first_position + tl.cumsum(is_own, 0) - 1), awaited.picks, is_own != 0)
+
+
+@triton.jit
+def _await_rows(counters: tl.tensor, groups: Groups, tile: GemmTile, awaited: _Awaited, UP: tl.constexpr) -> None:
+    if awaited.items > 0:
+        progress.wait_until(counters, progress.ROWS_READY, awaited.items)
+
+
+@triton.jit
+def _list_and_await(counters: tl.tensor, groups: Groups, tile: GemmTile, awaited: _Awaited, UP: tl.constexpr) -> None:
+    _list_picks(groups, awaited, tile.slot, tile.first_position - tile.skipped)
+    tl.debug_barrier()
+    _await_rows(counters, groups, tile, awaited, UP)
+
+
+@triton.jit
+def _announce_results(counters: tl.tensor, tile: GemmTile) -> None:
+    progress.announce(counters, progress.RESULTS_READY)
 
 
 @triton.jit
@@ -173,17 +209,18 @@ def lone_layer_kernel(
 
     slots, cells = tl.ravel(_slots_of(places, up.groups.slots, LANE)), tl.arange(0, JOB.most_tokens * PICKS)
     counts = tl.histogram(tl.maximum(slots, 0), UP.gemm.most_slots, slots >= 0)
-    unlisted = Unlisted(slots, cells // PICKS * LANE.rows.top_k + cells % PICKS)
+    listing_items = up.groups.slots if JOB.lists_ahead else 0
+    awaited = _Awaited(row_items + listing_items, slots, cells // PICKS * LANE.rows.top_k + cells % PICKS)
     if JOB.lists_ahead:
-        while number <= row_items + up.groups.slots:
+        while number <= awaited.items:
             slot = number - 1 - row_items
             earlier = tl.sum(tl.where(tl.arange(0, UP.gemm.most_slots) < slot, counts, 0), 0)
-            list_picks(up.groups, unlisted, slot, earlier)
+            _list_picks(up.groups, awaited, slot, earlier)
             progress.announce(counters, progress.ROWS_READY)
             number = progress.draw(counters)
-        row_items += up.groups.slots
+    AWAIT_ROWS: tl.constexpr = _await_rows if JOB.lists_ahead else _list_and_await
     number, first, tiles = run_gemms(
-        number, 1 + row_items, up, down, counts, None if JOB.lists_ahead else unlisted, row_items, sharing, UP, DOWN
+        number, 1 + awaited.items, up, down, counts, awaited, sharing, UP, DOWN, AWAIT_ROWS, _announce_results
     )
 
     end = first + _item_count(call.token_count, LANE.rows.output, JOB.adding.columns, JOB)
@@ -194,6 +231,6 @@ def lone_layer_kernel(
     if progress.is_last_to_leave(number - end):
         if tiles == 0:
             # Then nobody may have seen these counts end.
-            progress.wait_until(counters, progress.ROWS_READY, row_items)
+            progress.wait_until(counters, progress.ROWS_READY, awaited.items)
             progress.wait_until(counters, progress.RESULTS_READY, 1)
         progress.clear(counters, UP.gemm.most_slots)

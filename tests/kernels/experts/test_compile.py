@@ -185,14 +185,17 @@ def test_4_bit_weights_stay_in_registers_until_hopper_has_read_them():
 
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(("format", "tokens"), [("fp8_block", 40), ("int4_zeros", 1), ("float", 4), ("nvfp4", 40)])
+@pytest.mark.parametrize("ranks", [1, 8])
 @pytest.mark.long_compile
-def test_a_lone_ranks_step_and_its_fused_gemms(format, tokens, idle_multiprocessors):
-    weights, config = random_weights(format, 16, 512, 256), Config(512, 16, 4, 64)
+def test_a_step_in_one_launch_and_its_fused_gemms(format, tokens, ranks, idle_multiprocessors):
+    weights, config = random_weights(format, 16, 512, 256), Config(512, 16 * ranks, 4, 64)
+    tokens = tokens if ranks == 1 else min(tokens, 16)
     x, ids = torch.zeros(tokens, 512, dtype=weights.dtype), torch.zeros(tokens, 4, dtype=torch.int32)
     with compile_only(90) as kernels:
-        MoE(connect_alone(config, 1, "one_sided"), Experts(weights, "triton"))(x, ids, ids.float(), tokens)
+        MoE(connect_alone(config, ranks, "one_sided"), Experts(weights, "triton"))(x, ids, ids.float(), tokens)
     assert_fit(kernels, 90)
-    fused = [kernel.asm["ptx"] for kernel in kernels if kernel.name in ("fused_gemms_kernel", "lone_layer_kernel")]
+    names = "fused_gemms_kernel", "lone_layer_kernel" if ranks == 1 else "small_layer_kernel"
+    fused = [kernel.asm["ptx"] for kernel in kernels if kernel.name in names]
     assert len(fused) == 2
     assert all(re.search(r"mma\.(mma_a)?sync", ptx) and re.search(r"ld\.\S*acquire", ptx) for ptx in fused)
 
