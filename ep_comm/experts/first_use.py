@@ -147,7 +147,7 @@ class _Probe:
             ResultMemory(RowMemory(address(values), address(scales), 0, _ROWS)),
             PieceMemory(0, 0),
         )
-        loaded(operands, values, _ROWS, loaded.programs)
+        loaded.kernel(loaded.programs, *loaded.arguments(operands, _ROWS))
         return values, scales
 
     def _judge(self, actual: torch.Tensor, expected: torch.Tensor, limits: tuple[float, float], what: str) -> None:

@@ -128,7 +128,7 @@ def _gemms(
         if operands is down and plan.requantize:
             yield _fixed(plan.requantize.kernel, plan.requantize.programs, at["unquantized"], call.groups, down.source)
         spared = min(call.spared * loaded.programs // multiprocessors(device), loaded.programs // 2)
-        yield functools.partial(loaded, operands, positions=call.positions, programs=loaded.programs - spared)
+        yield _fixed(loaded.kernel, loaded.programs - spared, *loaded.arguments(operands, call.positions))
         if spared:
             # The next kernel's programs would start early, and wait on the multiprocessors that are to stay free.
             yield _fixed(load(hold_back_kernel, device, num_warps=1, overlap=True), 1)

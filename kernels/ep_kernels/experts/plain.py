@@ -1,5 +1,7 @@
 """How GEMMs are loaded for the plain Triton loop, which takes them all."""
 
+from typing import Any
+
 import torch
 
 from ep_kernels.experts import tile_choice
@@ -16,12 +18,12 @@ class PlainGemm:
     def __init__(self, gemm: Gemm, tiling: Tiling, hidden: Rows, device: torch.device) -> None:
         gemm = tile_choice.requantizing(gemm, tiling, hidden)
         self.gemm, options = gemm, {"num_warps": tiling.warps, "maxnreg": tiling.registers}
-        self._kernel, self.programs = load_persistent(gemm_kernel, device, GEMM=gemm, TILING=tiling, **options)
-        self._prefetched = bytes_ahead(tiling.outputs, self._kernel.programs_per_multiprocessor)
+        self.kernel, self.programs = load_persistent(gemm_kernel, device, GEMM=gemm, TILING=tiling, **options)
+        self._prefetched = bytes_ahead(tiling.outputs, self.kernel.programs_per_multiprocessor)
         self.piece_elements = self.programs * tiling.rows * tiling.outputs if tiling.least_saving else 0
 
-    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int, programs: int) -> None:
-        self._kernel(programs, *operands, self._prefetched)
+    def arguments(self, operands: Operands, positions: int) -> tuple[Any, ...]:
+        return *operands, self._prefetched
 
 
 def load_gemms(problem: Problem, demand: Demand | None) -> list[PlainGemm]:

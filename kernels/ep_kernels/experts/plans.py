@@ -21,10 +21,12 @@ class LoadedGemm(Protocol):
     """A GEMM on any main loop. `piece_elements` is 0 if it never cuts tiles."""
 
     gemm: Gemm
+    kernel: Bound
     programs: int
     piece_elements: int
 
-    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int, programs: int) -> None: ...
+    def arguments(self, operands: Operands, positions: int) -> tuple[Any, ...]:
+        """Of `kernel`, for every launch on this memory."""
 
 
 class Grid(NamedTuple):

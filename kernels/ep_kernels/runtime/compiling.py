@@ -1,6 +1,7 @@
 """Compiles a kernel for a GPU generation, under a cache key that covers all the source that it can reach."""
 
 import atexit
+import contextvars
 import dataclasses
 import functools
 import hashlib
@@ -17,6 +18,12 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction, mangle_type
 
 from ep_kernels.runtime import interpreter
+
+only_from_disk = contextvars.ContextVar("only_from_disk", default=False)
+
+
+class NotOnDisk(Exception):
+    """Raised in place of compiling, while `only_from_disk` is set."""
 
 
 def _digest(files: Iterable[Path]) -> str:
@@ -56,16 +63,25 @@ class _KeyedBySource:
     """Triton knows a constant by its repr alone, and so misses an edit to a method that a kernel calls on it."""
 
     fn: JITFunction
+    signature: dict[str, Any]
     constants: dict[Any, Any]
+    attrs: dict[Any, Any]
 
     def hash(self) -> str:
-        definitions = (self.fn.fn, *_definitions(tuple(self.constants.values())))
-        with interpreter.turn:
-            key = "".join((super().hash(), *sorted(set(map(_source_digest, definitions)))))  # type: ignore[misc]
-        return hashlib.sha256(key.encode()).hexdigest()
+        function = self.fn.fn
+        if function.__module__.partition(".")[0] == _PACKAGE.name:
+            # Triton would parse every function that the kernel calls, and the folders' digests cover those.
+            key = repr((function.__module__, self.fn.src, self.signature, self.constants, self.attrs))
+        else:
+            with interpreter.turn:
+                key = super().hash()  # type: ignore[misc]
+        definitions = (function, *_definitions(tuple(self.constants.values())))
+        return hashlib.sha256("".join((key, *sorted(set(map(_source_digest, definitions))))).encode()).hexdigest()
 
     def make_ir(self, *args: Any, **keywords: Any) -> Any:
         """Only this stage reads the language that the interpreter patches. The later ones may run side by side."""
+        if only_from_disk.get():
+            raise NotOnDisk
         with interpreter.turn:
             return super().make_ir(*args, **keywords)  # type: ignore[misc]
 

@@ -1,21 +1,24 @@
 """Decides whether a kernel is compiled or interpreted: CUDA devices compile, the CPU interprets."""
 
+import collections
 import concurrent.futures
 import contextlib
 import contextvars
 import copy
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from ep_kernels.runtime import interpreter
-from ep_kernels.runtime.compiling import compile_kernel
+from ep_kernels.runtime.compiling import NotOnDisk, compile_kernel, only_from_disk
 from ep_kernels.runtime.driver import call, driver
 
 INTERPRETER = 0
@@ -90,11 +93,21 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], device: torch.device, *ar
         interpreter.run(kernel, grid, _bind(kernel, args, keywords))
 
 
+def _without_encoding(launcher: Any) -> Any:
+    """The C launcher, which Triton wraps to encode every tensor map again in every launch."""
+    return inspect.getclosurevars(launcher).nonlocals["launcher"]
+
+
+def _encoded(descriptor: Any, metadata: Any) -> list[Any]:
+    """What the C launcher takes for a tensor map. Triton 3.8 added a third parameter, which it doesn't read."""
+    return make_tensordesc_arg(descriptor, metadata, *[None] * (make_tensordesc_arg.__code__.co_argcount - 2))
+
+
 class Bound:
     """A kernel compiled and loaded once for fixed constants, so that a launch never compiles and costs little.
 
     Get one from `load`. Its run-time parameters come first, and are annotated scalars or named tuples of them; memory
-    is passed as `tl.int64` addresses.
+    is passed as `tl.int64` addresses, and a tensor map as what `encode_map` returns.
     With `overlap`, the launch may begin before the previous kernel ends (Hopper and later), so the kernel must
     call `target.follow_previous_kernel` before it touches memory.
     """
@@ -119,6 +132,8 @@ class Bound:
                 function = driver().CUfunction(self._compiled.function)
                 fitting = call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, *sizes)
             self._run = self._compiled.run
+            if any(str(kind).startswith("tensordesc") for kind in self._compiled.src.signature.values()):
+                self._run.launch = _without_encoding(self._run.launch)
             self._handles: tuple[Any, ...] = self._compiled.function, self._compiled.packed_metadata, None, None, None
             self.programs_per_multiprocessor = min(fitting, _MOST_RESIDENT)
 
@@ -138,6 +153,13 @@ class Bound:
         spread = copy.copy(self)
         spread._handles, spread.programs_per_multiprocessor = (function, (warps, blocks, shared, *others), *hooks), most
         return spread
+
+    def encode_map(self, number: int, descriptor: Any) -> list[Any]:
+        """The arguments that stand for the kernel's tensor map of this number. They serve any number of launches."""
+        if self._gpu is None or self._compiled is None:
+            return [descriptor]
+        with torch.cuda.device(self._gpu):
+            return _encoded(descriptor, self._compiled.metadata.tensordesc_meta[number])
 
     def __call__(self, programs: int, *args: Any) -> None:
         if (index := self._gpu) is None:
@@ -170,11 +192,23 @@ def load(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
 
 
 def load_together(tasks: Iterable[Callable[[], object]], device: torch.device) -> None:
-    """Run tasks that `load` kernels, in threads: most of a compilation lets go of Python's lock."""
-    if architecture(device) == INTERPRETER:
-        for task in tasks:
-            task()
+    """Run tasks that `load` kernels. One that has to compile is begun again, so it must be safe to repeat.
+
+    Most of a compilation lets go of Python's lock, so from then on they run in threads. Until then, threads would
+    only wait for each other.
+    """
+    waiting, is_nested = collections.deque(tasks), only_from_disk.get()
+    token = only_from_disk.set(True)
+    try:
+        while waiting:
+            waiting[0]()
+            waiting.popleft()
         return
+    except NotOnDisk:
+        if is_nested:
+            raise
+    finally:
+        only_from_disk.reset(token)
     with concurrent.futures.ThreadPoolExecutor(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
-        for running in [pool.submit(contextvars.copy_context().run, task) for task in tasks]:
+        for running in [pool.submit(contextvars.copy_context().run, task) for task in waiting]:
             running.result()

@@ -1,10 +1,12 @@
 """The one kernel cache."""
 
+import functools
 import gc
 import importlib
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,8 @@ import torch
 import ep_comm
 import ep_kernels
 from ep_kernels.runtime import compiling
-from ep_kernels.runtime.launch import compile_only, load
+from ep_kernels.runtime.launch import compile_only, load, load_together
+from ep_kernels.runtime.target import hold_back_kernel
 from tests.transports.common import SMALL, checked_round_trip
 
 KERNEL = """
@@ -56,6 +59,32 @@ def test_an_upgrade_changes_the_key_of_kernels_whose_own_text_stays(tmp_path):
     upgraded = subprocess.check_output([sys.executable, "-c", probe], cwd=tmp_path, text=True).split()
     assert set(compiling._FOLDERS.values()) - set(upgraded) == {compiling._FOLDERS["numerics"]}
     assert compiling._FOLDERS["numerics"] in compiling._source_digest(ep_kernels.comm.combine.combine_kernel.fn)
+
+
+def test_our_kernels_are_keyed_by_their_folders_constants_and_arguments(monkeypatch):
+    def key(signature="i32", constant=1, hints=None):
+        return compiling._source_class(False)(hold_back_kernel, {"x": signature}, {(0,): constant}, hints).hash()
+
+    keys = [key(), key("i64"), key(constant=2), key(hints={(0,): [["tt.divisibility", 16]]})]
+    assert key() == keys[0]
+    monkeypatch.setitem(compiling._FOLDERS, "runtime", "edited")
+    monkeypatch.setattr(compiling, "_source_digest", compiling._source_digest.__wrapped__)
+    assert len({*keys, key()}) == 5
+
+
+def test_only_kernels_that_are_not_on_disk_take_threads(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    cpu, in_threads = torch.device("cpu"), []
+
+    def task(warps):
+        load_together([functools.partial(load, hold_back_kernel, cpu, num_warps=warps)], cpu)
+        in_threads.append(threading.current_thread() is not threading.main_thread())
+
+    for all_warps in ([1], [1, 2]):
+        with compile_only(90) as kernels:
+            load_together([functools.partial(task, warps) for warps in all_warps], cpu)
+        assert [kernel.metadata.num_warps for kernel in kernels] == all_warps
+    assert in_threads == [True, False, True]
 
 
 @pytest.mark.gpu

@@ -2,8 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-
-import torch
+from typing import Any
 
 from ep_kernels.experts.arguments import Gemm, Operands, Rows
 from ep_kernels.experts.block_scaled import tilings
@@ -52,12 +51,12 @@ class BlockScaledGemm:
     def __init__(self, gemm: Gemm, demand: Demand | None, problem: Problem) -> None:
         self.gemm, tiling = gemm, tilings.choose(gemm, demand, problem.sm)
         options = {"GEMM": gemm, "TILING": tiling, "num_warps": tiling.warps, "maxnreg": tiling.registers}
-        self._kernel, self.programs = load_persistent(block_scaled_gemm_kernel, problem.device, **options)
+        self.kernel, self.programs = load_persistent(block_scaled_gemm_kernel, problem.device, **options)
         self._hidden_scales = address(problem.projections[-1].tensors.get("input_scales"))
 
-    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int, programs: int) -> None:
+    def arguments(self, operands: Operands, positions: int) -> tuple[Any, ...]:
         source, weights, groups, result, _ = operands
-        self._kernel(programs, source, weights, groups, result, self._hidden_scales)
+        return source, weights, groups, result, self._hidden_scales
 
 
 def load_gemms(problem: Problem, demand: Demand | None) -> list[BlockScaledGemm]:

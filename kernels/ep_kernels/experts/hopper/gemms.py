@@ -1,6 +1,7 @@
 """Which GEMMs the Hopper kernels take, and how they are loaded for them."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -41,6 +42,7 @@ def takes(problem: Problem) -> bool:
     return problem.sm == 90 and is_alike and up.most_slots <= MOST_HOPPER_SLOTS and all(map(_fits, problem.gemms))
 
 
+@functools.cache
 def _least_saving(gemm: Gemm, demand: Demand | None) -> int:
     """The tiles are large, so their pieces are dear, and a kernel that can cut them is a little slower.
 
@@ -61,32 +63,40 @@ class HopperGemm:
     def __init__(self, gemm: Gemm, elements: torch.Tensor, least_saving: int) -> None:
         self.gemm, self.programs = gemm, multiprocessors(elements.device)
         self.piece_elements = self.programs * TILE_ELEMENTS.value if least_saving else 0
-        self._dtype, weights = gemm.source.encoding.value_dtype, gemm.weights
-        self._prefetched = bytes_ahead(256, 1)
+        self._elements, self._prefetched, weights = elements, bytes_ahead(256, 1), gemm.weights
         options: dict[str, Any]
         if weights.fragments:
             sizes = Sizes(weights, gemm.is_folded, least_saving)
-            kernel, box, self._row_maps = fragments_gemm_kernel, (2 * sizes.warps, 8, 32), []
-            stripes = elements.view(torch.int32).view(-1, weights.padded_inputs // 16, 32)
+            kernel, self._dtype, self._box = fragments_gemm_kernel, torch.int32, (2 * sizes.warps, 8, 32)
             options = {"SIZES": sizes, "num_warps": sizes.warps, "maxnreg": 168 if gemm.is_folded else 96}
         else:
             # fp8 takes a box for each half. A stripe is 8 rows of gate and 8 of up, so 8 of each of 16 are one half.
             sides = (16, 16) if not gemm.on_fp8_cores else (16, 8) if weights.gated else (8, 16)
-            kernel, box, row_box = hopper_gemm_kernel, (*sides, weights.chunk), (128, weights.chunk)
-            stripes = elements.view(self._dtype).view(-1, weights.inputs // weights.chunk * 16, weights.chunk)
-            # Up gathers its rows, and is given a map that it never reads.
-            self._row_maps = [tensor_map(stripes.view(-1, weights.chunk), row_box)]
-            options = {"LEAST_SAVING": least_saving, "row_map": tensor_map_type(self._dtype, row_box), "maxnreg": 168}
-        self._weight_map, map_type = tensor_map(stripes, box), tensor_map_type(stripes.dtype, box)
-        self._kernel = load(kernel, elements.device, overlap=True, GEMM=gemm, weight_map=map_type, **options)
+            kernel, self._dtype = hopper_gemm_kernel, gemm.source.encoding.value_dtype
+            self._box, self._row_box = (*sides, weights.chunk), (128, weights.chunk)
+            row_map = tensor_map_type(self._dtype, self._row_box)
+            options = {"LEAST_SAVING": least_saving, "row_map": row_map, "maxnreg": 168}
+        weight_map = tensor_map_type(self._dtype, self._box)
+        self.kernel = load(kernel, elements.device, overlap=True, GEMM=gemm, weight_map=weight_map, **options)
 
-    def __call__(self, operands: Operands, scratch: torch.Tensor, positions: int, programs: int) -> None:
-        (source, weights, groups, result, waiting), maps = operands, self._row_maps
-        if maps and self.gemm.role == "down":
-            width, first = self.gemm.source.width, source.elements - scratch.data_ptr()
-            rows = scratch.view(self._dtype).as_strided((positions, width), (width, 1), first // self._dtype.itemsize)
-            maps = [tensor_map(rows, maps[0].block_shape)]
-        self._kernel(programs, self._weight_map, *maps, source, weights, groups, result.rows, waiting, self._prefetched)
+    def _map(self, number: int, address: int, shape: tuple[int, ...], box: tuple[int, ...]) -> list[Any]:
+        return self.kernel.encode_map(number, tensor_map(address, self._dtype, shape, box))
+
+    @functools.cached_property
+    def _fixed_maps(self) -> list[Any]:
+        weights, start, line = self.gemm.weights, self._elements.data_ptr(), self._box[-1]
+        lines, per_stripe = (size // 128 for size in (self._elements.nbytes, weights.stripe_bytes))
+        maps = self._map(0, start, (lines // per_stripe, per_stripe, line), self._box)
+        if weights.fragments or self.gemm.role == "down":
+            return maps
+        # Up gathers its rows, and is given a map that it never reads.
+        return maps + self._map(1, start, (lines, line), self._row_box)
+
+    def arguments(self, operands: Operands, positions: int) -> tuple[Any, ...]:
+        (source, weights, groups, result, waiting), maps, gemm = operands, self._fixed_maps, self.gemm
+        if gemm.role == "down" and not gemm.weights.fragments:
+            maps = maps + self._map(1, source.elements, (positions, gemm.source.width), self._row_box)
+        return *maps, source, weights, groups, result.rows, waiting, self._prefetched
 
 
 def load_gemms(problem: Problem, demand: Demand | None) -> list[HopperGemm]:
