@@ -100,7 +100,7 @@ class Communicator:
                     if layout != "rows":
                         tasks.append(functools.partial(self.link.arranger.kernels, encoding))
                         tasks.append(functools.partial(self.link.transport.warm_up_arranging, encoding, fields[1]))
-            load_together(tasks, self.device)
+            load_together(tasks)
 
     def prepare(
         self,

@@ -52,18 +52,18 @@ class Backend(abc.ABC):
         """
 
     def takes_lists(self, output_size: int) -> bool:
-        """Whether `plan_listed` can serve a layer with such outputs."""
+        """Whether `plan_rows` can serve a layer with such outputs."""
         return False
 
-    def plan_listed(self, batch: Batch, also_sum: bool) -> tuple[Callable[[], torch.Tensor], bool]:
-        """For a batch whose route has `lists`: a call that gives each pick's result, and whether those are weighted.
+    def plan_rows(self, batch: Batch, also_sum: bool) -> tuple[Callable[[], torch.Tensor], bool]:
+        """For a batch in "rows", with a route: a call that gives each pick's result, and whether those are weighted.
 
         It serves every batch in the same memory. Only with `also_sum` does it write `batch.expert_output`.
         """
         raise NotImplementedError
 
     def rows_pipeline(self, format: str, width: int, output_size: int) -> Pipeline:
-        """What `plan_listed` plans with."""
+        """What `plan_rows` plans with."""
         raise NotImplementedError
 
     @abc.abstractmethod

@@ -117,10 +117,10 @@ class ExpertsLink:
         """Whether the experts are fastest when the dispatch lists their picks, and the return adds them up."""
         return bool(self.expert_ids) and self.backend.takes_lists(output_size)
 
-    def plan_listed(self, batch: Batch, also_sum: bool) -> tuple[Callable[[], torch.Tensor], bool]:
-        """As `Backend.plan_listed`."""
+    def plan_rows(self, batch: Batch, also_sum: bool) -> tuple[Callable[[], torch.Tensor], bool]:
+        """As `Backend.plan_rows`."""
         self.accept(batch)
-        gemms, are_weighted = self.backend.plan_listed(batch, also_sum)
+        gemms, are_weighted = self.backend.plan_rows(batch, also_sum)
         return named_range("ep_comm.experts")(gemms), are_weighted
 
     def intermediate_format(self, format: str) -> str:

@@ -96,7 +96,7 @@ class Implementation(Backend):
     def rows_pipeline(self, format: str, width: int, output_size: int) -> Pipeline:
         return self.pipeline("rows", format, width, self._dtype, output_size)
 
-    def plan_listed(self, batch: Batch, also_sum: bool) -> tuple[Callable[[], torch.Tensor], bool]:
+    def plan_rows(self, batch: Batch, also_sum: bool) -> tuple[Callable[[], torch.Tensor], bool]:
         assert batch.route is not None
         pipeline, source, _ = self._source(batch)
         call = rows_call(pipeline, batch, source, 0, len(batch.local_ids), batch.expert_output if also_sum else None)

@@ -1,4 +1,4 @@
-"""The runners that do a decode step of our own experts in fewer launches."""
+"""The runners that do a step of our own experts in fewer launches, and with less work on the host."""
 
 import numbers
 import weakref
@@ -10,6 +10,7 @@ import torch
 from ep_comm.comm.link import Link
 from ep_comm.data.quantized import Quantized
 from ep_comm.experts import Experts
+from ep_comm.experts.triton_backend import MOST_ROWS
 from ep_comm.layer.runners import AnyExperts, Results, Runner, SharedExpert, SplitRunner, run_shared
 from ep_comm.transports import OneSided
 from ep_kernels.layer.lone_launch import LoneLaunches
@@ -23,13 +24,15 @@ def _is_read(link: Link) -> bool:
 
 
 class FusedRunner:
-    """A decode step in three launches: a dispatch that lists the picks by slot, the GEMMs, and a return that adds them.
+    """Plans the experts' launches once for each batch's memory. It leaves the very longest steps to `split`.
 
-    It leaves longer steps to `split`.
+    A step of up to `most_listed_tokens` is three launches: a dispatch that lists the picks by slot, the GEMMs, and a
+    return that adds the picks. In a longer one, the experts list and add them.
     """
 
-    def __init__(self, split: SplitRunner, experts: Experts, most_tokens: int) -> None:
-        self._split, self._link, self._experts, self._most_tokens = split, split.link, experts.link, most_tokens
+    def __init__(self, split: SplitRunner, experts: Experts, most_listed_tokens: int) -> None:
+        self._split, self._link, self._experts = split, split.link, experts.link
+        self._most_listed_tokens, self._most_tokens = most_listed_tokens, MOST_ROWS // split.link.size
         self.listing_options = split.options._replace(lists_picks=True)
         # A transport hands out the same `activations` for as long as the batch is the same memory.
         self._gemms: weakref.WeakKeyDictionary[Quantized, tuple[Callable[[], torch.Tensor], bool]]
@@ -48,17 +51,22 @@ class FusedRunner:
         most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
         if not (isinstance(most, _INTEGERS) and 0 < most <= self._most_tokens):
             return self._split(experts, shared_expert, x, ids, weights, max_tokens)
-        batch, shared = self._split.dispatch(shared_expert, x, ids, weights, self.listing_options, max_tokens)
+        is_listed = most <= self._most_listed_tokens
+        options = self.listing_options if is_listed else self._split.options
+        batch, shared = self._split.dispatch(shared_expert, x, ids, weights, options, max_tokens)
         try:
             self._experts.follow(batch.slot_experts, batch.route)
-            # Observers read `batch.expert_output`, which only the sum writes.
+            # Observers read `batch.expert_output`, which only the experts' own sum writes.
             if _is_read(link):
-                gemms, are_weighted = self._experts.plan_listed(batch, also_sum=True)
+                gemms, are_weighted = self._experts.plan_rows(batch, also_sum=True)
             elif planned := self._gemms.get(batch.activations):
                 gemms, are_weighted = planned
             else:
-                gemms, are_weighted = self._gemms[batch.activations] = self._experts.plan_listed(batch, also_sum=False)
-            return link.finalize(gemms(), batch, None, are_weighted), shared
+                gemms, are_weighted = self._gemms[batch.activations] = self._experts.plan_rows(batch, not is_listed)
+            by_pick = gemms()
+            if is_listed:
+                return link.finalize(by_pick, batch, None, are_weighted), shared
+            return link.finalize(batch.expert_output, batch), shared
         except BaseException as error:
             link.give_up(batch, "experts", error)
             raise

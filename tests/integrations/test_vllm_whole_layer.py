@@ -40,10 +40,13 @@ def test_tokens_move_through_the_fused_step_beside_a_shared_expert(h, tmp_path):
     model = dataclasses.replace(small("bf16", 64), hidden=128, shared=96)
     whole().use_triton_experts()
     served, lines = whole().Served(model, tmp_path, dp=2, ep=True), h.log_lines()
-    # The return adds the picks. The guard watches every step, and must not bring back the launch that did.
-    with mock.patch.object(ExpertsLink, "plan_listed", autospec=True, side_effect=ExpertsLink.plan_listed) as plan:
+    # The guard watches every step, and must not bring back a launch.
+    with mock.patch.object(ExpertsLink, "plan_rows", autospec=True, side_effect=ExpertsLink.plan_rows) as plan:
         assert served.error((5, 2)) < BF16
-    assert [call.kwargs for call in plan.call_args_list] == [{"also_sum": False}]
+        # Prefills of nearly the same length share their plans.
+        with mock.patch("ep_comm.integrations.vllm._whole.steps._MOST_EXACT_TOKENS", 16):
+            assert served.error((2, 19)) < BF16
+    assert [(len(batch.local_ids), also_sum) for (_, batch, also_sum), _ in plan.call_args_list] == [(40, False)]
     ours = (
         "ep_comm runs the MoE layers: bfloat16 weights on its triton experts, transport one_sided, 2 ranks, format none"
     )

@@ -63,13 +63,15 @@ def test_fewer_launches_give_the_bits_of_the_separate_calls(device, format, dtyp
         assert_within_rounding(outputs[0], layers[0], weights, *tokens(ranks[0], counts[0]))
 
 
-def test_a_long_batch_is_grouped_by_the_experts():
+def test_a_long_batch_is_grouped_by_the_experts_whose_launches_are_planned_once():
     weights = random_weights("float", EXPERTS, HIDDEN, 64)
     with virtual_ranks(ep_comm.Config(HIDDEN, EXPERTS, TOP_K, 1025), 1, "one_sided", device="cpu") as [comm]:
-        x, ids, shares = tokens(comm, 3)
-        with launched_kernels() as names:
-            y = MoE(comm, Experts(weights, "triton"))(x, ids, shares)
-    assert "group_kernel" in names and relative_error(y, reference_layer(x.float(), ids, shares, weights)) < 0.01
+        layer, (x, ids, shares) = MoE(comm, Experts(weights, "triton")), tokens(comm, 3)
+        for given in ((x, ids, shares), (-x, ids.flip(0), shares / 2)):
+            with launched_kernels() as names:
+                assert_within_rounding(layer(*given), layer, weights, *given)
+            assert "group_kernel" in names
+            layer.experts.link.plan_rows = None
 
 
 @pytest.mark.slow

@@ -147,14 +147,14 @@ class OneSided(PeerTransport):
             self._whole_return(self._listed)
         if self.layout.small_tokens:
             dispatcher = functools.partial(self._small.dispatcher, encoding, quantized)
-            load_together([dispatcher, *self._small_returners(gathered_picks, is_listed)], self.device)
+            load_together([dispatcher, *self._small_returners(gathered_picks, is_listed)])
 
     def warm_up_step(self, step: Step) -> None:
         plan = step.plan
         picks = 0 if plan.lists_picks else gathered_picks(step)
         self._dispatch_launch(plan)
         if self._is_small(plan):
-            load_together(self._small_returners(picks, plan.lists_picks), self.device)
+            load_together(self._small_returners(picks, plan.lists_picks))
             return
         super().warm_up(plan.encoding, plan.is_quantized, picks)
         if plan.lists_picks:

@@ -74,7 +74,7 @@ class Pipeline:
     def warm_up(self) -> None:
         cases = itertools.product((False, True) if self.problem.batch_layout == "rows" else (False,), SIZES)
         load(hold_back_kernel, self.device, num_warps=1, overlap=True)
-        load_together([functools.partial(self.plan_for, size, is_grouped) for is_grouped, size in cases], self.device)
+        load_together([functools.partial(self.plan_for, size, is_grouped) for is_grouped, size in cases])
 
     def launches(self, call: Call, picks_per_slot: float, lists: PickLists | None = None) -> Launches:
         """`lists` are those of a dispatch. With them, a call with no `output` leaves its picks' results apart."""

@@ -42,7 +42,7 @@ class WholeLaunches(abc.ABC):
 
     def warm_up(self) -> None:
         one_of_each = {self._size_class(count): count for count in range(1, self._most_tokens + 1)}
-        load_together([functools.partial(self._kernel, count) for count in one_of_each.values()], self._pipeline.device)
+        load_together([functools.partial(self._kernel, count) for count in one_of_each.values()])
 
     @abc.abstractmethod
     def _kernel(self, max_tokens: int) -> Bound | None: ...

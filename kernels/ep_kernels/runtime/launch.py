@@ -191,7 +191,7 @@ def load(kernel: JITFunction, device: torch.device, **options: Any) -> Bound:
     return bound
 
 
-def load_together(tasks: Iterable[Callable[[], object]], device: torch.device) -> None:
+def load_together(tasks: Iterable[Callable[[], object]]) -> None:
     """Run tasks that `load` kernels. One that has to compile is begun again, so it must be safe to repeat.
 
     Most of a compilation lets go of Python's lock, so from then on they run in threads. Until then, threads would

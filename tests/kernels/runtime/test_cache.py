@@ -77,12 +77,12 @@ def test_only_kernels_that_are_not_on_disk_take_threads(tmp_path, monkeypatch):
     cpu, in_threads = torch.device("cpu"), []
 
     def task(warps):
-        load_together([functools.partial(load, hold_back_kernel, cpu, num_warps=warps)], cpu)
+        load_together([functools.partial(load, hold_back_kernel, cpu, num_warps=warps)])
         in_threads.append(threading.current_thread() is not threading.main_thread())
 
     for all_warps in ([1], [1, 2]):
         with compile_only(90) as kernels:
-            load_together([functools.partial(task, warps) for warps in all_warps], cpu)
+            load_together([functools.partial(task, warps) for warps in all_warps])
         assert [kernel.metadata.num_warps for kernel in kernels] == all_warps
     assert in_threads == [True, False, True]
 

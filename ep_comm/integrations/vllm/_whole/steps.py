@@ -20,7 +20,11 @@ from ep_comm.integrations.vllm._log import log_once
 from ep_comm.integrations.vllm._settings import SETUP_TIMEOUT_S
 from ep_comm.layer.moe import MoE
 from ep_comm.ranks.group import Group
+from ep_kernels.numerics.sizes import round_up
 
+_MOST_EXACT_TOKENS = 512
+"""Nearly every prefill has a new length, and each layer plans once for each `max_tokens`. So past this, there are
+only 8 of those in each doubling."""
 _COMMUNICATORS: dict[tuple[Any, ...], Communicator] = {}
 
 
@@ -41,10 +45,13 @@ class Steps:
         if options.batch_invariant:
             self._capacity = min(self._capacity, MOST_RETURNED_PICKS // moe.experts_per_token)
         self._layer: MoE | None = None
+        self._rounds_up = False
 
     def __call__(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         layer, capacity = self.connect(), self._capacity
         most = _topology.largest_token_count(self._moe, len(x)) if self._moves_tokens else len(x)
+        if most is not None and _MOST_EXACT_TOKENS < most < capacity and self._rounds_up:
+            most = min(round_up(most, 1 << most.bit_length() - 4), capacity)
         if most is None or most <= capacity:
             return layer(x, topk_ids, topk_weights, most)
         # vLLM's limit on a batch doesn't bind an encoder's layers, or a draft model's.
@@ -71,7 +78,8 @@ class Steps:
             f"transport {comm.transport}, {comm.size} rank{'s' * (comm.size > 1)}, format {layer.format}"
         )
         log_once(logging.INFO, f"{line}, batch-invariant" if comm.config.batch_invariant else line)
-        self._layer = layer
+        # Other transports may send the spare rows.
+        self._layer, self._rounds_up = layer, comm.transport == "one_sided"
         return layer
 
     def _exchange(self, group: dist.ProcessGroup, value: Any) -> list[Any]:
