@@ -33,7 +33,9 @@ def _timed(step: Callable[[], torch.Tensor], expected: torch.Tensor | None = Non
     return statistics.median(driver.time(lambda _: step(), 1, 5)) / 1000
 
 
-def measure(model: Model, tokens: int, part_tokens: int, budgets: list[int]) -> Iterator[dict[str, float]]:
+def measure(
+    model: Model, tokens: int, part_tokens: int, in_flight: int, budgets: list[int]
+) -> Iterator[dict[str, float]]:
     device = torch.device("cuda", 0)
     experts = Experts(make_weights(model, "fp8_block", device))
     x = torch.randn(tokens, model.hidden, device=device).to(experts.dtype)
@@ -50,7 +52,7 @@ def measure(model: Model, tokens: int, part_tokens: int, budgets: list[int]) -> 
             layers = MoE(comm, lambda batch: batch.expert_output, experts.format), MoE(comm, experts)
             exchange_ms = _timed(lambda: layers[0](x, ids, shares))
             whole_ms = _timed(lambda: layers[1](x, ids, shares), expected)
-        with virtual_ranks(dataclasses.replace(limited, max_in_flight=2), 1, device=device) as [comm]:
+        with virtual_ranks(dataclasses.replace(limited, max_in_flight=in_flight), 1, device=device) as [comm]:
             layer = MoE(comm, experts, part_tokens=part_tokens)
             parts_ms = _timed(lambda: layer(x, ids, shares), expected)
         times = {"exchange, ms": exchange_ms, "experts": experts_ms, "whole": whole_ms, "in parts": parts_ms}
@@ -65,11 +67,12 @@ def main() -> None:
     add("--models", nargs="+", choices=MODELS, default=["deepseek-v3-ep8", "qwen3-235b-ep8"])
     add("--tokens", type=int, default=8192)
     add("--part-tokens", type=int, default=2048)
-    add("--budgets", nargs="+", type=int, default=[0, 16, 4, 2, 1], help="multiprocessors; 0 is no limit")
+    add("--in-flight", type=int, default=3, help="parts at a time")
+    add("--budgets", nargs="+", type=int, default=[0, 4, 3, 2], help="multiprocessors; 0 is no limit")
     options = parser.parse_args()
     for name in options.models:
         with torch.inference_mode():
-            rows = list(measure(MODELS[name], options.tokens, options.part_tokens, options.budgets))
+            rows = list(measure(MODELS[name], options.tokens, options.part_tokens, options.in_flight, options.budgets))
         print(f"{name}\n\n{tabulate(rows, 'keys', 'github', '.2f')}\n", flush=True)
 
 

@@ -87,5 +87,5 @@ def checked_part_tokens(comm: Communicator | None, part_tokens: object) -> int |
     if not isinstance(part_tokens, numbers.Integral) or isinstance(part_tokens, bool) or int(part_tokens) < 1:
         raise ArgumentError(f"part_tokens must be a positive integer, not {part_tokens!r}")
     if comm is None or comm.config.max_in_flight < 2:
-        raise ArgumentError("part_tokens keeps two parts in flight, so it needs a communicator with max_in_flight=2")
+        raise ArgumentError("part_tokens keeps two parts in flight, so it needs max_in_flight=2 or more")
     return int(part_tokens)

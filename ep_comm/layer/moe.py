@@ -52,7 +52,7 @@ class MoE(torch.nn.Module):
     `shared_expert` returns its whole result, not a shard's. `placement`, `layout` and `alignment` go to `prepare`.
     With `comm=None` tokens stay on this rank, and `num_experts` and `zero_experts` stand in for its `Config`'s.
     `allow_missing_experts` says that experts which no rank serves are meant to add zero.
-    A step of over `part_tokens` runs in parts of that size, so that one travels while the experts work on another.
+    A step of over `part_tokens` runs in parts of up to that size: one travels while the experts work on another.
     """
 
     _chosen: _Chosen

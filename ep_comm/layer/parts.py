@@ -1,5 +1,7 @@
 """The runner that takes a long step in parts, so that one part travels while the experts work on another."""
 
+import itertools
+
 import torch
 
 from ep_comm.data.batch import Batch
@@ -9,7 +11,7 @@ from ep_comm.protocol.step import check_inputs, check_max_tokens
 
 
 class PartsRunner:
-    """Each part is a step of its own, and two are in flight. It leaves steps of one part to `whole`."""
+    """Each part is a step of its own, and each lane has one in flight. It leaves steps of one part to `whole`."""
 
     def __init__(self, whole: Runner, split: SplitRunner, part_tokens: int) -> None:
         self.whole, self.split, self._link, self._part_tokens = whole, split, split.link, part_tokens
@@ -30,7 +32,9 @@ class PartsRunner:
             link.decline(error)
         if most <= size:
             return self.whole(experts, shared_expert, x, ids, weights, max_tokens)
-        parts = [slice(first, min(first + size, most)) for first in range(0, most, size)]
+        # Nothing hides the first part's dispatch or the last one's return, so those are half as long.
+        cuts, ahead = (0, *range(size - size // 2, most, size), most), link.config.max_in_flight - 1
+        parts = list(itertools.starmap(slice, itertools.pairwise(cuts)))
         out, side = link.transport.new_partial(len(x)), link.side_streams.of_current()
         # The side stream reads the results, so their memory must not be handed out again before it has been joined.
         shared, batches, results = None, list[Batch](), []
@@ -42,9 +46,9 @@ class PartsRunner:
             return side.mark()
 
         try:
-            marks = [dispatch(parts[0])]
+            marks = list(map(dispatch, parts[:ahead]))
             for index, part in enumerate(parts):
-                marks += map(dispatch, parts[index + 1 : index + 2])
+                marks += map(dispatch, parts[index + ahead : index + ahead + 1])
                 if index == 0 and shared_expert is not None:
                     shared = run_shared(shared_expert, x, True, link.config.output_size)
                 side.wait_for(marks[index])

@@ -55,25 +55,25 @@ def test_no_launch_exceeds_the_budget_and_no_bit_changes(device, transport, form
 
 @pytest.mark.diagonal
 @pytest.mark.parametrize("transport", ["one_sided", "all_to_all"])
-@pytest.mark.parametrize(("budget", "part_tokens"), [(0, 4), (BUDGET, 4), (BUDGET, None)])
-def test_parts_and_a_shared_expert_give_the_whole_steps_result(device, transport, budget, part_tokens):
+@pytest.mark.parametrize(("budget", "part_tokens", "lanes"), [(0, 4, 2), (BUDGET, 4, 3), (BUDGET, None, 2)])
+def test_parts_and_a_shared_expert_give_the_whole_steps_result(device, transport, budget, part_tokens, lanes):
     def body(comm):
         layer = MoE(comm, toy_experts, shared_expert=lambda x: x.mul_(2), part_tokens=part_tokens)
-        for counts, steps in (((11, 5), 3), ((0, 4), 1)):
+        for counts, steps in (((11, 5), 4), ((0, 4), 1)):
             x, ids, weights = inputs(comm, counts[comm.rank])
             before, expected = comm.stats().steps, expected_output(comm, x, ids, weights).float() + 2 * x.cpu()
             assert_exact(layer(x, ids, weights, max(counts)), expected.to(x.dtype))
             assert comm.stats().steps - before == (steps if part_tokens else 1)
 
-    with virtual_ranks(config(max_in_flight=2, exchange_multiprocessors=budget), 2, transport, device=device) as ranks:
-        with torch.no_grad():
-            ranks.run(body)
+    limited = config(max_in_flight=lanes, exchange_multiprocessors=budget)
+    with virtual_ranks(limited, 2, transport, device=device) as ranks, torch.no_grad():
+        ranks.run(body)
 
 
 def test_ranks_that_count_other_parts_fault_at_once():
     def body(comm):
         with pytest.raises(ep_comm.MismatchError) as raised:
-            MoE(comm, toy_experts, part_tokens=4)(*inputs(comm, 2), 4 + 4 * comm.rank)
+            MoE(comm, toy_experts, part_tokens=4)(*inputs(comm, 2), 6 + 2 * comm.rank)
         return str(raised.value)
 
     with virtual_ranks(config(max_in_flight=2, timeout_s=20), 2, device="cpu") as ranks, torch.no_grad():
@@ -87,9 +87,12 @@ def test_experts_may_return_the_same_buffer_for_every_part(device):
     ):
         buffer, sent, finalize = torch.empty(50, CONFIG.hidden_size, device=device), [], comm.link.finalize
         comm.link.finalize = lambda partial, *others: sent.append(partial) or finalize(partial, *others)
-        layer, arguments = MoE(comm, lambda batch: buffer.copy_(toy_experts(batch)), part_tokens=50), inputs(comm, 150)
+        layer, arguments = (
+            MoE(comm, lambda batch: buffer[: len(batch.source)].copy_(toy_experts(batch)), part_tokens=50),
+            inputs(comm, 150),
+        )
         assert_exact(layer(*arguments), expected_output(comm, *arguments))
-        assert len({partial.data_ptr() for partial in sent}) == 3
+        assert len({partial.data_ptr() for partial in sent}) == 4
 
 
 def test_a_lone_rank_stays_usable_after_its_experts_raise_in_a_part():
