@@ -25,7 +25,8 @@ def as_it_arrived(step: Step, arrival: Arrival) -> Batch:
     assert arrival.expert_output is not None
     route, local_ids = step.route, arrival.local_ids
     if arrival.lists is not None:
-        route.lists, route.positions = arrival.lists, local_ids
+        route.lists = arrival.lists
+        route.expect_pick_results(local_ids)
     return Batch(
         arrival.activations,
         arrival.topk_ids,

@@ -105,7 +105,7 @@ class Link:
         weighted: bool = True,
         picks: _Picks = None,
     ) -> torch.Tensor:
-        """If the batch's route has `lists`, `partial` starts with a result for each pick. See `Step.picks_at_home`."""
+        """If the batch's route `has_pick_results`, `partial` starts with those. See `Step.picks_at_home`."""
         with self.lock:
             step, partial, target = self._begin_return(partial, batch, out, weighted, picks)
             self._run(self.transport.send_back_and_wait, step, partial, target)
@@ -272,7 +272,7 @@ class Link:
         if step is None:
             raise ArgumentError("finalize needs an open batch of this communicator; this one is stale or foreign")
         try:
-            if step.route.lists is None:
+            if not step.route.has_pick_results:
                 self.planner.check_results(step, batch, partial, weighted)
             if out is not None:
                 self.planner.check_out(step, out, self._open)
@@ -288,7 +288,7 @@ class Link:
         self._note_half(step, 2)
         if step.along is None:
             for observer in self.observers:
-                observer.finalizing(self, step, batch, partial if step.route.lists is None else batch.expert_output)
+                observer.finalizing(self, step, batch, batch.expert_output if step.route.has_pick_results else partial)
         return step, partial, out
 
     def _end(self, step: Step, target: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
@@ -443,8 +443,8 @@ class Link:
             return
         # Junk goes home, and is dropped.
         route = self._open[batch].route
-        if route.lists is not None:
-            route.lists = route.positions = None
+        if route.has_pick_results:
+            route.expect_pick_results(None)
         self.finalize(batch.expert_output.detach(), batch)
 
     def abort(self, error: BaseException, step: Step | None = None, between_halves: bool = False) -> None:

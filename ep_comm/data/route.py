@@ -71,7 +71,9 @@ class Route:
     places: torch.Tensor | None = None
     """For a return by pick: int32 [tokens, top_k], the rank, slot and id of each of this rank's own picks, or -1."""
     lists: PickLists | None = None
-    """Set if the dispatch has listed the picks by slot. Each pick then has a result, and `positions` are its slots."""
+    """Set if the dispatch has listed the picks by slot."""
+    has_pick_results: bool = False
+    """The return gets a result for each pick, and `positions` are the picks' slots."""
     local_ids: torch.Tensor | None = None
     weights: torch.Tensor | None = None
     """Both [rows that arrived, top_k]: the picks from which a sorted or masked batch was made."""
@@ -80,6 +82,10 @@ class Route:
     """If the step takes part in autograd: this route to keep, and what ties its two backward passes together."""
     applied: tuple[torch.Tensor, ...] = ()
     """The router weights with which an `Experts` has run on such a batch."""
+
+    def expect_pick_results(self, slots: torch.Tensor | None) -> None:
+        """With None, a result for each row again."""
+        self.has_pick_results, self.positions = slots is not None, slots
 
     def were_applied(self, weights: torch.Tensor) -> bool:
         """A copy of `weights` counts as much as they do, so only ones don't. A capture can't read whether they are."""

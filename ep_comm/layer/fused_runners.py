@@ -9,6 +9,7 @@ import torch
 
 from ep_comm.comm.link import Link
 from ep_comm.data.quantized import Quantized
+from ep_comm.data.route import Route
 from ep_comm.experts import Experts
 from ep_comm.experts.triton_backend import MOST_ROWS
 from ep_comm.layer.runners import AnyExperts, Results, Runner, SharedExpert, SplitRunner, run_shared
@@ -27,7 +28,7 @@ class FusedRunner:
     """Plans the experts' launches once for each batch's memory. It leaves the very longest steps to `split`.
 
     A step of up to `most_listed_tokens` is three launches: a dispatch that lists the picks by slot, the GEMMs, and a
-    return that adds the picks. In a longer one, the experts list and add them.
+    return that adds the picks. In a longer one the experts list them, and among several ranks also add them.
     """
 
     def __init__(self, split: SplitRunner, experts: Experts, most_listed_tokens: int) -> None:
@@ -51,20 +52,22 @@ class FusedRunner:
         most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
         if not (isinstance(most, _INTEGERS) and 0 < most <= self._most_tokens):
             return self._split(experts, shared_expert, x, ids, weights, max_tokens)
-        is_listed = most <= self._most_listed_tokens
-        options = self.listing_options if is_listed else self._split.options
+        options = self.listing_options if most <= self._most_listed_tokens else self._split.options
         batch, shared = self._split.dispatch(shared_expert, x, ids, weights, options, max_tokens)
         try:
-            self._experts.follow(batch.slot_experts, batch.route)
+            self._experts.follow(batch.slot_experts, route := cast(Route, batch.route))
+            if link.size == 1:
+                route.expect_pick_results(batch.local_ids)
             # Observers read `batch.expert_output`, which only the experts' own sum writes.
             if _is_read(link):
                 gemms, are_weighted = self._experts.plan_rows(batch, also_sum=True)
             elif planned := self._gemms.get(batch.activations):
                 gemms, are_weighted = planned
             else:
-                gemms, are_weighted = self._gemms[batch.activations] = self._experts.plan_rows(batch, not is_listed)
+                planned = self._gemms[batch.activations] = self._experts.plan_rows(batch, not route.has_pick_results)
+                gemms, are_weighted = planned
             by_pick = gemms()
-            if is_listed:
+            if route.has_pick_results:
                 return link.finalize(by_pick, batch, None, are_weighted), shared
             return link.finalize(batch.expert_output, batch), shared
         except BaseException as error:

@@ -87,7 +87,7 @@ def gathered_picks(step: Step) -> int:
 
 
 def kind_of(step: Step, partial: torch.Tensor) -> PartialKind:
-    return partial_kind(partial.dtype, gathered_picks(step), step.route.lists is not None)
+    return partial_kind(partial.dtype, gathered_picks(step), step.route.has_pick_results)
 
 
 def partials(step: Step, partial: torch.Tensor) -> tuple[int, int, int]:

@@ -63,15 +63,25 @@ def test_fewer_launches_give_the_bits_of_the_separate_calls(device, format, dtyp
         assert_within_rounding(outputs[0], layers[0], weights, *tokens(ranks[0], counts[0]))
 
 
-def test_a_long_batch_is_grouped_by_the_experts_whose_launches_are_planned_once():
-    weights = random_weights("float", EXPERTS, HIDDEN, 64)
-    with virtual_ranks(ep_comm.Config(HIDDEN, EXPERTS, TOP_K, 1025), 1, "one_sided", device="cpu") as [comm]:
-        layer, (x, ids, shares) = MoE(comm, Experts(weights, "triton")), tokens(comm, 3)
-        for given in ((x, ids, shares), (-x, ids.flip(0), shares / 2)):
-            with launched_kernels() as names:
-                assert_within_rounding(layer(*given), layer, weights, *given)
-            assert "group_kernel" in names
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_long_batch_is_grouped_by_the_experts_whose_launches_are_planned_once(device, count):
+    weights = random_weights("float", EXPERTS, HIDDEN, 64, device=device)
+
+    def body(comm):
+        layer, (x, ids, shares) = MoE(comm, Experts(weights.select(comm.local_experts), "triton")), tokens(comm, 3)
+        ids[1] = -1
+        for given in ((x, ids, shares), (-x, ids.roll(1, 0), shares / 2)):
+            assert_within_rounding(layer(*given), layer, weights, *given)
             layer.experts.link.plan_rows = None
+        assert comm.stats().steps == 2
+        with pytest.raises(ep_comm.FaultError, match=f"expert id {EXPERTS}"):
+            assert layer(x, torch.full_like(ids, EXPERTS), shares).isnan().all()
+            layer.check()
+
+    config = ep_comm.Config(HIDDEN, EXPERTS, TOP_K, 1024 // count + 1)
+    with virtual_ranks(config, count, "one_sided", device=device) as ranks, launched_kernels() as names:
+        ranks.run(body)
+    assert "group_kernel" in names and ("sum_kernel" in names) == (count > 1) != ("lone_return_kernel" in names)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from ep_comm.protocol.step import Step, StepPlan
 from ep_comm.transports.base import MOST_CACHED_SHAPES, Arrival, Site, gathered_picks, partials
 from ep_comm.transports.peer.base import PeerTransport, Tiled
 from ep_comm.transports.peer.lanes import typed_view
+from ep_comm.transports.peer.lone_return import LoneReturn
 from ep_comm.transports.peer.small_steps import Launch, SmallSteps
 from ep_comm.transports.picks import home
 from ep_kernels.comm.arrange import Arranging
@@ -68,6 +69,7 @@ class OneSided(PeerTransport):
         self._cached_plan_return = functools.lru_cache(maxsize=MOST_CACHED_SHAPES)(self._plan_return)
         self._small_returns: dict[int, Launch] = {}
         self._small = SmallSteps(self)
+        self._lone_return = LoneReturn(self) if self.size == 1 else None
         self._listed = partial_kind(self.config.dtype, self.config.top_k, is_listed=True)
         # Sums that are quantized would have other bits if they skipped being rounded in `expert_output`.
         can_list = for_decode and self.is_wire_form and not self.rows.by_pick
@@ -137,6 +139,9 @@ class OneSided(PeerTransport):
             self._whole_returns[kind] = self.tiled(stage_and_combine_kernel, tile, KIND=kind)
         return self._whole_returns[kind]
 
+    def _load_listed_return(self) -> object:
+        return self._lone_return.kernels() if self._lone_return else self._whole_return(self._listed)
+
     def _small_returners(self, gathered_picks: int, is_listed: bool) -> list[Callable[[], object]]:
         kinds = [partial_kind(dtype, gathered_picks) for dtype in (self.config.dtype, torch.float32)]
         return [functools.partial(self._small.returner, kind) for kind in kinds + [self._listed] * is_listed]
@@ -144,7 +149,7 @@ class OneSided(PeerTransport):
     def warm_up(self, encoding: Encoding, quantized: bool = False, gathered_picks: int = 0) -> None:
         super().warm_up(encoding, quantized, gathered_picks)
         if is_listed := self._most_listed_tokens > 0 and not gathered_picks:
-            self._whole_return(self._listed)
+            self._load_listed_return()
         if self.layout.small_tokens:
             dispatcher = functools.partial(self._small.dispatcher, encoding, quantized)
             load_together([dispatcher, *self._small_returners(gathered_picks, is_listed)])
@@ -158,7 +163,7 @@ class OneSided(PeerTransport):
             return
         super().warm_up(plan.encoding, plan.is_quantized, picks)
         if plan.lists_picks:
-            self._whole_return(self._listed)
+            self._load_listed_return()
 
     def most_listed_tokens(self, slots: int) -> int:
         return self._most_listed_tokens if slots <= MOST_GROUPED_SLOTS else 0
@@ -284,7 +289,7 @@ class OneSided(PeerTransport):
         # It raises `ready` before it has read `partial`, and that frees the inbox.
         if 0 <= partial.data_ptr() - lane.own < self.layout.outbox:
             partial = partial.clone()
-        launch = self._cached_plan_return(plan, partial.dtype, gathered_picks(step), step.route.lists is not None)
+        launch = self._cached_plan_return(plan, partial.dtype, gathered_picks(step), step.route.has_pick_results)
         self._small_returns[plan.lane] = launch
         programs, target = (launch.senders, 0) if out is None else (launch.senders + launch.waiters, out.data_ptr())
         sizes = plan.token_count, plan.max_tokens, launch.senders
@@ -336,8 +341,10 @@ class OneSided(PeerTransport):
                 super().send_back_and_wait(step, partial, out)  # No sum may land on a row that has yet to leave.
             else:
                 self._return_small(step, partial, out)
-        elif self._adds_picks_at_once and (step.route.lists is not None or self._is_arranged_decode(step, partial)):
-            launch = self._cached_plan_return(plan, partial.dtype, gathered_picks(step), step.route.lists is not None)
+        elif self._lone_return and step.route.has_pick_results:
+            self._lone_return(step, partial, out)
+        elif self._adds_picks_at_once and (step.route.has_pick_results or self._is_arranged_decode(step, partial)):
+            launch = self._cached_plan_return(plan, partial.dtype, gathered_picks(step), step.route.has_pick_results)
             kernel, stagers, adders = launch[:3]
             lane, returned = self.lanes[plan.lane].addresses, (0, plan.max_tokens, 0, plan.token_count)
             kernel(stagers + adders, lane, partials(step, partial), returned, out.data_ptr(), stagers)

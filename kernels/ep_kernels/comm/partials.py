@@ -12,10 +12,8 @@ from ep_kernels.comm.pack import store_quantized
 from ep_kernels.numerics import narrow
 from ep_kernels.numerics.encoding import TRITON_TYPES
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
-from ep_kernels.picks.sums import Adding, Partials, add_listed, add_placed
+from ep_kernels.picks.sums import ANY_SLOT, Adding, Partials, add_listed, add_placed
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
-
-_ANY_SLOT = tl.constexpr(2**31 - 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +51,7 @@ def load_sums(
     if KIND.picks == 0:
         total = load_tile(partials.rows, rows, mask, tile, KIND.dtype, SHAPES.output, COLUMNS, WIRE)
     elif KIND.is_listed:
-        total, _ = add_listed(partials, rows, mask, KIND.picks, _ANY_SLOT, tile, ADDING)
+        total, _ = add_listed(partials, rows, mask, KIND.picks, ANY_SLOT, tile, ADDING)
     else:
         total = add_placed(partials, rows, mask, KIND.picks, tile, ADDING)
     return total

@@ -9,23 +9,18 @@ from ep_kernels.experts.families import PLAIN, families_for
 from ep_kernels.experts.fused_gemms import FusedGemms
 from ep_kernels.experts.launches import Around, Call, Launches
 from ep_kernels.experts.output_norm import Norm, OutputNorm
-from ep_kernels.experts.plans import COLUMNS, Grid, Plan, rows_per_program
+from ep_kernels.experts.plans import Grid, Plan, rows_per_program
 from ep_kernels.experts.problem import Problem
 from ep_kernels.experts.routing import group_kernel, sum_kernel
 from ep_kernels.experts.tile_model import Demand
 from ep_kernels.numerics.encoding import PLAIN_ELEMENTS, Encoding
 from ep_kernels.numerics.sizes import ceil_div
-from ep_kernels.picks.sums import Adding
+from ep_kernels.picks.sums import SUM_TILES, Adding, has_many_picks
 from ep_kernels.runtime.launch import load, load_together, multiprocessors
 from ep_kernels.runtime.target import hold_back_kernel
 
 _FEW_PICKS = 2048
 _MOST_CALLS = 64
-_SUMS: tuple[tuple[int, int, int | None], ...] = ((2, 2 * COLUMNS, None), (8, COLUMNS, 128))
-"""The results that are read together, a program's columns, and a thread's registers.
-
-With few picks a row, narrow programs would end faster than the GPU can start them. With many, the assembler
-needs an allowance of registers, or it makes the loads wait for each other."""
 SIZES = (1 / 16, 1 / 8, 1 / 4, 0.5, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)
 """Picks for each slot. A batch is planned for as the largest of these that it is expected to reach."""
 
@@ -57,7 +52,7 @@ class Pipeline:
             summing = functools.partial(kernel, sum_kernel, num_warps=2, **shapes)
             self._sums = [
                 summing(maxnreg=registers, ADDING=Adding(*results, columns, 8, together, together))
-                for together, columns, registers in _SUMS
+                for together, columns, registers in SUM_TILES
             ]
 
     def plan_for(self, picks_per_slot: float, is_grouped: bool = False) -> Plan:
@@ -95,8 +90,8 @@ class Pipeline:
             else:
                 group = self._group[picks.rows * picks.top_k > _FEW_PICKS]
             if call.output:
-                has_many = picks_per_slot * self.slots / picks.rows > _SUMS[0][0]
-                columns = ceil_div(self.problem.output.width, _SUMS[has_many][1])
+                has_many = has_many_picks(picks_per_slot * self.slots / picks.rows)
+                columns = ceil_div(self.problem.output.width, SUM_TILES[has_many][1])
                 add = Grid(self._sums[has_many], ceil_div(picks.rows, self._sum_rows) * columns)
         return Launches(
             plan, Around(group, self.norm, add, self.leaves_router_weights), self.weights, call, self.device

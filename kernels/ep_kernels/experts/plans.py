@@ -14,7 +14,7 @@ from ep_kernels.numerics.sizes import power_of_two_above
 from ep_kernels.runtime.launch import INTERPRETER, Bound, architecture, load, multiprocessors
 
 COLUMNS = 1024
-"""Of a program that converts or sums rows."""
+"""Of a program that converts rows."""
 
 
 class LoadedGemm(Protocol):

@@ -11,6 +11,18 @@ from ep_kernels.numerics.encoding import Encoding
 from ep_kernels.numerics.quantize import load_tile
 from ep_kernels.runtime.target import lowest_bit
 
+ANY_SLOT = tl.constexpr(2**31 - 1)
+SUM_TILES: tuple[tuple[int, int, int | None], ...] = ((2, 2048, None), (8, 1024, 128))
+"""For a kernel that only adds: the results that are read together, a program's columns, and a thread's registers.
+
+With few picks a row, narrow programs would end faster than the GPU can start them. With many, the assembler
+needs an allowance of registers, or it makes the loads wait for each other."""
+
+
+def has_many_picks(picks_per_row: float) -> bool:
+    """An index into `SUM_TILES`."""
+    return picks_per_row > SUM_TILES[0][0]
+
 
 class Partials(NamedTuple):
     """The experts' results. There may be several for each row that arrived."""
