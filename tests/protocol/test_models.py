@@ -69,6 +69,11 @@ def small_steps(rounds, flags=(), counts=(0, 1)):
     return dict(model="small_steps", ranks=2, rounds=rounds, counts=counts, flags=flags)
 
 
+def one_launch(programs, rounds=2, flags=()):
+    sizes = dict(first_programs=programs[0], other_programs=programs[1])
+    return dict(model="one_launch", ranks=2, rounds=rounds, counts=(0, 1), flags=flags, **sizes)
+
+
 def lanes(ranks, flags=()):
     return dict(model="lanes", ranks=ranks, rounds=2, counts=(1,), multiprocessors=5, flags=flags)
 
@@ -76,6 +81,9 @@ def lanes(ranks, flags=()):
 def recovery(rounds, flags=()):
     return dict(model="recovery", rounds=rounds, counts=(1,), flags=flags)
 
+
+SHORT = {"optimize": False}
+"""For a search that takes less time than gcc's optimizer."""
 
 SOUND = {
     "recovery": recovery(1),
@@ -86,6 +94,9 @@ SOUND = {
     "by pick, 2 ranks, timeouts": by_pick(2, 2, (0, 2), senders=2, flags=["timeouts"]),
     "small steps": small_steps(3, counts=(1,)),
     "small steps, mismatches": small_steps(2, ["mismatches"], counts=(1,)),
+    "one launch, refusals": one_launch((2, 2), flags=["refusals"]) | SHORT,
+    "one launch, 3 programs": one_launch((3, 1)) | SHORT,
+    "one launch, 1 step, timeouts": one_launch((2, 1), 1, ["timeouts"]) | SHORT,
     "two lanes, 3 ranks": lanes(3),
     "two_sided, 2 ranks, timeouts": two_sided(2, 2, (0, 1, 4), flags=["timeouts"]),
     "two_sided, 2 ranks, windows": two_sided(2, 3, (0, 1, 3, 5), window=2),
@@ -103,12 +114,16 @@ LARGE = {
     "by pick, 3 ranks": by_pick(3, 3, (0, 1), flags=["refusals"]),
     "small steps, refusals": small_steps(3, ["refusals"]),
     "small steps, timeouts": small_steps(2, ["timeouts"]),
+    "one launch, 3 steps": one_launch((2, 2), 3, ["refusals"]),
+    "one launch, 3 and 2 programs": one_launch((3, 2)),
+    "one launch, timeouts": one_launch((2, 2), flags=["timeouts"]),
+    "one launch, replays after a fault": one_launch((2, 1), flags=["timeouts", "refusals", "bad_ids", "replays"]),
 }
 
 
 @pytest.mark.parametrize("name", [*SOUND, *(pytest.param(name, marks=pytest.mark.slow) for name in LARGE)])
 def test_no_deadlock_no_overwrite_and_no_stale_read(name, tmp_path):
-    result = search(tmp_path, **(SOUND | LARGE)[name], optimize=True)
+    result = search(tmp_path, **{"optimize": True} | (SOUND | LARGE)[name])
     print(f"{name}: {result.states:,.0f} states")
     assert result.error is None and "errors: 0" in result.output, result.output
     assert result.is_complete, result.output
@@ -160,6 +175,21 @@ def test_a_protocol_fails_without_a_safeguard(model, safeguard, failures, tmp_pa
     )
     result = search(tmp_path, **next(sizes for sizes in models if sizes["model"] == model))
     assert any(failure in (result.error or "") for failure in failures), result.output
+
+
+@pytest.mark.parametrize(
+    ("safeguard", "programs", "rounds", "trouble", "failure"),
+    [
+        ("informed", (2, 2), 1, [], DEADLOCK),
+        # Of two programs, one would hold the first GEMM while the other waits in the second, and none draws `ready`.
+        ("first_gemm", (3, 1), 2, [], OVERWRITTEN),
+        ("takers_end", (2, 2), 1, ["timeouts"], DEADLOCK),
+        ("verdict", (2, 1), 1, ["timeouts"], DEADLOCK),
+    ],
+)
+def test_one_launch_fails_without_a_safeguard(safeguard, programs, rounds, trouble, failure, tmp_path):
+    result = search(tmp_path, **one_launch(programs, rounds, [f"without_{safeguard}", *trouble]))
+    assert failure in (result.error or ""), result.output
 
 
 def test_a_search_that_was_cut_short_is_noticed(tmp_path):
