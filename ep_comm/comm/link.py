@@ -142,10 +142,10 @@ class Link:
             try:
                 try:
                     check_slots(step.placement.slot_experts, step.route)
+                    for observer in self.observers:
+                        observer.prepared(self, step, None)  # type: ignore[arg-type]
                 except Exception as error:
                     self.refuse(error)
-                for observer in self.observers:
-                    observer.prepared(self, step, None)  # type: ignore[arg-type]
                 return self._run(self.transport.whole_step, step, by_lane[step.plan.lane])
             finally:
                 self._free_lane(step)
@@ -428,7 +428,7 @@ class Link:
             self.abort(error, step, between_halves=True)
         raise error
 
-    def decline(self, error: Error, batch: Batch | None = None) -> NoReturn:
+    def decline(self, error: Exception, batch: Batch | None = None) -> NoReturn:
         """`refuse`, for a caller that has found `error` before its call."""
         with self.lock:
             self.check_usable()

@@ -14,6 +14,7 @@ from ep_comm.experts import Experts
 from ep_comm.experts.triton_backend import MOST_ROWS
 from ep_comm.layer.runners import AnyExperts, Results, Runner, SharedExpert, SplitRunner, run_shared
 from ep_comm.transports import OneSided
+from ep_kernels.layer.launches import WholeLaunch
 from ep_kernels.layer.lone_launch import LoneLaunches
 from ep_kernels.layer.small_launch import SmallLaunches
 
@@ -99,17 +100,32 @@ class WholeRunner:
         max_tokens: int | None,
     ) -> Results:
         link, split = self._link, self._split
-        most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
-        may_be_one = isinstance(most, _INTEGERS) and link.is_alive and not _is_read(link)
-        # Among several ranks, a shared expert has the time to fill while the tokens travel.
-        may_be_one &= shared_expert is None or link.size == 1
-        if not (may_be_one and (by_lane := self.launches.by_lane(most)) and link.transport.takes_whole_step()):
+        by_lane = self._launches_for(max_tokens, has_shared_expert=shared_expert is not None)
+        if not by_lane:
             return self._fused(experts, shared_expert, x, ids, weights, max_tokens)
         request = split.request(x, ids, weights, self._fused.listing_options, max_tokens)
         routed = link.whole_step(request, by_lane, check_slots=self._experts.follow)
         if shared_expert is None:
             return routed, None
         return routed, run_shared(shared_expert, x, split.keeps_x, link.config.output_size)
+
+    def _launches_for(self, max_tokens: int | None, has_shared_expert: bool) -> list[WholeLaunch]:
+        """A `LoneLaunches` or a `SmallLaunches` makes one for each lane. Empty if the step isn't to be one launch."""
+        link = self._link
+        most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
+        # Among several ranks, a shared expert is better run while the tokens travel.
+        if (
+            (has_shared_expert and link.size > 1)
+            or not isinstance(most, _INTEGERS)
+            or not link.is_alive
+            or _is_read(link)
+        ):
+            return []
+        try:
+            by_lane = self.launches.by_lane(most)
+        except Exception as error:
+            link.decline(error)
+        return by_lane if by_lane and link.transport.agrees_to_whole_step() else []
 
 
 def across_ranks(split: SplitRunner, experts: AnyExperts) -> Runner:

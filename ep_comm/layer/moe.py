@@ -313,16 +313,16 @@ class MoE(torch.nn.Module):
             if self._needs_same_bits and not self._tensor_parallel.adds_in_order:
                 raise ArgumentError("batch_invariant experts need another sum over tp_group; build the layer with them")
             self._tensor_parallel.change_share(self._share())
-        except Error as error:
+            self._choose_runner(scale)
+        except Exception as error:
             self._refuse(error)
-        self._choose_runner(scale)
         return self._chosen.runner
 
     def _obstacle(self) -> str | None:
         config = self.comm.config if self.comm else None
         return gradients.obstacle(config, self.experts, self.format, self._tensor_parallel.size)
 
-    def _refuse(self, error: Error) -> NoReturn:
+    def _refuse(self, error: Exception) -> NoReturn:
         """Raise `error` in place of a step, and tell the peers."""
         if self.comm is None:
             raise error

@@ -46,9 +46,9 @@ class Lockstep(_Meeting):
         self._meet()
         return all(self._votes.values())
 
-    def takes_whole_step(self) -> bool:
+    def agrees_to_whole_step(self) -> bool:
         """Only if all ranks do. Its launch would otherwise wait for a rank that has yet to load its experts."""
-        return self._vote(self._transport.takes_whole_step())
+        return self._vote(True)
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._transport, name)

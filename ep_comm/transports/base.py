@@ -154,9 +154,9 @@ class Transport(abc.ABC):
         """The largest `max_tokens` of a step whose plan may ask to list the picks of so many slots."""
         return 0
 
-    def takes_whole_step(self) -> bool:
-        """Asked before a step that could be one launch."""
-        return False
+    def agrees_to_whole_step(self) -> bool:
+        """Real ranks each choose for themselves. Virtual ranks on a GPU vote here."""
+        return True
 
     def whole_step(self, step: Step, launch: WholeLaunch) -> torch.Tensor:
         """In place of all four halves. Returns the output."""

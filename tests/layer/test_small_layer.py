@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -120,6 +121,13 @@ def quantized(layer, x, ids, shares):
     return layer(ep_comm.quantize(x, "fp8_block"), ids, shares, 2)
 
 
+def failed_load(layer, x, ids, shares):
+    with mock.patch.object(layer._current_runner().launches, "by_lane", side_effect=OSError("the disk is full")):
+        with pytest.raises(OSError):
+            layer(x, ids, shares, 2)
+
+
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -129,6 +137,7 @@ def quantized(layer, x, ids, shares):
         (absent, "timed out: rank 1 "),
         (no_return, "timed out: rank 1 "),
         (quantized, "takes x as floats"),
+        (failed_load, "the disk is full"),
     ],
 )
 def test_a_peers_mistake_is_a_fault_and_recovery_follows(device, mistake, message):
@@ -153,12 +162,24 @@ def test_a_peers_mistake_is_a_fault_and_recovery_follows(device, mistake, messag
                 ranks.run(lambda comm: step(comm.rank))
         with ranks.on_rank(0), pytest.raises(ep_comm.FaultError, match=message):
             ranks[0].check()
-        assert mistake is quantized or WHOLE in names
+        assert mistake in (quantized, failed_load) or WHOLE in names
         assert 0 not in outputs or outputs[0].isnan().all()
         ranks.run(lambda comm: comm.recover())
         ys, wholes = run(ranks, layers, given, 2)
         assert wholes == 2
         assert_within_rounding(ys[0], layers[0], weights, *given[0])
+
+
+def test_survivors_go_on_in_one_launch(device):
+    weights = random_weights("float", EXPERTS, HIDDEN, 128, device=device)
+    config = dataclasses.replace(CONFIG, placement=[range(3), [2, 3], range(3, 6)])
+    with virtual_ranks(config, 3, device=device) as ranks:
+        layers, given = layers_on(ranks, weights), [tokens(comm, 2) for comm in ranks]
+        ranks.run(lambda comm: comm.close() if comm.rank == 1 else comm.recover(without=[1]))
+        with launched_kernels() as names:
+            y, _, _ = ranks.run(lambda comm: comm.rank == 1 or layers[comm.rank](*given[comm.rank], 2))
+        assert names.count(WHOLE) == 2
+        assert_within_rounding(y, layers[0], weights, *given[0])
 
 
 @pytest.mark.gpu

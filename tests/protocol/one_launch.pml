@@ -118,7 +118,7 @@ bool is_crowded[RANKS];
 #ifdef WITHOUT_INFORMED
 #define ALL_ARE_INFORMED true
 #else
-#define ALL_ARE_INFORMED (informed[rank] == PROGRAMS)
+#define ALL_ARE_INFORMED (informed[rank] == PROGRAMS + 1)
 #endif
 
 proctype program(byte rank; byte turn) {
@@ -186,7 +186,12 @@ end:
     :: d_step { number == RAISE && TAKERS_ENDED -> verdict[rank] = (farewell[rank] -> FAULTED : HEALTHY) };
         d_step { INBOX_IS_FREE -> if :: verdict[rank] == HEALTHY -> EACH(RAISE_READY) :: else fi; DRAW }
     :: d_step { number == PUSH && verdict[rank] && (!live[rank] || GEMMS_ENDED(2)) -> EACH(PUSH_SUM); DRAW }
-    :: atomic { number == WATCH_READY && verdict[rank] && GEMMS_ENDED(2) -> WAIT(WENT_WELL, READY, skip); DRAW }
+    :: atomic {
+        number == WATCH_READY && verdict[rank] && GEMMS_ENDED(2) ->
+        informed[rank]++;
+        WAIT(WENT_WELL, READY, skip);
+        DRAW
+    }
     :: atomic {
         number >= ADD && number < SPARE && verdict[rank] ->
         POLL(WENT_WELL, BOTH(HAS_SUM), EACH(TAKE_SUM));

@@ -250,9 +250,6 @@ class OneSided(PeerTransport):
     def send_and_wait(self, step: Step) -> Arrival:
         return self._dispatch(step, True, True) or self._arrival(step.plan)
 
-    def takes_whole_step(self) -> bool:
-        return True
-
     def whole_step(self, step: Step, launch: WholeLaunch) -> torch.Tensor:
         out = self.new_partial(step.plan.token_count)
         launch(*self.dispatch_arguments(step), self.unpack_options(step), out.data_ptr())

@@ -30,12 +30,12 @@ from ep_kernels.runtime.target import follow_previous_kernel, padded, pointer
 
 _UNPACKED = progress.ROWS_READY
 """Counts the senders and the unpackers."""
-# The counters from `Items.own_counters` on.
+# The counters from `Items.own_counters` on. They lie as those of `progress` do, so that its `clear` serves them too.
 _TAKERS_ENDED = tl.constexpr(0)
 _VERDICT = tl.constexpr(32)
 """Whether the dispatch went well. One item decides, since a rank that raises `ready` owes all its sums."""
 _INFORMED = tl.constexpr(64)
-"""The programs that have read the counts, and so know where the items end."""
+"""The programs that know where the items end, and the watcher once it has seen every other count end."""
 _ROW_TILES = progress.SLOT_READY
 """One for each row: its tiles that are in the inbox."""
 _FAULTED, _HEALTHY = tl.constexpr(1), tl.constexpr(2)
@@ -207,12 +207,14 @@ def _return(
     while number <= watcher + items.adders:
         step, healthy = tl.load(pointer(lane.local, tl.int64) + SENDING_STEP), _went_well(items, counters)
         if number == watcher:
-            # So the time that this rank takes itself isn't counted as a wait, and every count has been seen to end.
+            # Or else this rank's own GEMMs would go into the counters as time spent waiting.
             _await_slots(counters, down.groups, rank_threads(SLOTS), True, JOB)
-            wait_for_all_ranks(lane, step, healthy, True, 1, LANE)
+            progress.announce(counters, items.own_counters + _INFORMED)
+            healthy = wait_for_all_ranks(lane, step, healthy, True, 1, LANE)
         else:
             polling, adder = start_polling(lane, step), number - watcher - 1
-            fill_output(polling, healthy, out, header.token_count, adder, items.adders, LANE, BACK)
+            healthy = fill_output(polling, healthy, out, header.token_count, adder, items.adders, LANE, BACK)
+        tl.store(pointer(lane.local, tl.int64) + HALTED, 1, ~healthy)
         number = progress.draw(counters)
     return number - (watcher + items.adders + 1)
 
@@ -223,12 +225,10 @@ def _end_step(lane: Lane, items: Items, counters: tl.tensor, LANE: tl.constexpr,
     SLOTS: tl.constexpr = JOB.up.gemm.most_slots
     state = pointer(lane.local, tl.int64)
     step, records = tl.load(state + SENDING_STEP), tl.load(state + THIS_RECORDS)
-    fault = tl.load(state + FAULT, volatile=True)
-    progress.wait_until(counters, items.own_counters + _INFORMED, tl.num_programs(0))
+    progress.wait_until(counters, items.own_counters + _INFORMED, tl.num_programs(0) + 1)
     tl.debug_barrier()
     tl.store(state + SENDING_STEP, step + 1)
     tl.store(state + LAST_RECORDS, records)
-    tl.store(state + HALTED, 1, fault != 0)
     progress.clear(counters, SLOTS)
     progress.clear(counters + 4 * items.own_counters, padded(LANE.rows.ranks * LANE.small_tokens))
 
@@ -261,5 +261,6 @@ def small_layer_kernel(
     number, first, _ = run_gemms(
         number, first, up, down, counts, items, sharing, UP, DOWN, _await_rows, _announce_results
     )
-    if progress.is_last_to_leave(_return(number, lane, header, down, out, items, first, counters, LANE, JOB)):
+    spare_number = _return(number, lane, header, down, out, items, first, counters, LANE, JOB)
+    if progress.is_last_to_leave(spare_number):
         _end_step(lane, items, counters, LANE, JOB)

@@ -47,10 +47,15 @@ class SmallLaunches(WholeLaunches):
     def _items(self, token_count: int, max_tokens: int, programs: int) -> Items:
         rows, dispatch, back = self._layout.rows, self._dispatch, self._return
         unpacked = 1 + dispatch.unpacking.count(dispatch.encoding, rows.ranks * max_tokens) + self._pipeline.slots
-        taken, pushed = dispatch.taken_items(rows, max_tokens), back.pushed_items(rows, max_tokens)
-        shared = (min(count, programs) for count in (unpacked, taken, pushed, back.added_items(rows, token_count)))
-        senders = dispatch.senders(rows, token_count, max_tokens)
-        return Items(senders, *shared, dispatch.taken_tiles(rows), self._own_counters(max_tokens))  # type: ignore[call-arg]
+        return Items(
+            senders=dispatch.senders(rows, token_count, max_tokens),
+            unpackers=min(unpacked, programs),
+            takers=min(dispatch.taken_items(rows, max_tokens), programs),
+            pushers=min(back.pushed_items(rows, max_tokens), programs),
+            adders=min(back.added_items(rows, token_count), programs),
+            row_tiles=dispatch.taken_tiles(rows),
+            own_counters=self._own_counters(max_tokens),
+        )
 
     def _launch(self, kernel: Bound, lane: Lane, max_tokens: int) -> WholeLaunch:
         scratch, by_token_count = self._scratch(lane, max_tokens), dict[int, Items]()
