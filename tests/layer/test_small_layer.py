@@ -12,7 +12,7 @@ import ep_comm
 from benchmarks.random_experts import GPT_OSS, random_weights
 from ep_comm import Experts, MoE
 from ep_comm.data.activation import Activation
-from ep_comm.testing import virtual_ranks
+from ep_comm.testing import run_ranks, virtual_ranks
 from ep_kernels.comm.layout import EMPTY, SPARE_ZEROS
 from tests.launches import launched_kernels
 from tests.layer.test_decode import EXPERTS, HIDDEN, TOP_K, assert_within_rounding, tokens
@@ -182,8 +182,27 @@ def test_survivors_go_on_in_one_launch(device):
         assert_within_rounding(y, layers[0], weights, *given[0])
 
 
+def steps_in_a_process(format):
+    with ep_comm.connect(CONFIG, transport="one_sided") as comm:
+        weights = random_weights(format, EXPERTS, HIDDEN, 128, device=comm.device)
+        layer = MoE(comm, Experts(weights.select(comm.local_experts)))
+        for count in (1, 16, 3):
+            given = tokens(comm, count - comm.rank)
+            with launched_kernels() as names:
+                y = layer(*given, count)
+            with in_three_launches(comm):
+                assert torch.equal(y, layer(*given, count)) and names == [WHOLE]
+        assert_within_rounding(y, layer, weights, *given)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("format", "count"), [("fp8_block", 8), ("int4", 2), ("float", 4)])
+@pytest.mark.parametrize("format", ["fp8_block", "int4"])
+def test_one_launch_between_processes(format):
+    run_ranks(steps_in_a_process, 2, format, device="cuda", timeout_s=400)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "count"), [("fp8_block", 8), ("int4", 2), ("float", 16)])
 def test_soak_of_one_launch_among_other_steps(format, count, replays=400):
     """Ranks dawdle and choose at random, so each meets peers that are ahead and behind, in one launch and in three."""
     device, chance = torch.device("cuda", 0), random.Random(0)
