@@ -2,8 +2,8 @@
 
     python -m benchmarks.experts --peers DIR --json experts.json
 
-The peers are vLLM 0.36, the DeepGEMM and triton_kernels that it carries, and humming-kernels. What DIR holds comes
-before what is installed. A peer that is missing or wrong is skipped by name.
+The peers are vLLM 0.36, the DeepGEMM and triton_kernels that it carries, humming-kernels and FlashInfer. What DIR
+holds comes before what is installed. A peer that is missing or wrong is skipped by name.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from benchmarks.experts_problem import MODELS, ROUTINGS, Case, Contender, Model,
 from benchmarks.harness import stack_versions
 from benchmarks.limits import copy_bytes_per_us
 from benchmarks.peers.deep_gemm_peer import DeepGemmAlone, MegaMoe
+from benchmarks.peers.flashinfer_mega import FlashInferMega
 from benchmarks.peers.grouped_mm import GroupedMm, GroupedMmAlone
 from benchmarks.peers.humming import Humming
 from benchmarks.peers.marlin import Marlin
@@ -96,15 +97,18 @@ class OursLayer:
         self._model, self._experts = model, Experts(weights, "triton")
 
     def steps(self, case: Case) -> dict[str, Step]:
-        model, device, x = (
-            self._model,
-            self._experts.device,
-            case.batch.activations.dequantize().to(self._experts.dtype),
-        )
-        config = Config(model.hidden, model.local_experts, model.top_k, len(x))
+        """As for MegaMoE, its tiles are sized both as if every pick were this rank's, and for the rank's true share."""
+        counts = {self._model.local_experts, self._model.experts}
+        return {f"one rank, of a layer of {count} experts": self._step(case, count) for count in sorted(counts)}
+
+    def _step(self, case: Case, experts: int) -> Step:
+        model, device, batch = self._model, self._experts.device, case.batch
+        x = batch.activations.dequantize().to(self._experts.dtype)
+        config = Config(model.hidden, experts, model.top_k, len(x), placement=[range(model.local_experts)])
         group = Group(0, 1, dist.HashStore(), config.timeout_s, neighbours={})
-        layer = MoE(connect_group(config, group, "one_sided", device, multiprocessors(device)), self._experts)
-        return {"one_sided": Step(lambda: layer(x, case.batch.topk_ids, case.batch.topk_weights, len(x)))}
+        comm = connect_group(config, group, "one_sided", device, multiprocessors(device))
+        layer = MoE(comm, self._experts, allow_missing_experts=True)
+        return Step(lambda: layer(x, batch.topk_ids, batch.topk_weights, len(x)))
 
 
 OURS = "ep_comm"
@@ -117,6 +121,7 @@ CONTENDERS: dict[str, Callable[[Model, ExpertWeights], Contender]] = {
     "ep_comm_layer": OursLayer,
     "deep_gemm_alone": DeepGemmAlone,
     "mega_moe": MegaMoe,
+    "flashinfer_mega": FlashInferMega,
     "vllm_triton": VllmTriton,
     "grouped_mm": GroupedMm,
     "grouped_mm_alone": GroupedMmAlone,
@@ -127,7 +132,16 @@ CONTENDERS: dict[str, Callable[[Model, ExpertWeights], Contender]] = {
 _INVARIANT = "ep_comm_invariant"
 FORMATS = {
     "bf16": (OURS, "vllm_triton", "grouped_mm", "grouped_mm_alone", "ep_comm_cutlass", "triton_kernels", _INVARIANT),
-    "fp8_block": (OURS, "ep_comm_sorted", "ep_comm_layer", "vllm_triton", "deep_gemm_alone", "mega_moe", _INVARIANT),
+    "fp8_block": (
+        OURS,
+        "ep_comm_sorted",
+        "ep_comm_layer",
+        "vllm_triton",
+        "deep_gemm_alone",
+        "mega_moe",
+        "flashinfer_mega",
+        _INVARIANT,
+    ),
     "int4": (OURS, "marlin", "humming", _INVARIANT),
     "mxfp4": (OURS, "marlin", "humming", "triton_kernels"),
     "nvfp4": (OURS, "marlin", "humming"),
@@ -135,7 +149,9 @@ FORMATS = {
 }
 TOKENS = (16, 128, 1024, 8192)
 _COMPILED_AHEAD = [
-    name for name in CONTENDERS if name not in ("ep_comm_cutlass", "grouped_mm", "grouped_mm_alone", "marlin")
+    name
+    for name in CONTENDERS
+    if name not in ("ep_comm_cutlass", "grouped_mm", "grouped_mm_alone", "marlin", "flashinfer_mega")
 ]
 _ROUNDS = 7
 _BYTES_PER_WORKER = 12 * 2**30

@@ -91,7 +91,8 @@ def make_cases(
 ) -> dict[int, Case]:
     """Each case is the start of the longest, so one reference serves them all."""
     on = {"generator": torch.Generator(weights.device).manual_seed(0), "device": weights.device}
-    x = torch.randn(max(token_counts), model.hidden, dtype=weights.dtype, **on)
+    # Flipped, since the weights are drawn from the same seed, and a token would otherwise equal one of their rows.
+    x = torch.randn(max(token_counts), model.hidden, dtype=weights.dtype, **on).flip(1)
     draws = torch.rand(len(x), model.experts, **on)
     # The largest of u^(1 / p) are a sample without replacement, in proportion to p.
     scores, ids = (draws ** (1 / _popularity(model, ROUTINGS[routing], on))).topk(model.top_k)

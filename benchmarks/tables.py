@@ -12,6 +12,7 @@ _EXPERT_RATIOS = {
     "DeepGEMM's two GEMMs over our two": ("deep_gemm_alone", "ep_comm_sorted"),
     "DeepGEMM's two GEMMs over our whole call": ("deep_gemm_alone", OURS),
     "MegaMoE over our whole layer on one rank": ("mega_moe", "ep_comm_layer"),
+    "FlashInfer's mega-MoE over our whole layer on one rank": ("flashinfer_mega", "ep_comm_layer"),
     "`triton_kernels` over our call": ("triton_kernels", OURS),
     "Humming over our call": ("humming", OURS),
     "Marlin over our call": ("marlin", OURS),

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib
 import inspect
 import re
@@ -47,6 +48,7 @@ def _annotated(declarations, imported):
     return {name: kind for name, kind in kinds.items() if kind and not re.match(r"typing\.|triton\..*language\b", kind)}
 
 
+@functools.cache
 def dotted_names(source):
     """What is imported, and what is reached from there or from a parameter or an attribute with a known class."""
     tree = ast.parse(source)
