@@ -77,7 +77,7 @@ class FusedRunner:
 
 
 class WholeRunner:
-    """A decode step in one launch: on a communicator's only rank, or a small step on several.
+    """A decode step in one launch: on a communicator's only rank, or an eager small step on several.
 
     It leaves longer steps to `fused`. So it does those that an observer reads, which get the same bits there.
     """
@@ -100,7 +100,7 @@ class WholeRunner:
         max_tokens: int | None,
     ) -> Results:
         link, split = self._link, self._split
-        by_lane = self._launches_for(max_tokens, has_shared_expert=shared_expert is not None)
+        by_lane = [] if self._is_faster_apart(shared_expert is not None) else self._launches_for(max_tokens)
         if not by_lane:
             return self._fused(experts, shared_expert, x, ids, weights, max_tokens)
         request = split.request(x, ids, weights, self._fused.listing_options, max_tokens)
@@ -109,17 +109,18 @@ class WholeRunner:
             return routed, None
         return routed, run_shared(shared_expert, x, split.keeps_x, link.config.output_size)
 
-    def _launches_for(self, max_tokens: int | None, has_shared_expert: bool) -> list[WholeLaunch]:
+    def _is_faster_apart(self, has_shared_expert: bool) -> bool:
+        """Among several ranks, one launch saves only the host's time, and a graph has none to save.
+
+        A shared expert is better run while the tokens travel.
+        """
+        return self._link.size > 1 and (has_shared_expert or self._link.transport.capturing())
+
+    def _launches_for(self, max_tokens: int | None) -> list[WholeLaunch]:
         """A `LoneLaunches` or a `SmallLaunches` makes one for each lane. Empty if the step isn't to be one launch."""
         link = self._link
         most = link.config.max_tokens_per_rank if max_tokens is None else max_tokens
-        # Among several ranks, a shared expert is better run while the tokens travel.
-        if (
-            (has_shared_expert and link.size > 1)
-            or not isinstance(most, _INTEGERS)
-            or not link.is_alive
-            or _is_read(link)
-        ):
+        if not isinstance(most, _INTEGERS) or not link.is_alive or _is_read(link):
             return []
         try:
             by_lane = self.launches.by_lane(most)

@@ -58,8 +58,7 @@ class Lockstep(_Meeting):
             return member
 
         def half(step: Step, *args: Any) -> Any:
-            if name != "whole_step":
-                self._transport.warm_up_step(step)
+            self._transport.warm_up_step(step)
             if name in _FIRST_HALVES and not self._has_voted:
                 self._vote(False)
             self._has_voted = False

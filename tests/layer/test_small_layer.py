@@ -1,4 +1,4 @@
-"""Among several ranks, a small step is one launch. Each rank decides that for itself."""
+"""Among several ranks, an eager small step is one launch. Each rank decides that for itself."""
 
 import contextlib
 import dataclasses
@@ -186,18 +186,20 @@ def steps_in_a_process(format):
     with ep_comm.connect(CONFIG, transport="one_sided") as comm:
         weights = random_weights(format, EXPERTS, HIDDEN, 128, device=comm.device)
         layer = MoE(comm, Experts(weights.select(comm.local_experts)))
-        for count in (1, 16, 3):
+        for count in (1, 8, 3):
             given = tokens(comm, count - comm.rank)
             with launched_kernels() as names:
                 y = layer(*given, count)
-            with in_three_launches(comm):
-                assert torch.equal(y, layer(*given, count)) and names == [WHOLE]
+            with launched_kernels() as captured, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                replayed = layer(*given, count)
+            graph.replay()
+            assert torch.equal(y, replayed) and names == [WHOLE] and len(captured) == 3
         assert_within_rounding(y, layer, weights, *given)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["fp8_block", "int4"])
-def test_one_launch_between_processes(format):
+def test_one_launch_between_processes_and_three_in_their_graphs(format):
     run_ranks(steps_in_a_process, 2, format, device="cuda", timeout_s=400)
 
 
@@ -219,6 +221,8 @@ def test_soak_of_one_launch_among_other_steps(format, count, replays=400):
         graphs, wrong = [torch.cuda.CUDAGraph() for _ in ranks], torch.zeros(count, dtype=torch.int64, device=device)
         torch.cuda.synchronize()
         for comm, layer, graph in zip(ranks, layers, graphs, strict=True):
+            # Only graphs are fast enough to race.
+            layer._current_runner()._is_faster_apart = lambda _: False
             with ranks.on_rank(comm.rank), launched_kernels() as names:
                 graph.capture_begin(capture_error_mode="relaxed")
                 outputs = []

@@ -251,6 +251,10 @@ class OneSided(PeerTransport):
         return self._dispatch(step, True, True) or self._arrival(step.plan)
 
     def whole_step(self, step: Step, launch: WholeLaunch) -> torch.Tensor:
+        if self.size > 1:
+            # A graph of this step will have separate launches, and its capture must not be the first to load them.
+            self._dispatch_launch(step.plan)
+            self._small.returner(self._listed)
         out = self.new_partial(step.plan.token_count)
         launch(*self.dispatch_arguments(step), self.unpack_options(step), out.data_ptr())
         return out
