@@ -24,6 +24,13 @@ def pytest_addoption(parser):
     parser.addoption("--require", default="", metavar="MARKERS", help="fail unless these can run, as in gpu,vllm")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Two for a whole run on the CPU. Tests on a GPU would take each other's memory."""
+    is_whole = config.args_source != pytest.Config.ArgsSource.ARGS
+    return 2 if is_whole and not torch.cuda.device_count() else 0
+
+
 def pytest_configure(config):
     left_out, known = selection.left_out(config.getoption("--slow")), [*selection.NEEDS, "slow"]
     for marker in config.getoption("--require").replace(",", " ").split():

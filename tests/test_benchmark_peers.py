@@ -186,6 +186,8 @@ def test_our_layer_computes_one_ranks_share():
     model = Model(128, 128, experts=16, local_experts=4, top_k=4)
     weights = make_weights(model, "fp8_block", CPU)
     case = make_cases(model, weights, (3,))[3]
-    [step] = experts.OursLayer(model, weights).steps(case).values()
+    steps = experts.OursLayer(model, weights).steps(case).values()
     expected = Experts(weights, "torch")(case.batch).float()
-    assert (case.batch.local_ids < 0).any() and (step.run().float() - expected).norm() < 0.05 * expected.norm()
+    assert (case.batch.local_ids < 0).any() and len(steps) == 2
+    for step in steps:
+        assert (step.run().float() - expected).norm() < 0.05 * expected.norm()

@@ -103,11 +103,11 @@ SOUND = {
     "two_sided, 2 ranks": two_sided(2, 3, (0, 1, 2, 3, 5), flags=["refusals"]),
     "two_sided, 2 ranks, unequal grids": two_sided(2, 2, (0, 3), programs=(2, 1)),
     "two_sided, 2 ranks, 2 channels": two_sided(2, 3, (0, 1, 6), channels=2),
-    "two_sided, 3 ranks": two_sided(3, 3, (0, 3)),
 }
 
 
 LARGE = {
+    "two_sided, 3 ranks": two_sided(3, 3, (0, 3)),
     "recovery, 2 steps": recovery(2),
     "one_sided, 3 steps, timeouts": one_sided(2, 3, (0, 1, 2), senders=2, flags=["timeouts"]),
     "one_sided, 3 ranks, timeouts": one_sided(3, 2, (1,), flags=["timeouts"]),
