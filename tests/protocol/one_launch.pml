@@ -193,7 +193,7 @@ end:
         DRAW
     }
     :: atomic {
-        number >= ADD && number < SPARE && verdict[rank] && GEMMS_ENDED(2) ->
+        number >= ADD && number < SPARE && verdict[rank] ->
         POLL(WENT_WELL, BOTH(HAS_SUM), EACH(TAKE_SUM));
         DRAW
     }

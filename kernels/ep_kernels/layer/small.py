@@ -100,23 +100,13 @@ def _dispatch(
     return number
 
 
-class _Awaited(NamedTuple):
-    items: Items
-    may_be_missing: tl.tensor
-    """Some taker hadn't ended when this program came to the GEMMs."""
-
-
 @triton.jit
-def _are_taking(items: Items, counters: tl.tensor) -> tl.tensor:
-    return progress.look(counters, items.own_counters + _TAKERS_ENDED) < items.takers
-
-
-@triton.jit
-def _await_rows(counters: tl.tensor, groups: Groups, tile: GemmTile, awaited: _Awaited, UP: tl.constexpr) -> None:
+def _await_rows(counters: tl.tensor, groups: Groups, tile: GemmTile, items: Items, UP: tl.constexpr) -> None:
     """After a fault they may never come, so the end of all takers ends this wait too."""
     ROWS: tl.constexpr = UP.tiling.rows
     GEMM: tl.constexpr = UP.gemm
-    items, is_waiting, looks = awaited.items, awaited.may_be_missing, tl.zeros((), tl.int64)
+    ended, looks = items.own_counters + _TAKERS_ENDED, tl.zeros((), tl.int64)
+    is_waiting = progress.look(counters, ended) < items.takers
     if is_waiting:
         steps = rank_threads(ROWS)
         rows = scheduler.batch_rows_of(groups, tile, tl.minimum(steps, tile.left - 1), GEMM).to(tl.int32)
@@ -124,7 +114,7 @@ def _await_rows(counters: tl.tensor, groups: Groups, tile: GemmTile, awaited: _A
         while is_waiting:
             is_waiting = progress.any_is_short(counters, items.own_counters + _ROW_TILES + rows, wanted)
             if is_waiting:
-                looks, is_waiting = progress.count_look(counters, looks), _are_taking(items, counters)
+                looks, is_waiting = progress.count_look(counters, looks), progress.look(counters, ended) < items.takers
 
 
 @triton.jit
@@ -139,11 +129,7 @@ def _await_slots(
     """All tiles of those `slots` that exist."""
     BLOCKS: tl.constexpr = JOB.up.blocks + BOTH_GEMMS * JOB.down.blocks
     counts = scheduler.counts_of(groups, tl.where(slots < 0, groups.slots, slots))
-    tiles, looks = tl.cdiv(counts, JOB.up.tiling.rows) * BLOCKS, tl.zeros((), tl.int64)
-    while progress.any_is_short(counters, progress.SLOT_READY + slots, tiles):
-        looks = progress.count_look(counters, looks)
-        # A program that spins takes turns from the GEMMs beside it.
-        tl.inline_asm_elementwise("nanosleep.u32 200; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+    progress.wait_until_each(counters, progress.SLOT_READY + slots, tl.cdiv(counts, JOB.up.tiling.rows) * BLOCKS)
 
 
 @triton.jit
@@ -220,9 +206,9 @@ def _return(
         number = progress.draw(counters)
     while number <= watcher + items.adders:
         step, healthy = tl.load(pointer(lane.local, tl.int64) + SENDING_STEP), _went_well(items, counters)
-        # Or else this rank's own GEMMs would count as time spent waiting for its peers.
-        _await_slots(counters, down.groups, rank_threads(SLOTS), True, JOB)
         if number == watcher:
+            # Or else this rank's own GEMMs would go into the counters as time spent waiting.
+            _await_slots(counters, down.groups, rank_threads(SLOTS), True, JOB)
             progress.announce(counters, items.own_counters + _INFORMED)
             healthy = wait_for_all_ranks(lane, step, healthy, True, 1, LANE)
         else:
@@ -270,10 +256,10 @@ def small_layer_kernel(
     # Programs that polled the picks for themselves could disagree after a fault, and would count different items.
     progress.wait_until(counters, _UNPACKED, items.senders + items.unpackers)
     counts = scheduler.counts_of(up.groups, tl.arange(0, UP.gemm.most_slots))
-    first, awaited = items.senders + items.unpackers + items.takers, _Awaited(items, _are_taking(items, counters))
     tl.atomic_add(pointer(counters, tl.int32) + items.own_counters + _INFORMED, 1, sem="relaxed", scope="gpu")
+    first = items.senders + items.unpackers + items.takers
     number, first, _ = run_gemms(
-        number, first, up, down, counts, awaited, sharing, UP, DOWN, _await_rows, _announce_results
+        number, first, up, down, counts, items, sharing, UP, DOWN, _await_rows, _announce_results
     )
     spare_number = _return(number, lane, header, down, out, items, first, counters, LANE, JOB)
     if progress.is_last_to_leave(spare_number):
