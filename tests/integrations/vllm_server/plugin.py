@@ -31,8 +31,9 @@ def register():
         replica = parallel.data_parallel_index
         # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"replica{replica}-worker{worker.rank}"
-        # vLLM is about to add this to find its device.
-        worker.local_rank = -parallel.get_local_gpu_index(0)
+        if worker.device_config.device_type == "cuda":
+            # vLLM is about to add this to find its device.
+            worker.local_rank = -parallel.get_local_gpu_index(0)
         init_device(self)
         _Agent(worker, replica).attach()
 
