@@ -86,6 +86,22 @@ def test_tiles_that_are_cut_give_the_same_sums(device, monkeypatch, resident):
         assert_within_rounding(one_launch(layer, *given, 1), layer, weights, *given)
 
 
+@pytest.mark.parametrize(("count", "intermediate"), [(1, 1152), (14, 128)])
+def test_narrow_tiles_leave_the_requantizing_to_the_second_gemm(device, monkeypatch, count, intermediate):
+    weights, given = random_weights("fp8_block", EXPERTS, HIDDEN, intermediate, device=device), tokens(device, count)
+    given[1][:, :2], outputs = 1, []
+    for width in (256, 128):
+        choice = FusedChoice(Tiling(16, width, 128), Tiling(16, 128, 128), 2)
+        monkeypatch.setattr(fused_gemms, "choose", lambda *_, choice=choice: choice)
+        with virtual_ranks(CONFIG, 1, device=device) as [comm]:
+            layer = MoE(comm, Experts(weights, "triton"))
+            # Other rows first, so that a row which is left out can't be right by chance.
+            layer(-given[0], *given[1:], count)
+            outputs += [one_launch(layer, *given, count), observed(layer, *given, count)]
+            assert_within_rounding(outputs[-1], layer, weights, *given)
+    assert all(torch.equal(output, outputs[0]) for output in outputs)
+
+
 def test_it_keeps_the_counters_of_the_separate_calls(device):
     weights = random_weights("fp8_block", EXPERTS, HIDDEN, 128, device=device).select(range(3, 9))
     x, ids, shares = tokens(device, 9, id_dtype=torch.int32)

@@ -7,6 +7,7 @@ from ep_kernels.experts import scheduler
 from ep_kernels.experts.arguments import Groups, Picks, RowMemory
 from ep_kernels.experts.folding import fold_rows
 from ep_kernels.experts.routing import load_ids
+from ep_kernels.experts.scheduler import GemmTile
 from ep_kernels.experts.sources import load_decoded, scale_pointers, scale_steps
 from ep_kernels.numerics.quantize import load_tile, quantize_tile
 from ep_kernels.runtime.target import follow_previous_kernel, pointer
@@ -107,6 +108,26 @@ def store_requantized(
     columns = block * scales.shape[1] + tl.arange(0, scales.shape[1])[None, :]
     pointers = scale_pointers(result, 0, rows, RESULT, False) + scale_steps(result, columns, RESULT)
     tl.store(pointers, scales, live[:, None] & (columns < RESULT.scale_columns))
+
+
+@triton.jit
+def requantize_picks(
+    hidden: tl.tensor, result: RowMemory, tile: GemmTile, count: tl.tensor, DOWN: tl.constexpr
+) -> None:
+    """The first `count` rows that a tile of the second GEMM reads. Tiles that share them write the same bytes."""
+    RESULT: tl.constexpr = DOWN.source
+    ENCODING: tl.constexpr = RESULT.encoding
+    WIDTH: tl.constexpr = RESULT.width
+    DTYPE: tl.constexpr = DOWN.weights.float_type
+    COLUMNS: tl.constexpr = 1024
+    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    index = 0 * count
+    while index < count * BLOCKS:
+        positions, block = (tile.first_position + index // BLOCKS + tl.arange(0, 1)).to(tl.int64), index % BLOCKS
+        x = load_tile(hidden, positions, positions >= 0, block, DTYPE, WIDTH, COLUMNS, ENCODING)
+        store_requantized(x, result, positions, positions >= 0, block, RESULT)
+        index += 1
+    tl.debug_barrier()
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """What becomes of a tile's sums. `steps` says which of the tile's picks each row is; spare rows repeat the last."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -12,6 +14,29 @@ from ep_kernels.numerics import narrow
 from ep_kernels.runtime.target import pointer
 
 
+class Ending(NamedTuple):
+    """What the end of a tile reads. All are 0 where the GEMM has no use for them."""
+
+    multipliers: tl.tensor
+    biases: tl.tensor
+    picks: tl.tensor
+
+
+@triton.jit
+def load_ending(
+    weights: WeightMemory, groups: Groups, tile: GemmTile, steps: tl.tensor, outputs: Span, GEMM: tl.constexpr
+) -> Ending:
+    indices = outputs.first + outputs.steps
+    multipliers, biases, picks = 0.0, 0.0, 0
+    if GEMM.weights.has_multiplier:
+        multipliers = tl.load(pointer(weights.multipliers, tl.float32) + indices)
+    if GEMM.weights.has_bias:
+        biases = tl.load(pointer(weights.biases, tl.float32) + indices)
+    if GEMM.applies_router_weights or GEMM.role == "down":
+        picks = picks_of(groups, tile, steps, GEMM)
+    return Ending(multipliers, biases, picks)
+
+
 @triton.jit
 def router_weights_of(groups: Groups, picks: tl.tensor) -> tl.tensor:
     return tl.load(groups.router_weights.to(tl.pointer_type(tl.float32)) + picks)
@@ -19,23 +44,15 @@ def router_weights_of(groups: Groups, picks: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def complete_linear(
-    total: tl.tensor,
-    weights: WeightMemory,
-    groups: Groups,
-    tile: GemmTile,
-    steps: tl.tensor,
-    outputs: Span,
-    SWAP: tl.constexpr,
-    GEMM: tl.constexpr,
+    total: tl.tensor, ending: Ending, groups: Groups, SWAP: tl.constexpr, GEMM: tl.constexpr
 ) -> tl.tensor:
     """A main loop's sums to the linear layer's result, [rows, outputs]."""
-    indices = outputs.first + outputs.steps
     if GEMM.weights.has_multiplier:
-        total *= per_output(tl.load(pointer(weights.multipliers, tl.float32) + indices), SWAP)
+        total *= per_output(ending.multipliers, SWAP)
     if GEMM.applies_router_weights and GEMM.role != "down":
-        total *= per_row(router_weights_of(groups, picks_of(groups, tile, steps, GEMM)), SWAP)
+        total *= per_row(router_weights_of(groups, ending.picks), SWAP)
     if GEMM.weights.has_bias:
-        total += per_output(tl.load(pointer(weights.biases, tl.float32) + indices), SWAP)
+        total += per_output(ending.biases, SWAP)
     if SWAP:
         total = tl.trans(total)
     return total
@@ -102,12 +119,11 @@ def store_by_pick(
     result: ResultMemory,
     groups: Groups,
     tile: GemmTile,
-    steps: tl.tensor,
+    picks: tl.tensor,
     live: tl.tensor,
     GEMM: tl.constexpr,
 ) -> None:
     """The end of "down"."""
-    picks = picks_of(groups, tile, steps, GEMM)
     if GEMM.applies_router_weights:
         x *= router_weights_of(groups, picks)[:, None]
     _store(x, result, tile, picks, live, GEMM)

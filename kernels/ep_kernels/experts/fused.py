@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ep_kernels.experts import progress, scheduler
 from ep_kernels.experts.arguments import Gemm, Operands
+from ep_kernels.experts.conversions import requantize_picks
 from ep_kernels.experts.gemm import compute_piece
 from ep_kernels.experts.prefetching import prefetch_piece
 from ep_kernels.experts.scheduler import Schedule
@@ -52,9 +53,11 @@ def _run_piece(
     awaited: tl.tuple | None,
     sharing: Sharing,
     HALF: tl.constexpr,
-    UP_BLOCKS: tl.constexpr,
+    UP: tl.constexpr,
     HOOK: tl.constexpr,
 ) -> None:
+    """For the second GEMM, `awaited` is where the first one leaves its result."""
+    UP_BLOCKS: tl.constexpr = UP.blocks
     GEMM: tl.constexpr = HALF.gemm
     TILING: tl.constexpr = HALF.tiling
     WEIGHTS: tl.constexpr = GEMM.weights
@@ -64,6 +67,8 @@ def _run_piece(
     if GEMM.role == "down":
         up_tiles = tl.cdiv(tile.skipped + tile.left, TILING.rows) * UP_BLOCKS
         progress.wait_until(sharing.counters, progress.SLOT_READY + tile.slot, up_tiles)
+        if GEMM.on_fp8_cores and UP.gemm.requantized is None:
+            requantize_picks(awaited.elements, operands.source, tile, tl.minimum(tile.left, TILING.rows), GEMM)
     elif HOOK is not None:
         HOOK(sharing.counters, operands.groups, tile, awaited, HALF)
     if compute_piece(operands, tile, piece, GEMM, TILING):
@@ -82,7 +87,7 @@ def _run_shares(
     awaited: tl.tuple | None,
     sharing: Sharing,
     HALF: tl.constexpr,
-    UP_BLOCKS: tl.constexpr,
+    UP: tl.constexpr,
     HOOK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """One GEMM, whose items start at `first`. Returns the first number drawn past them, and their end."""
@@ -96,12 +101,12 @@ def _run_shares(
     while number < end:
         if SAVING == 0:
             piece = scheduler.piece_of(number - first, programs, 0 * number, tiles, TURNS, SAVING)
-            _run_piece(operands, schedule, piece, awaited, sharing, HALF, UP_BLOCKS, HOOK)
+            _run_piece(operands, schedule, piece, awaited, sharing, HALF, UP, HOOK)
         else:
             item, program = (number - first) // programs, (number - first) % programs
             piece = scheduler.piece_of(program, programs, item, tiles, TURNS, SAVING)
             while piece.first < piece.end:
-                _run_piece(operands, schedule, piece, awaited, sharing, HALF, UP_BLOCKS, HOOK)
+                _run_piece(operands, schedule, piece, awaited, sharing, HALF, UP, HOOK)
                 item += 1
                 # Only a share of the last round goes on into another tile.
                 is_last_round = item * programs > tiles
@@ -130,8 +135,8 @@ def run_gemms(
     and `ANNOUNCE_RESULTS` follows each tile of the second.
     """
     by_row = scheduler.schedule_for(counts, tl.arange(0, counts.shape[0]), UP.tiling.rows, 1)
-    number, first = _run_shares(number, first, up, by_row, awaited, sharing, UP, UP.blocks, AWAIT_ROWS)
-    number, end = _run_shares(number, first, down, by_row, None, sharing, DOWN, UP.blocks, ANNOUNCE_RESULTS)
+    number, first = _run_shares(number, first, up, by_row, awaited, sharing, UP, UP, AWAIT_ROWS)
+    number, end = _run_shares(number, first, down, by_row, up.result.rows, sharing, DOWN, UP, ANNOUNCE_RESULTS)
     return number, end, by_row.total * DOWN.blocks
 
 

@@ -16,6 +16,7 @@ from ep_kernels.runtime.launch import INTERPRETER
 _MOST_PICKS = 12
 """For each slot."""
 _LONG_INPUTS = 4096
+_SHORT_INTERMEDIATE = 2048
 _PREFETCHED_BYTES = 4096
 
 
@@ -70,8 +71,10 @@ def _tiling(gemm: Gemm, family: _Family, must_be_wide: bool, demand: Demand) -> 
 @functools.cache
 def _choose(up: Gemm, down: Gemm, kind: str, demand: Demand) -> FusedChoice:
     family = _family(kind, demand.picks)
-    # Only a tile that holds a whole block of the intermediate can requantize it.
-    first, busy = _tiling(up, family, kind == "fp8" and up.weights.gated, demand)
+    # Only a wide tile holds a whole block of the intermediate. After narrow ones, the second GEMM requantizes it,
+    # a row at a time and in each of its tiles.
+    has_little_to_requantize = demand.picks <= 1 and up.weights.channels <= _SHORT_INTERMEDIATE
+    first, busy = _tiling(up, family, kind == "fp8" and up.weights.gated and not has_little_to_requantize, demand)
     second, _ = _tiling(down, family, False, demand)
     # With more than one round of tiles, the memory is busy anyway.
     prefetched = _PREFETCHED_BYTES if busy <= family.resident else 0

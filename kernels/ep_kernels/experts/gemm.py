@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ep_kernels.experts import scheduler
 from ep_kernels.experts.arguments import Groups, Operands, PieceMemory, ResultMemory, RowMemory, WeightMemory
-from ep_kernels.experts.epilogues import complete_linear, store_by_pick, store_by_position
+from ep_kernels.experts.epilogues import complete_linear, load_ending, store_by_pick, store_by_position
 from ep_kernels.experts.main_loops import multiply_floats, multiply_folded, multiply_fp8, weight_span
 from ep_kernels.experts.pieces import add_pieces, hand_in
 from ep_kernels.experts.prefetching import prefetch_weights
@@ -32,6 +32,11 @@ def _compute_rows(
         first, turns = piece.first, tl.maximum(uniform(piece.end - piece.first), 1)
     else:
         first, turns = 0, TURNS
+    outputs = weight_span(tile, 1, WEIGHTS, TILING)
+    # A short tile has registers to spare, and would otherwise end with a wait for memory that no cache holds.
+    READS_AHEAD: tl.constexpr = TILING.rows <= 16
+    if READS_AHEAD:
+        ending = load_ending(weights, groups, tile, steps, outputs, GEMM)
     if not GEMM.on_fp8_cores:
         total = multiply_floats(source, weights, tile, rows, live, first, turns, SWAP, GEMM, TILING)
     elif GEMM.is_folded:
@@ -46,10 +51,11 @@ def _compute_rows(
         if is_complete:
             total = add_pieces(waiting, piece, total.shape[0], total.shape[1], TURNS, ROOM)
     if is_complete:
-        outputs = weight_span(tile, 1, WEIGHTS, TILING)
-        linear = complete_linear(total, weights, groups, tile, steps, outputs, SWAP, GEMM)
+        if not READS_AHEAD:
+            ending = load_ending(weights, groups, tile, steps, outputs, GEMM)
+        linear = complete_linear(total, ending, groups, SWAP, GEMM)
         if GEMM.role == "down":
-            store_by_pick(linear, result, groups, tile, steps, live, GEMM)
+            store_by_pick(linear, result, groups, tile, ending.picks, live, GEMM)
         else:
             store_by_position(linear, result, tile, steps, live, GEMM)
     return is_complete

@@ -68,7 +68,7 @@ def _scratch_sizes(plan: Plan, picks: Picks | None, rows: int, positions: int) -
         "counts": 4 * picks.slots if picks else 0,
         "order": 4 * positions if picks else 0,
         "gate": 4 * positions * up.result_width if up.reads_gate else 0,
-        "unquantized": positions * up.result_width * itemsize if plan.requantize else 0,
+        "unquantized": positions * up.result_width * itemsize if plan.keeps_unquantized else 0,
         "hidden": positions * down.source.encoding.value_bytes(down.source.width),
         "hidden_scales": 4 * round_up(positions, 4) * down.source.scale_columns,
         "pieces": 2 * 4 * plan.piece_elements,
@@ -110,7 +110,7 @@ def gemm_operands(plan: Plan, weights: Sequence[WeightMemory], call: Call, at: d
         if gemm.role == "gate":
             source, result = call.source, RowMemory(at["gate"])
         elif gemm.role == "up":
-            source, result = call.source, RowMemory(at["unquantized"]) if plan.requantize else hidden
+            source, result = call.source, RowMemory(at["unquantized"]) if plan.keeps_unquantized else hidden
         else:
             source, result = hidden, RowMemory(at["shared"] if call.picks else call.output)
         yield Operands(source, own, call.groups, ResultMemory(result, at["gate"]), pieces)

@@ -80,7 +80,9 @@ class Plan:
         up, down, arrived, device = self.up, self.down, problem.arrived, problem.device
         self.requantize = None
         self.decode = Decoding(up, arrived, device) if up.source != arrived or up.is_folded else None
-        if down.on_fp8_cores and up.requantized is None:
+        # A fused second GEMM requantizes its own rows.
+        self.keeps_unquantized = down.on_fp8_cores and up.requantized is None
+        if self.keeps_unquantized and not self.fused:
             options: dict[str, Any] = {"MOST_SLOTS": up.most_slots, "DTYPE": up.weights.float_type}
             options |= {"RESULT": down.source, "ROWS": 128 if problem.sm == INTERPRETER else 8, "COLUMNS": 256}
             self.requantize = load_persistent(requantize_kernel, device, **options)

@@ -184,7 +184,9 @@ def test_4_bit_weights_stay_in_registers_until_hopper_has_read_them():
 
 
 @pytest.mark.sample(2)
-@pytest.mark.parametrize(("format", "tokens"), [("fp8_block", 40), ("int4_zeros", 1), ("float", 4), ("nvfp4", 40)])
+@pytest.mark.parametrize(
+    ("format", "tokens"), [("fp8_block", 1), ("fp8_block", 40), ("int4_zeros", 1), ("float", 4), ("nvfp4", 40)]
+)
 @pytest.mark.parametrize("ranks", [1, 8])
 @pytest.mark.long_compile
 def test_a_step_in_one_launch_and_its_fused_gemms(format, tokens, ranks, idle_multiprocessors):

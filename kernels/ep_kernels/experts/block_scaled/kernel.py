@@ -6,7 +6,7 @@ import triton.language as tl
 from ep_kernels.experts import scheduler
 from ep_kernels.experts.arguments import Groups, ResultMemory, RowMemory, WeightMemory
 from ep_kernels.experts.block_scaled.main_loops import multiply_scaled, multiply_widened
-from ep_kernels.experts.epilogues import activated, complete_linear, store_by_pick, store_by_position
+from ep_kernels.experts.epilogues import activated, complete_linear, load_ending, store_by_pick, store_by_position
 from ep_kernels.experts.main_loops import weight_span
 from ep_kernels.experts.scheduler import GemmTile
 from ep_kernels.experts.sources import inverse_global_scale, scale_pointers, scale_steps
@@ -79,9 +79,10 @@ def _finish(
         outputs = weight_span(
             GemmTile(tile.slot, block, tile.skipped, tile.left, tile.first_position), 1, WEIGHTS, PART
         )
-        linear = complete_linear(total, weights, groups, tile, steps, outputs, PART.swap, GEMM)
+        ending = load_ending(weights, groups, tile, steps, outputs, GEMM)
+        linear = complete_linear(total, ending, groups, PART.swap, GEMM)
         if GEMM.role == "down":
-            store_by_pick(linear, result, groups, tile, steps, live, GEMM)
+            store_by_pick(linear, result, groups, tile, ending.picks, live, GEMM)
         elif GEMM.requantized is None:
             store_by_position(linear, result, tile, steps, live, GEMM)
         else:
