@@ -149,7 +149,7 @@ def test_a_peers_mistake_is_a_fault_and_recovery_follows(device, mistake, messag
             layer.tag = "layer"
             layer.warm_up()
         given = [tokens(comm, 2) for comm in ranks]
-        spoilt = [tensor.clone() for tensor in given[1]]
+        spoilt = tokens(ranks[1], 2)
 
         def step(rank):
             with ranks.on_rank(rank), contextlib.suppress(ep_comm.Error):
@@ -204,16 +204,22 @@ def test_one_launch_between_processes_and_three_in_their_graphs(format):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("format", "count"), [("fp8_block", 8), ("int4", 2), ("float", 16)])
-def test_soak_of_one_launch_among_other_steps(format, count, replays=400):
-    """Ranks dawdle and choose at random, so each meets peers that are ahead and behind, in one launch and in three."""
+@pytest.mark.parametrize(
+    ("format", "count", "hidden"),
+    [("fp8_block", 8, 2048), ("int4", 2, 2048), ("float", 16, 2048), ("fp8_block", 4, 256)],
+)
+def test_soak_of_one_launch_among_other_steps(format, count, hidden, replays=400):
+    """Ranks dawdle and choose at random, so each meets peers that are ahead and behind, in one launch and in three.
+
+    Four ranks' headers, like a row of 256 bytes, are 64 words. So two of a program's warps repeat the others' loads.
+    """
     device, chance = torch.device("cuda", 0), random.Random(0)
-    weights, config = random_weights(format, 64, 2048, 512, device=device), ep_comm.Config(2048, 64, 8, 24)
+    weights, config = random_weights(format, 64, hidden, 512, device=device), ep_comm.Config(hidden, 64, 8, 24)
     with virtual_ranks(config, count, device=device) as ranks:
         layers, steps = layers_on(ranks, weights), []
         for most in chance.choices((1, 1, 2, 5, 16, 24), k=25):
             picks = [torch.rand(chance.choice((0, most, most)), 64, device=device).topk(8) for _ in ranks]
-            given = [(torch.randn(len(ids), 2048, device=device).bfloat16(), ids, shares) for shares, ids in picks]
+            given = [(torch.randn(len(ids), hidden, device=device).bfloat16(), ids, shares) for shares, ids in picks]
             if format != "fp8_block" and chance.random() < 0.2:
                 given[0][0].view(torch.int32)[:1, 5] = EMPTY.value
             with in_three_launches(*ranks):

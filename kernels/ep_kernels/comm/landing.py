@@ -154,6 +154,9 @@ def await_words(
     state, is_final = WAITING + 0 * polling.lane.rank, polling.lane.rank < 0
     words, notice = look(starts, wanted, first, N, LIMIT), _read_notices(notices, wanted)
     flags = polling.lane.own + LANE.arrived
+    # Warps may hold copies of a word that they read at different times, and a reduction takes any one of them.
+    # What one warp has seen, all see after the barrier in `judge`. So they look once more.
+    HAS_COPIES: tl.constexpr = threads() > 32
     # A look is judged in the next turn. Within one, Triton may load a small tile again for each of its uses.
     while (state == WAITING) | (state == _PUBLISHED):
         arrived = tl.load(pointer(flags, tl.int64) + sources[:, None], wanted[:, None], other=0, volatile=True)
@@ -164,7 +167,10 @@ def await_words(
         if is_final:
             peers = rank_threads(LANE.rows.padded_ranks)
             acquire(flags + 8 * peers, peers < LANE.rows.ranks)
-        if is_final | (state == WAITING):
+        if is_final | (state == WAITING) | HAS_COPIES:
             words, notice = look(starts, wanted, first, N, LIMIT), _read_notices(notices, wanted)
+    if HAS_COPIES:
+        # The caller may empty the words.
+        tl.debug_barrier()
     healthy &= state == COMPLETE
     return healthy, words, (tl.max(notice, axis=1) == 1) & healthy
