@@ -68,7 +68,7 @@ def _run_piece(
         up_tiles = tl.cdiv(tile.skipped + tile.left, TILING.rows) * UP_BLOCKS
         progress.wait_until(sharing.counters, progress.SLOT_READY + tile.slot, up_tiles)
         if GEMM.on_fp8_cores and UP.gemm.requantized is None:
-            requantize_picks(awaited.elements, operands.source, tile, tl.minimum(tile.left, TILING.rows), GEMM)
+            requantize_picks(awaited.elements, operands.source, tile, tl.minimum(tile.left, TILING.rows), GEMM)  # type: ignore[union-attr]
     elif HOOK is not None:
         HOOK(sharing.counters, operands.groups, tile, awaited, HALF)
     if compute_piece(operands, tile, piece, GEMM, TILING):
