@@ -131,6 +131,8 @@ CASES = {
     "whole_nvfp4": _whole(Qwen("compressed_nvfp4")),
     "whole_fp8_eplb": _whole(Qwen("fp8_block"), _EPLB_FLAGS, replicas=2, stalled="serving", for_good=True),
     "whole_int4_dp2_tp2": _whole(Qwen("compressed_int4"), tp=2, replicas=2),
+    "whole_shared": _whole(Qwen("bf16", shared=256)),
+    "whole_shared_dp2": _whole(Qwen("bf16", shared=256), replicas=2),
     "whole_reloaded": _whole(Qwen("fp8_block"), "--load-format dummy"),
     "whole_batch_invariant": _whole(Qwen("bf16"), environment={"VLLM_BATCH_INVARIANT": "1"}),
 }

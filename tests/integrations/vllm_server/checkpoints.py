@@ -28,7 +28,7 @@ class Qwen:
 
     @property
     def name(self):
-        return f"{self.kind}_{self.hidden}x{self.intermediate}"
+        return f"{self.kind}_{self.hidden}x{self.intermediate}" + "_shared" * bool(self.shared)
 
     @property
     def rounds_rows(self):
@@ -161,7 +161,7 @@ class Granite:
     """Published weights, from the hub or its cache."""
 
     name = "granite"
-    layers, top_k, rounds_rows = 24, 8, None
+    layers, top_k, rounds_rows, shared = 24, 8, None, 0
 
     def save(self, folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
