@@ -13,6 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import ep_comm
 from ep_comm.integrations.vllm import register
+from ep_comm.integrations.vllm._shared_experts import refuse_partial_shared_experts
+from tests.integrations.test_vllm_guard import start_worker
 from tests.integrations.test_vllm_whole_formats import BF16, EVERY_KIND, FP8_CORES, gpt_oss, small, whole
 from tests.integrations.vllm_ranks import ENVIRONMENT, on_ranks
 from tests.integrations.vllm_server.quantizers import FP8
@@ -96,6 +98,22 @@ def test_data_and_tensor_parallelism_together(h, tmp_path):
             )
         assert routed(served).moe_config.is_sequence_parallel == splits
         assert served.error((7, 2)) < BF16, splits
+        refuse_partial_shared_experts(SimpleNamespace(get_model=lambda served=served: served.vllm), served.config)
+
+
+@on_ranks(2)
+def test_a_shared_expert_that_is_cut_among_ranks_with_different_tokens_does_not_start(h, tmp_path):
+    with mock.patch.object(h.config.ParallelConfig, "use_sequence_parallel_moe", True):
+        served = whole().Served(dataclasses.replace(small("bf16"), shared=64), tmp_path, tp=2, ep=True)
+    wrapper, shared = start_worker(h, "times", tensor_parallel_size=2), served.block().shared_expert
+    wrapper.worker.get_model = lambda: served.vllm
+    with pytest.raises(ep_comm.ArgumentError, match=r"layers\.0\.mlp\.experts, since its outputs would be wrong"):
+        wrapper.compile_or_warm_up_model()
+    assert served.error() > 10 * BF16, "vLLM's model is right now, so this test needs another"
+    # Other models gather the tokens for it, or give each rank all of it.
+    for part, name, value in (shared, "shard_sequence_parallel", True), (shared.down_proj, "tp_size", 1):
+        with mock.patch.object(part, name, value, create=True):
+            assert wrapper.compile_or_warm_up_model() == "times"
 
 
 @on_ranks(1)

@@ -31,6 +31,7 @@ from ep_comm.integrations.vllm._input_scale import follow_refills
 from ep_comm.integrations.vllm._log import log, log_once
 from ep_comm.integrations.vllm._rebind import wrap
 from ep_comm.integrations.vllm._settings import BACKEND
+from ep_comm.integrations.vllm._shared_experts import refuse_partial_shared_experts
 from ep_comm.integrations.vllm._sleep import Sleep
 
 _REPLIES_WITH_TOKENS = ("execute_model", "sample_tokens")
@@ -199,6 +200,7 @@ def _guard_worker(original: Any, wrapper: Any) -> None:
 
 def _warm_up(wrapper: Any, warm_up: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The last thing before the server starts. By its end the model has run, even if it is eager."""
+    refuse_partial_shared_experts(wrapper.worker, wrapper.vllm_config)
     connect_whole_layers(wrapper.worker, wrapper.vllm_config)
     times = _checked(False, warm_up, *args, **kwargs)
     refuse_bypass(wrapper.worker, wrapper.vllm_config, _WATCH.has_seen_a_step)

@@ -6,6 +6,7 @@ import json
 from tests.integrations import vllm_cpu
 from tests.integrations.vllm_server.checkpoints import GptOss, Granite, Qwen
 from tests.integrations.vllm_server.models import Model
+from tests.integrations.vllm_server.shared_experts import Glm, Llama4
 
 BF16, FP8 = Model(1024, fp8=False), Model(1024, fp8=True)
 # vLLM pads narrower rows for DeepEP's low-latency mode.
@@ -131,8 +132,11 @@ CASES = {
     "whole_nvfp4": _whole(Qwen("compressed_nvfp4")),
     "whole_fp8_eplb": _whole(Qwen("fp8_block"), _EPLB_FLAGS, replicas=2, stalled="serving", for_good=True),
     "whole_int4_dp2_tp2": _whole(Qwen("compressed_int4"), tp=2, replicas=2),
-    "whole_shared": _whole(Qwen("bf16", shared=256)),
-    "whole_shared_dp2": _whole(Qwen("bf16", shared=256), replicas=2),
+    "whole_shared_glm": _whole(Glm()),
+    "whole_shared_glm_dp2_tp2": _whole(Glm(), tp=2, replicas=2),
+    "whole_shared_llama4_dp2": _whole(Llama4(), replicas=2),
+    "whole_shared_llama4_dp2_tp2": _whole(Llama4(), tp=2, replicas=2),
+    "whole_shared_cut": _whole(Qwen("bf16", shared=256), tp=2, replicas=2, refusal="cuts this model's shared experts"),
     "whole_reloaded": _whole(Qwen("fp8_block"), "--load-format dummy"),
     "whole_batch_invariant": _whole(Qwen("bf16"), environment={"VLLM_BATCH_INVARIANT": "1"}),
 }

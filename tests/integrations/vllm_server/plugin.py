@@ -53,6 +53,7 @@ class _Agent:
         from triton.compiler import CompiledKernel
         from vllm.model_executor.layers.fused_moe.experts.batched_deep_gemm_moe import BatchedDeepGemmExperts
         from vllm.model_executor.layers.fused_moe.experts.deep_gemm_moe import DeepGemmExperts
+        from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 
         from ep_comm.comm.observers import PROCESS_OBSERVERS
 
@@ -61,6 +62,8 @@ class _Agent:
             setattr(self._worker, name, functools.partial(self._step, getattr(self._worker, name)))
         for experts in (DeepGemmExperts, BatchedDeepGemmExperts):
             experts.apply = self._counted("deep_gemm", experts.apply)
+        # vLLM waits for the shared experts only if it has put them on its second stream.
+        SharedExperts.wait = self._counted("second stream", SharedExperts.wait)
         load = CompiledKernel.__init__
 
         def counted_load(kernel, source, *args, **kwargs):

@@ -3,7 +3,6 @@
 import functools
 
 import torch
-from safetensors.torch import load_file
 from torch.nn import functional
 
 from tests.integrations.vllm_server.server import TOP_TOKENS
@@ -47,23 +46,9 @@ class Reference:
     def _load(self, dtype):
         from transformers import AutoModelForCausalLM
 
-        loaded = AutoModelForCausalLM.from_pretrained(
+        return AutoModelForCausalLM.from_pretrained(
             self._folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
         )
-        if self._model.shared:
-            # transformers' Qwen3 has no shared expert.
-            stored = load_file(self._folder / "model.safetensors")
-            for name, block in loaded.named_modules():
-                if name.endswith(".mlp"):
-                    roles = "_gate", ".gate_proj", ".up_proj", ".down_proj"
-                    weights = [stored[f"{name}.shared_expert{role}.weight"].to(dtype) for role in roles]
-                    block.register_forward_hook(functools.partial(_add_shared_expert, *weights))
-        return loaded
-
-
-def _add_shared_expert(share, gate, up, down, block, inputs, routed):
-    (x,) = inputs
-    return routed + torch.sigmoid(x @ share.T) * ((functional.silu(x @ gate.T) * (x @ up.T)) @ down.T)
 
 
 def _fp8_experts(experts, group, x, ids, shares):

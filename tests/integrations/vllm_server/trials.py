@@ -38,13 +38,15 @@ def prove_the_whole_layer(case, before, after):
     late, on_gpu = (after - before)["kernels"], case.in_graphs
     line = (
         f"the experts are ep_comm's {', '.join(backends)}; {before['kernels']} of its kernels were loaded at start-up, "
-        f"and {late} in a request; EPLB has changed {after['moved']} slots"
+        f"and {late} in a request; EPLB has changed {after['moved']} slots; "
+        f"shared experts ran on a second stream in {after['second stream']} calls"
     )
     if (
         backends != ["triton" if on_gpu else "torch"]
         or bool(before["kernels"]) != on_gpu
         or late
         or bool(after["moved"]) != ("--enable-eplb" in case.flags)
+        or bool(after["second stream"]) != bool(case.model.shared and on_gpu)
     ):
         raise Failed(f"not the path that the case names: {line}")
     return line
