@@ -12,10 +12,10 @@ CONFIG = small(hidden_size=HIDDEN, num_experts=EXPERTS, top_k=TOP_K, batch_invar
 
 
 def tokens(count, seed=0):
-    """With padding, and experts that a token names twice. Weights are powers of two, so products are exact."""
+    """With padding of weight NaN, and experts that a token names twice. Powers of two keep the products exact."""
     on = {"generator": torch.Generator().manual_seed(seed)}
     x, ids = torch.randn(count, HIDDEN, **on).bfloat16(), torch.randint(-1, EXPERTS, (count, TOP_K), **on)
-    return x, ids, 2.0 ** torch.randint(-2, 2, (count, TOP_K), **on)
+    return x, ids, (2.0 ** torch.randint(-2, 2, (count, TOP_K), **on)).masked_fill(ids < 0, torch.nan)
 
 
 def results(rows, ids):

@@ -100,7 +100,7 @@ def expected_output(comm, x, ids, weights, format="none", scale=None):
         for pick, expert in enumerate(ids.T[:, :, None]):
             named = ids == expert
             counts = torch.isin(expert, served) & ~named[:, :pick].any(1, keepdim=True)
-            result = rows * (expert + 1) * (weights * named).sum(1, keepdim=True)
+            result = rows * (expert + 1) * torch.where(named, weights, 0).sum(1, keepdim=True)
             total += torch.where(counts, on_wire(result, config.combine_format), 0)
     elif comm.transport == "two_level" and len(comm.islands) > 1:
         for island in comm.islands:

@@ -37,6 +37,7 @@ def alternate_formats(comm, rounds):
     for round in range(rounds):
         format, count = [("nvfp4", 1), ("none", 8)][round % 2]
         arguments = inputs(comm, count, seed=round)
+        arguments[2].masked_fill_(arguments[1] < 0, torch.nan)
         dawdle()
         batch = comm.prepare(*arguments, format, scale_for(format))
         dawdle()
